@@ -1,0 +1,30 @@
+"""Latency, measured in turns so that a machine's drift hits every runner alike."""
+
+import statistics
+import time
+from collections.abc import Callable, Mapping
+
+PAUSE = 0.25  # Long enough for the last runner's idle threads to stop spinning.
+TURN = 0.3
+MIN_CALLS = 3
+
+
+def median_latencies(calls: Mapping[str, Callable[[], object]], turns: int) -> dict[str, float]:
+    """Seconds a call: the median over the turns of each turn's median."""
+    medians: dict[str, list[float]] = {name: [] for name in calls}
+    for _ in range(turns):
+        for name, call in calls.items():
+            time.sleep(PAUSE)
+            call()  # Wakes the threads and refills the caches.
+            times: list[float] = []
+            end = time.perf_counter() + TURN
+            while len(times) < MIN_CALLS or time.perf_counter() < end:
+                times.append(seconds(call))
+            medians[name].append(statistics.median(times))
+    return {name: statistics.median(values) for name, values in medians.items()}
+
+
+def seconds(call: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    call()
+    return time.perf_counter() - start
