@@ -1,0 +1,7 @@
+import os
+import sys
+
+# The runtimes that tests compare with must not report usage.
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+sys.modules["openvino_telemetry"] = None
