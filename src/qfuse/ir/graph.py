@@ -1,0 +1,266 @@
+"""A typed SSA graph: values that know their users, nodes, and nested blocks."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+import numpy.typing as npt
+
+from qfuse.ir.signature import Guard, Signature
+from qfuse.ir.sizes import Shape
+
+Array: TypeAlias = npt.NDArray[Any]
+
+
+@dataclass(frozen=True)
+class Quant:
+    """An activation's uint8 codes mean `(code - zero_point) * scale`."""
+
+    scale: float
+    zero_point: int
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "scale", float(np.float32(self.scale)))
+        object.__setattr__(self, "zero_point", int(self.zero_point))
+
+
+@dataclass(frozen=True, eq=False)
+class ChannelQuant:
+    """A constant's int8 codes mean `code * scales[i]`, with `i` along the first axis."""
+
+    scales: npt.NDArray[np.float32]
+
+
+class Source(NamedTuple):
+    """An operator of the user's model: its plain functional name, and the module that ran it."""
+
+    op: str
+    module: str
+
+
+@dataclass(eq=False, repr=False)
+class Value:
+    """A node's output, a block's parameter or, with `data`, a constant that any block may use."""
+
+    dtype: str
+    shape: Shape
+    quant: Quant | ChannelQuant | None = None
+    name: str = ""
+    data: Array | None = None
+    producer: Node | None = None
+    users: list[Node] = field(default_factory=list)
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @property
+    def is_float(self) -> bool:
+        return self.dtype == "float32"
+
+    def like(self) -> Value:
+        """A fresh value of the same type."""
+        return Value(self.dtype, self.shape, self.quant, self.name)
+
+    def replace_with(self, other: Value, *, only: Iterable[Node] | None = None) -> None:
+        """Redirects every use, or those of `only`, except that by `other`'s own producer."""
+        for user in list(self.users if only is None else only):
+            if user is not other.producer:
+                user.inputs = [other if value is self else value for value in user.inputs]
+
+    def __repr__(self) -> str:
+        return f"Value({self.name!r}, {self.dtype}{list(self.shape)})"
+
+
+def constant(
+    data: npt.ArrayLike, quant: Quant | ChannelQuant | None = None, name: str = ""
+) -> Value:
+    """A constant. Graphs share its array, so nothing may write to that afterwards."""
+    array = np.asarray(data)
+    return Value(array.dtype.name, array.shape, quant, name, array)
+
+
+class Node:
+    """One operator call. An absent optional operand is `None`.
+
+    Attributes are `None`, booleans, numbers, strings, sizes, or tuples of those. `sources` lists
+    what was fused into the node, and `reason` says why it is not native int8.
+    """
+
+    def __init__(
+        self,
+        op: str,
+        inputs: Sequence[Value | None],
+        outputs: Sequence[Value],
+        attrs: dict[str, Any] | None = None,
+        blocks: Sequence[Block] = (),
+        sources: Sequence[Source] = (),
+        reason: str = "",
+    ) -> None:
+        self.op = op
+        self._inputs: tuple[Value | None, ...] = ()
+        self.inputs = inputs
+        self.outputs = tuple(outputs)
+        self.attrs = attrs or {}
+        self.blocks = tuple(blocks)
+        self.sources = tuple(sources)
+        self.reason = reason
+        for output in self.outputs:
+            output.producer = self
+
+    @property
+    def inputs(self) -> tuple[Value | None, ...]:
+        return self._inputs
+
+    @inputs.setter
+    def inputs(self, values: Sequence[Value | None]) -> None:
+        for value in self.operands:
+            value.users.remove(self)
+        self._inputs = tuple(values)
+        for value in self.operands:
+            value.users.append(self)
+
+    @property
+    def operands(self) -> list[Value]:
+        """The inputs that are present."""
+        return [value for value in self._inputs if value is not None]
+
+    @property
+    def output(self) -> Value:
+        return self.outputs[0]
+
+    @property
+    def module(self) -> str:
+        """The qualified name of the module that ran the first source operator."""
+        return self.sources[0].module if self.sources else ""
+
+    @property
+    def name(self) -> str:
+        """What reports and messages call this node."""
+        return self.module or (self.output.name if self.outputs else "") or self.op
+
+    def detach(self) -> None:
+        """Gives up every use that the node, and whatever is nested in it, makes."""
+        self.inputs = ()
+        for block in self.blocks:
+            for node in (*block.nodes, block.end):
+                node.detach()
+
+    def __repr__(self) -> str:
+        return f"Node({self.op}, {self.name!r})"
+
+
+class Block:
+    """Nodes in execution order. A block reads only its parameters, its own values and constants.
+
+    The results are the operands of a closing `return` node, so being returned counts as a use.
+    """
+
+    def __init__(
+        self, params: Sequence[Value], nodes: Sequence[Node] = (), results: Sequence[Value] = ()
+    ) -> None:
+        self.params = list(params)
+        self.nodes = list(nodes)
+        self.end = Node("return", results, ())
+
+    @property
+    def results(self) -> list[Value]:
+        return self.end.operands
+
+    @results.setter
+    def results(self, values: Sequence[Value]) -> None:
+        self.end.inputs = values
+
+    def blocks(self) -> Iterator[Block]:
+        """This block and all that are nested in it."""
+        yield self
+        for node in list(self.nodes):
+            for block in node.blocks:
+                yield from block.blocks()
+
+    def walk(self) -> Iterator[Node]:
+        """Every node, each followed by those nested in it."""
+        for node in list(self.nodes):
+            yield node
+            for block in node.blocks:
+                yield from block.walk()
+
+    def insert_before(self, anchor: Node, *nodes: Node) -> None:
+        index = len(self.nodes) if anchor is self.end else self.nodes.index(anchor)
+        self.nodes[index:index] = nodes
+
+    def insert_after(self, value: Value, *nodes: Node) -> None:
+        """Inserts nodes as soon as `value` is known."""
+        index = 0 if value.producer is None else self.nodes.index(value.producer) + 1
+        self.nodes[index:index] = nodes
+
+    def remove(self, node: Node) -> None:
+        node.detach()
+        self.nodes.remove(node)
+
+    def prune(self) -> None:
+        """Removes the nodes whose outputs nobody reads. A node without outputs is an effect."""
+        for node in reversed(list(self.nodes)):
+            if node.outputs and not any(output.users for output in node.outputs):
+                self.remove(node)
+            else:
+                for block in node.blocks:
+                    block.prune()
+
+    def copy(self, values: dict[Value, Value] | None = None) -> Block:
+        """A copy that shares the constants' arrays. Fills `values` with each value's copy."""
+        twins = {} if values is None else values
+
+        def twin(value: Value) -> Value:
+            if value not in twins:
+                twins[value] = value.like()
+                twins[value].data = value.data
+            return twins[value]
+
+        nodes = [
+            Node(
+                node.op,
+                [value and twin(value) for value in node.inputs],
+                [twin(value) for value in node.outputs],
+                dict(node.attrs),
+                [block.copy(twins) for block in node.blocks],
+                node.sources,
+                node.reason,
+            )
+            for node in self.nodes
+        ]
+        return Block([twin(v) for v in self.params], nodes, [twin(v) for v in self.results])
+
+
+@dataclass(eq=False)
+class Graph:
+    """A whole model: its body, how it is called, and the conditions on its inputs' sizes."""
+
+    body: Block
+    signature: Signature
+    guards: tuple[Guard, ...] = ()
+    metadata: dict[str, Any] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, body: Block) -> Graph:
+        """A graph that takes the block's parameters in order and returns its results."""
+        names = [value.name or f"input{i}" for i, value in enumerate(body.params)]
+        return cls(body, Signature.plain(names, len(body.results)))
+
+    def walk(self) -> Iterator[Node]:
+        return self.body.walk()
+
+    def copy(self, values: dict[Value, Value] | None = None) -> Graph:
+        return Graph(self.body.copy(values), self.signature, self.guards, dict(self.metadata))
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Graph:
+        # Following users and producers would recurse as deep as the model is long.
+        return self.copy()
+
+    def __str__(self) -> str:
+        from qfuse.ir.text import format_graph
+
+        return format_graph(self)

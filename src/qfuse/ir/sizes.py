@@ -1,0 +1,216 @@
+"""Symbolic sizes: integer polynomials over symbols, evaluated without SymPy."""
+
+from __future__ import annotations
+
+import ast
+import math
+import operator
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+from qfuse.errors import QfuseError
+
+# What a polynomial cannot express. Conditions are sizes too: 1 if true, else 0.
+FUNCTIONS: dict[str, Callable[[int, int], int]] = {
+    "floordiv": operator.floordiv,
+    "mod": operator.mod,
+    "min": min,
+    "max": max,
+    "eq": operator.eq,
+    "ne": operator.ne,
+    "lt": operator.lt,
+    "le": operator.le,
+}
+MAX_TEXT = 20_000
+MAX_TERMS = 1_000
+
+
+@dataclass(frozen=True)
+class Call:
+    function: str
+    left: Dim
+    right: Dim
+
+    def __str__(self) -> str:
+        return f"{self.function}({self.left}, {self.right})"
+
+
+Product: TypeAlias = tuple[str | Call, ...]
+
+
+@dataclass(frozen=True)
+class Size:
+    """A sum of products in a normal form, so that equal spellings compare equal."""
+
+    terms: tuple[tuple[Product, int], ...]
+
+    def __add__(self, other: Dim) -> Dim:
+        return _collect((*self.terms, *_terms(other)))
+
+    def __mul__(self, other: Dim) -> Dim:
+        if len(self.terms) * len(_terms(other)) > MAX_TERMS:
+            raise QfuseError("A symbolic size is too complex. Quantize with fixed input sizes.")
+        return _collect(
+            (tuple(sorted(p + q, key=str)), a * b) for p, a in self.terms for q, b in _terms(other)
+        )
+
+    __radd__ = __add__
+    __rmul__ = __mul__
+
+    def __neg__(self) -> Dim:
+        return self * -1
+
+    def __sub__(self, other: Dim) -> Dim:
+        return self + -other
+
+    def __rsub__(self, other: Dim) -> Dim:
+        return -self + other
+
+    def __floordiv__(self, other: Dim) -> Dim:
+        return call("floordiv", self, other)
+
+    def __rfloordiv__(self, other: Dim) -> Dim:
+        return call("floordiv", other, self)
+
+    def __mod__(self, other: Dim) -> Dim:
+        return call("mod", self, other)
+
+    def __rmod__(self, other: Dim) -> Dim:
+        return call("mod", other, self)
+
+    @property
+    def symbol(self) -> str | None:
+        """The name, if this is one bare symbol."""
+        match self.terms:
+            case (((str(name),), 1),):
+                return name
+        return None
+
+    def __repr__(self) -> str:
+        return " + ".join(
+            "*".join(map(str, product if factor == 1 and product else (factor, *product)))
+            for product, factor in self.terms
+        ).replace("+ -", "- ")
+
+
+Dim: TypeAlias = int | Size
+Shape: TypeAlias = tuple[Dim, ...]
+
+
+def symbol(name: str) -> Size:
+    return Size((((name,), 1),))
+
+
+def call(function: str, left: Dim, right: Dim) -> Dim:
+    """One of `FUNCTIONS`, simplified where that is plainly right."""
+    if isinstance(left, int) and isinstance(right, int):
+        return int(FUNCTIONS[function](left, right))
+    if function in ("min", "max") and left == right:
+        return left
+    if function in ("floordiv", "mod") and (quotient := _divide(left, right)) is not None:
+        return quotient if function == "floordiv" else 0
+    return Size((((Call(function, left, right),), 1),))
+
+
+def count(shape: Iterable[Dim]) -> Dim:
+    """The number of elements."""
+    total: Dim = 1
+    for size in shape:
+        total = total * size
+    return total
+
+
+def evaluate(size: Dim, symbols: Mapping[str, int]) -> int:
+    if isinstance(size, int):
+        return size
+    return sum(
+        factor * math.prod([_evaluate_atom(atom, symbols) for atom in product])
+        for product, factor in size.terms
+    )
+
+
+def resolve(attribute: Any, symbols: Mapping[str, int]) -> Any:
+    """An attribute with each size in it, however nested, evaluated."""
+    if isinstance(attribute, Size):
+        return evaluate(attribute, symbols)
+    if isinstance(attribute, tuple):
+        return tuple([resolve(item, symbols) for item in attribute])
+    return attribute
+
+
+def symbols_in(attribute: Any) -> set[str]:
+    if isinstance(attribute, Size):
+        atoms = [atom for product, _ in attribute.terms for atom in product]
+        calls = tuple((atom.left, atom.right) for atom in atoms if isinstance(atom, Call))
+        return {atom for atom in atoms if isinstance(atom, str)} | symbols_in(calls)
+    if isinstance(attribute, tuple):
+        return set().union(*map(symbols_in, attribute))
+    return set()
+
+
+def parse(text: str) -> Dim:
+    """The inverse of `str`. Nothing in the text is executed."""
+    try:
+        if len(text) <= MAX_TEXT:
+            return _from_syntax(ast.parse(text, mode="eval").body)
+    except (SyntaxError, ValueError, RecursionError, MemoryError, ZeroDivisionError):
+        pass
+    raise QfuseError(f"{text[:80]!r} is not a size. Save the model again.")
+
+
+def _from_syntax(node: ast.expr) -> Dim:
+    match node:
+        case ast.Constant(value=int(value)):
+            return value
+        case ast.Name(id=name):
+            return symbol(name)
+        case ast.UnaryOp(op=ast.USub(), operand=operand):
+            return -_from_syntax(operand)
+        case ast.BinOp(left=left, op=ast.Add(), right=right):
+            return _from_syntax(left) + _from_syntax(right)
+        case ast.BinOp(left=left, op=ast.Sub(), right=right):
+            return _from_syntax(left) - _from_syntax(right)
+        case ast.BinOp(left=left, op=ast.Mult(), right=right):
+            return _from_syntax(left) * _from_syntax(right)
+        case ast.Call(func=ast.Name(id=name), args=[left, right]) if name in FUNCTIONS:
+            return call(name, _from_syntax(left), _from_syntax(right))
+    raise ValueError
+
+
+def _evaluate_atom(atom: str | Call, symbols: Mapping[str, int]) -> int:
+    if isinstance(atom, str):
+        return symbols[atom]
+    return FUNCTIONS[atom.function](evaluate(atom.left, symbols), evaluate(atom.right, symbols))
+
+
+def _terms(size: Dim) -> tuple[tuple[Product, int], ...]:
+    return size.terms if isinstance(size, Size) else (((), size),)
+
+
+def _collect(terms: Iterable[tuple[Product, int]]) -> Dim:
+    sums: dict[Product, int] = {}
+    for product, factor in terms:
+        sums[product] = sums.get(product, 0) + factor
+    kept = sorted((t for t in sums.items() if t[1]), key=lambda t: (not t[0], str(t[0])))
+    if any(product for product, _ in kept):
+        return Size(tuple(kept))
+    return kept[0][1] if kept else 0
+
+
+def _divide(left: Dim, right: Dim) -> Dim | None:
+    """The exact quotient, if `right` is one term that divides every term of `left`."""
+    (divisor, factor), *more = _terms(right)
+    if more or factor == 0:
+        return None
+    quotient = []
+    for product, coefficient in _terms(left):
+        rest = list(product)
+        for atom in divisor:
+            if atom not in rest:
+                return None
+            rest.remove(atom)
+        if coefficient % factor:
+            return None
+        quotient.append((tuple(rest), coefficient // factor))
+    return _collect(quotient)

@@ -1,0 +1,59 @@
+"""The structural rules of a graph. `qfuse.ops.verify` adds those of each operator."""
+
+from qfuse.errors import QfuseError
+from qfuse.ir.graph import Block, ChannelQuant, Node, Quant, Value
+
+
+class InvalidGraph(QfuseError):
+    """A graph breaks a rule: a fault in a pass, or a damaged file."""
+
+
+def verify_structure(block: Block) -> None:
+    """Each value is defined once, before its uses and in their block, and knows its users."""
+    _verify_block(block, set())
+
+
+def _verify_block(block: Block, defined: set[Value]) -> None:
+    visible: set[Value] = set()
+    members = {*block.nodes, block.end}
+
+    def define(value: Value, producer: Node | None) -> None:
+        if value in defined or value.data is not None or value.producer is not producer:
+            raise InvalidGraph(f"{value} is not defined exactly once.")
+        if any(user not in members or value not in user.inputs for user in value.users):
+            raise InvalidGraph(f"{value} lists a user that does not read it in its block.")
+        _verify_type(value)
+        defined.add(value)
+        visible.add(value)
+
+    for param in block.params:
+        define(param, None)
+    for node in (*block.nodes, block.end):
+        for value in node.operands:
+            if value.data is not None:
+                _verify_type(value)
+            elif value not in visible:
+                raise InvalidGraph(f"{node} reads {value} before its block defines it.")
+            if value.users.count(node) != node.inputs.count(value):
+                raise InvalidGraph(f"{value} does not list its user {node}.")
+        for inner in node.blocks:
+            _verify_block(inner, defined)
+        for output in node.outputs:
+            define(output, node)
+
+
+def _verify_type(value: Value) -> None:
+    data, quant = value.data, value.quant
+    if data is not None and (data.dtype.name, data.shape) != (value.dtype, value.shape):
+        raise InvalidGraph(f"{value} holds data of another type.")
+    if isinstance(quant, Quant):
+        valid = value.dtype == "uint8" and 0 <= quant.zero_point <= 255
+        if not (valid and 1e-37 < quant.scale < 1e37):
+            raise InvalidGraph(f"{value} cannot have {quant}.")
+    if isinstance(quant, ChannelQuant):
+        scales = quant.scales
+        valid = value.dtype == "int8" and value.rank > 0 and scales.shape == value.shape[:1]
+        if not (valid and scales.dtype == "float32" and data is not None):
+            raise InvalidGraph(f"{value} cannot have these per-channel scales.")
+        if not ((scales > 0) & (scales < 1e37)).all():
+            raise InvalidGraph(f"{value} has a scale that is not positive and finite.")

@@ -1,0 +1,46 @@
+"""Between codes and real numbers, in the float32 order of operations that kernels follow."""
+
+import numpy as np
+
+from qfuse.ir import Array, ChannelQuant, Quant, Value
+
+
+def inverse(quant: Quant) -> np.float32:
+    return np.float32(1) / np.float32(quant.scale)
+
+
+def round_to_codes(steps: Array, zero_point: int | Array) -> Array:
+    """Rounds ties to even and saturates. NaN becomes the highest code."""
+    codes = np.fmax(np.fmin(np.rint(steps) + zero_point, 255), 0)
+    return np.asarray(codes, np.uint8)
+
+
+def quantize(x: Array, quant: Quant) -> Array:
+    return round_to_codes(np.asarray(x, np.float32) * inverse(quant), quant.zero_point)
+
+
+def centred(codes: Array, quant: Quant) -> Array:
+    return codes.astype(np.int32) - quant.zero_point
+
+
+def dequantize(codes: Array, quant: Quant | ChannelQuant) -> Array:
+    if isinstance(quant, ChannelQuant):
+        return codes.astype(np.float32) * quant.scales.reshape(-1, *[1] * (codes.ndim - 1))
+    return np.asarray(centred(codes, quant).astype(np.float32) * np.float32(quant.scale))
+
+
+def real(value: Value | None, array: Array) -> Array:
+    """The numbers that an operand's array stands for."""
+    return array if value is None or value.quant is None else dequantize(array, value.quant)
+
+
+def store(value: Value, array: Array) -> Array:
+    """Real numbers as the array of an output."""
+    if isinstance(value.quant, Quant):
+        return quantize(array, value.quant)
+    return np.asarray(array, value.dtype)
+
+
+def quant_of(value: Value | None) -> Quant | None:
+    """The scale and zero point, if the value is an activation's codes."""
+    return value.quant if value is not None and isinstance(value.quant, Quant) else None

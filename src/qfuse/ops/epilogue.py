@@ -1,0 +1,25 @@
+"""What a fused operator does to its real-valued result before it stores it."""
+
+import numpy as np
+
+from qfuse.ir import Array, Node
+from qfuse.ops.codes import store
+from qfuse.ops.functions import FUNCTIONS
+from qfuse.ops.registry import Attrs
+
+# `activation` is a key of FUNCTIONS, given `parameter`. Then `clamp`, a pair (low, high) that may
+# hold infinities, applies.
+EPILOGUE: Attrs = {"activation": None, "parameter": 1.0, "clamp": None}
+
+
+def activate(attrs: Attrs, x: Array) -> Array:
+    if attrs["activation"] is not None:
+        x = FUNCTIONS[attrs["activation"]](x, np.float32(attrs["parameter"]))
+    if attrs["clamp"] is not None:
+        low, high = attrs["clamp"]
+        x = np.minimum(np.maximum(x, np.float32(low)), np.float32(high))
+    return x
+
+
+def finish(node: Node, attrs: Attrs, x: Array) -> Array:
+    return store(node.output, activate(attrs, x))

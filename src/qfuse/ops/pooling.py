@@ -1,0 +1,185 @@
+"""Pooling over the one or two axes after the channels, and reductions over any axes."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from qfuse.ir import Array, Dim, Node, Shape
+from qfuse.ir.sizes import call
+from qfuse.ops.codes import centred, quant_of, store
+from qfuse.ops.registry import (
+    REQUIRED,
+    Attrs,
+    Scales,
+    at_least,
+    declare,
+    operator,
+    require,
+    require_axis,
+)
+
+# `padding` is one number per axis, for both sides.
+_WINDOW: Attrs = {"kernel": REQUIRED, "stride": REQUIRED, "padding": REQUIRED, "ceil_mode": False}
+
+
+class Window(NamedTuple):
+    """Along one axis, the inputs that make one output, and its factor of an average's divisor."""
+
+    taps: range
+    divisor: int
+
+
+def _dilation(attrs: Attrs, axis: int) -> int:
+    return int(attrs["dilation"][axis]) if "dilation" in attrs else 1
+
+
+def _pooled_size(attrs: Attrs, axis: int, size: Dim) -> Dim:
+    kernel, stride, padding = (attrs[key][axis] for key in ("kernel", "stride", "padding"))
+    valid = at_least(kernel, 1) and at_least(stride, 1) and at_least(kernel, 2 * padding)
+    require(valid and padding >= 0 and _dilation(attrs, axis) > 0, "the window is not valid")
+    room: Dim = size + 2 * padding - (kernel - 1) * _dilation(attrs, axis) - 1
+    if not attrs["ceil_mode"]:
+        return call("floordiv", room, stride) + 1
+    # The last window must start before the right padding.
+    return call("min", (room + stride - 1) // stride, (size + padding - 1) // stride) + 1
+
+
+def _pool_shape(attrs: Attrs, x: Shape) -> Shape:
+    require(len(x) in (3, 4), "pooling has 1 or 2 spatial axes")
+    require(len(attrs.get("size") or attrs["kernel"]) == len(x) - 2, "the window has another rank")
+    sizes = attrs.get("size") or [_pooled_size(attrs, *axis) for axis in enumerate(x[2:])]
+    require(all(at_least(n, 1) for n in (*sizes, *x[2:])), "the input is smaller than the window")
+    return (*x[:2], *sizes)
+
+
+def windows(attrs: Attrs, axis: int, size: int) -> list[Window]:
+    """The windows of any pooling operator along one spatial axis."""
+    if "size" in attrs:
+        n = attrs["size"][axis]
+        spans = [range(i * size // n, -(-(i + 1) * size // n)) for i in range(n)]
+        return [Window(span, len(span)) for span in spans]
+    kernel, stride, padding = (attrs[key][axis] for key in ("kernel", "stride", "padding"))
+    step, result = _dilation(attrs, axis), []
+    outputs: Any = _pooled_size(attrs, axis, size)
+    for start in range(-padding, outputs * stride - padding, stride):
+        stop = start + (kernel - 1) * step + 1
+        taps = range(start if start >= 0 else start % step, min(stop, size), step)
+        divisor = min(stop, size + padding) - start if attrs.get("count_padding") else len(taps)
+        if attrs.get("divisor") is not None:
+            divisor = attrs["divisor"] if axis == 0 else 1
+        result.append(Window(taps, divisor))
+    return result
+
+
+def _over_windows(attrs: Attrs, x: Array, reduce: Callable[[Array, int], Array]) -> Array:
+    for axis, size in enumerate(x.shape[2:]):
+        parts = [
+            reduce(x[(*[slice(None)] * (axis + 2), slice(t.start, t.stop, t.step))], axis + 2)
+            for t, _ in windows(attrs, axis, size)
+        ]
+        x = np.stack(parts, axis + 2)
+    return x
+
+
+def _average(node: Node, x: Array, add_up: Callable[[Array], Array], divisor: Any) -> Array:
+    """Codes are summed as integers; then `sum * scale / divisor` in float32."""
+    quant = quant_of(node.inputs[0])
+    sums = np.asarray(add_up(centred(x, quant) if quant else x), np.float32)
+    scaled = sums * np.float32(quant.scale if quant else 1)
+    return store(node.output, scaled / np.asarray(divisor, np.float32))
+
+
+def _max_pool(node: Node, attrs: Attrs, x: Array) -> Array:
+    lowest = -np.inf if x.dtype == np.float32 else 0
+    return _over_windows(attrs, x, lambda part, axis: part.max(axis, initial=lowest))
+
+
+def _avg_pool(node: Node, attrs: Attrs, x: Array) -> Array:
+    divisor = np.asarray(1)
+    for axis, size in enumerate(x.shape[2:]):
+        divisor = np.multiply.outer(divisor, [w.divisor for w in windows(attrs, axis, size)])
+    return _average(node, x, lambda terms: _over_windows(attrs, terms, np.sum), divisor)
+
+
+def _pool(name: str, summary: str, attrs: Attrs) -> None:
+    reference, scales = (
+        (_max_pool, Scales.SHARED) if "max" in name else (_avg_pool, Scales.OBSERVED)
+    )
+    declare(name, "x", summary, _pool_shape, reference, attrs=attrs, scales=scales, codes="x")
+
+
+_pool("max_pool", "The largest of each window.", {**_WINDOW, "dilation": REQUIRED})
+_pool("avg_pool", "The mean of each window.", {**_WINDOW, "count_padding": True, "divisor": None})
+_pool("adaptive_max_pool", "Max pooling to a given size.", {"size": REQUIRED})
+_pool("adaptive_avg_pool", "Average pooling to a given size.", {"size": REQUIRED})
+
+# `axes` are non-negative and ascending.
+_REDUCTION: Attrs = {"axes": REQUIRED, "keepdim": False}
+
+
+def _reduced_shape(attrs: Attrs, x: Shape) -> Shape:
+    axes = attrs["axes"]
+    require(list(axes) == sorted(set(axes)), "the axes must ascend")
+    for axis in axes:
+        require_axis(axis, x)
+    if attrs["keepdim"]:
+        return tuple(1 if axis in axes else size for axis, size in enumerate(x))
+    return tuple(size for axis, size in enumerate(x) if axis not in axes)
+
+
+def _extreme_shape(attrs: Attrs, x: Shape) -> Shape:
+    shape = _reduced_shape(attrs, x)
+    require(all(at_least(x[axis], 1) for axis in attrs["axes"]), "an empty axis has no extreme")
+    return shape
+
+
+@operator("mean", "x", _reduced_shape, attrs=_REDUCTION, scales=Scales.OBSERVED, codes="x")
+def mean(node: Node, attrs: Attrs, x: Array) -> Array:
+    """The mean of floats over `axes`."""
+    axes, keep = attrs["axes"], attrs["keepdim"]
+    terms = np.prod([x.shape[axis] for axis in axes])
+    return _average(node, x, lambda values: values.sum(axes, keepdims=keep), terms)
+
+
+@operator("sum", "x", _reduced_shape, attrs=_REDUCTION, scales=Scales.OBSERVED, codes="x")
+def sum_(node: Node, attrs: Attrs, x: Array) -> Array:
+    """The sum of floats or of int64 over `axes`."""
+    axes, keep = attrs["axes"], attrs["keepdim"]
+    if x.dtype == np.int64:
+        return np.asarray(x.sum(axes, keepdims=keep))
+    return _average(node, x, lambda values: values.sum(axes, keepdims=keep), 1)
+
+
+@operator("amax", "x", _extreme_shape, attrs=_REDUCTION, scales=Scales.SHARED, codes="x")
+def amax(node: Node, attrs: Attrs, x: Array) -> Array:
+    """The largest over `axes`; of booleans, whether any holds."""
+    return np.asarray(x.max(attrs["axes"], keepdims=attrs["keepdim"]))
+
+
+@operator("amin", "x", _extreme_shape, attrs=_REDUCTION, scales=Scales.SHARED, codes="x")
+def amin(node: Node, attrs: Attrs, x: Array) -> Array:
+    """The smallest over `axes`; of booleans, whether all hold."""
+    return np.asarray(x.min(attrs["axes"], keepdims=attrs["keepdim"]))
+
+
+def _argmax_shape(attrs: Attrs, x: Shape) -> Shape:
+    require(len(attrs["axes"]) == 1, "argmax takes one axis")
+    return _extreme_shape(attrs, x)
+
+
+@operator("argmax", "x", _argmax_shape, attrs=_REDUCTION, dtypes=("int64",))
+def argmax(node: Node, attrs: Attrs, x: Array) -> Array:
+    """The index of the first largest element along one axis."""
+    return np.asarray(x.argmax(attrs["axes"][0], keepdims=attrs["keepdim"]), np.int64)
+
+
+def along_axis(attrs: Attrs, x: Shape) -> Shape:
+    require_axis(attrs["axis"], x)
+    return x
+
+
+@operator("cumsum", "x", along_axis, attrs={"axis": REQUIRED})
+def cumsum(node: Node, attrs: Attrs, x: Array) -> Array:
+    """The running sum of floats or of int64 along `axis`."""
+    return np.cumsum(x, attrs["axis"], dtype=x.dtype)

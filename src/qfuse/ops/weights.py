@@ -1,0 +1,32 @@
+"""What integer kernels need to know of int8 weights to be exact."""
+
+import numpy as np
+
+from qfuse.ir import Array
+
+# AVX2's fastest loop adds two products in a saturating int16, and 255 * 128 still fits.
+PAIR_LIMIT = 128
+
+
+def as_rows(weight: Array) -> Array:
+    """One row per output channel, in the order of summation: input channels run fastest."""
+    return np.moveaxis(weight, 1, -1).reshape(len(weight), -1)
+
+
+def from_rows(rows: Array, shape: tuple[int, ...]) -> Array:
+    """The inverse of `as_rows`."""
+    return np.ascontiguousarray(np.moveaxis(rows.reshape(shape[0], *shape[2:], shape[1]), -1, 1))
+
+
+def pair_peaks(rows: Array) -> Array:
+    """For each row, the largest magnitude of the sum of elements `2i` and `2i + 1`."""
+    paired = rows.shape[1] // 2 * 2
+    wide = np.int16 if rows.dtype == np.int8 else rows.dtype
+    sums = np.add(rows[:, 0:paired:2], rows[:, 1:paired:2], dtype=wide)
+    return np.asarray(np.abs(sums).max(axis=1, initial=0))
+
+
+def largest_sum(codes: Array) -> int:
+    """A bound on any output's sum of `(code - zero point) * weight`. It must fit an int32."""
+    magnitudes = np.abs(codes.reshape(len(codes), -1).astype(np.int16))
+    return 255 * int(magnitudes.sum(axis=1, dtype=np.int64).max(initial=0))
