@@ -1,0 +1,218 @@
+"""Small hand-built graphs that between them use every operator, in float and on codes.
+
+They need no PyTorch. The file tests, the C export's tests and the fuzzer's seeds share them.
+"""
+
+import zlib
+
+import numpy as np
+
+from qfuse import ops
+from qfuse.ir import Block, ChannelQuant, Graph, Node, Quant, Source, Value, constant, symbol
+
+N, H, W, T = map(symbol, "nhwt")
+RELU = (0.0, float("inf"))
+SPECIMENS = {}
+
+
+class Sketch:
+    """Builds a block. With `codes`, operators that are given `quant=s.q()` produce codes."""
+
+    def __init__(self, rng, codes):
+        self.rng, self.codes, self.params, self.nodes = rng, codes, [], []
+
+    def input(self, *shape, dtype="float32", quant=None):
+        self.params.append(Value(dtype, shape, quant, f"x{len(self.params)}"))
+        return self.params[-1]
+
+    def activation(self, *shape):
+        x = self.input(*shape)
+        return self("quantize", x, quant=self.q()) if self.codes else x
+
+    def q(self):
+        return (
+            Quant(self.rng.uniform(0.02, 0.04), self.rng.integers(100, 156)) if self.codes else None
+        )
+
+    def floats(self, *shape):
+        return constant(self.rng.uniform(0.25, 1, shape).astype(np.float32))
+
+    def weight(self, *shape):
+        codes = self.rng.integers(-127, 128, shape).astype(np.int8)
+        size = 100 * np.sqrt(np.prod(shape[1:]))
+        scales = (self.rng.uniform(0.5, 1.5, shape[0]) / size).astype(np.float32)
+        if self.codes:
+            return constant(codes, ChannelQuant(scales))
+        return constant(codes * scales.reshape(-1, *[1] * (len(shape) - 1)))
+
+    def __call__(self, op, *inputs, **attrs):
+        sources = [Source(op, f"layer{len(self.nodes)}")]
+        return self.add(ops.build(op, *inputs, sources=sources, **attrs))
+
+    def add(self, node):
+        self.nodes.append(node)
+        return node.output if len(node.outputs) == 1 else node.outputs
+
+    def conv(self, x, channels, kernel, stride=1, dilation=1, groups=1, residual=None, **attrs):
+        axes, pad = x.rank - 2, kernel // 2 * dilation
+        weight = self.weight(channels, x.shape[1] // groups, *[kernel] * axes)
+        window = {"stride": (stride,) * axes, "dilation": (dilation,) * axes, "groups": groups}
+        attrs = {"quant": self.q(), "padding": ((pad, pad),) * axes, **window, **attrs}
+        return self("conv", x, weight, self.floats(channels), residual, **attrs)
+
+    def block(self, results):
+        real = [self("dequantize", v) if v.quant else v for v in results]
+        return Block(self.params, self.nodes, real)
+
+
+def specimen(*kinds):
+    def register(draw):
+        for kind in kinds:
+            SPECIMENS[f"{draw.__name__}_{kind}"] = draw, kind == "int8"
+
+    return register
+
+
+def build(name):
+    draw, codes = SPECIMENS[name]
+    sketch = Sketch(np.random.default_rng(zlib.crc32(name.encode())), codes)
+    return Graph.of(sketch.block(draw(sketch)))
+
+
+def example(graph, seed=0, **sizes):
+    """Inputs that fit a specimen: floats around zero, and small positive integers."""
+    from qfuse.ir.sizes import resolve
+
+    rng, sizes = np.random.default_rng(seed), {"n": 2, "h": 9, "w": 7, "t": 5, **sizes}
+    shapes = [(resolve(p.shape, sizes), p.dtype) for p in graph.body.params]
+    return [
+        np.asarray(
+            rng.normal(size=shape) if dtype == "float32" else rng.integers(1, 4, shape), dtype
+        )
+        for shape, dtype in shapes
+    ]
+
+
+@specimen("int8", "float")
+def residual(s):
+    x = s.conv(s.activation(N, 3, H, W), 16, 3, clamp=RELU)
+    x = s("max_pool", x, kernel=(3, 3), stride=(2, 2), padding=(1, 1), dilation=(1, 1))
+    x = s.conv(s.conv(x, 16, 3, clamp=RELU), 16, 3, residual=x, clamp=RELU)
+    x = s("adaptive_avg_pool", s.conv(x, 10, 1, stride=2), size=(1, 1), quant=s.q())
+    return [s("linear", s("reshape", x, shape=(N, 10)), s.weight(5, 10), s.floats(5))]
+
+
+@specimen("int8", "float")
+def mobile(s):
+    x = s.conv(s.activation(N, 4, H, W), 12, 1, activation="hardswish")
+    x = s.conv(s.conv(x, 12, 3, groups=12, clamp=(0.0, 6.0)), 12, 5, 2, groups=12)
+    gate = s.conv(s("mean", x, axes=(2, 3), keepdim=True, quant=s.q()), 12, 1, activation="sigmoid")
+    x = s("mul", x, gate, quant=s.q())
+    return [s.conv(x, 6, 3, dilation=2, groups=3, quant=None)]
+
+
+@specimen("int8", "float")
+def decoder(s):
+    x = s.activation(N, 4, H, W)
+    window = {"stride": (2, 2), "padding": ((1, 1),) * 2, "dilation": (1, 1)}
+    up = s("conv_transpose", x, s.weight(3, 4, 3, 3), output_padding=(1, 1), quant=s.q(), **window)
+    near = s("resize_nearest", x, size=(H * 2, W * 2), factors=(2.0, 2.0))
+    linear = s("resize_linear", x, size=(H * 2, W * 2), quant=s.q())
+    x = s("cat", up, near, linear, axis=1, quant=s.q())
+    x = s("batch_norm", x, s.floats(11), s.floats(11), clamp=RELU, quant=s.q())
+    x = s("avg_pool", x, kernel=(3, 3), stride=(2, 2), padding=(1, 1), ceil_mode=True, quant=s.q())
+    return [x, s("adaptive_max_pool", x, size=(2, 3))]
+
+
+@specimen("int8", "float")
+def sequence(s):
+    x = s.conv(s.activation(N, 3, W), 5, 3)
+    modes = ("constant", "reflect", "replicate", "circular")
+    padded = [s("pad", x, padding=((0, 0), (0, 0), (2, 1)), mode=mode) for mode in modes]
+    x = s("add", padded[0], padded[1], weights=(1, -0.5), clamp=RELU, quant=s.q())
+    x = s("slice", x, axis=2, start=W, length=W, step=-1)
+    picked = s("index", padded[2], constant(np.array([2, -1, 0])), axis=1)
+    x = s("matmul", x, s("permute", x, axes=(0, 2, 1)), factor=0.25, quant=s.q())
+    wide = s("expand", s("amax", x, axes=(2,), keepdim=True), shape=(N, 5, 3))
+    return [wide, picked, s("amin", padded[3], axes=(1,)), s("sum", x, axes=(0, 2), quant=s.q())]
+
+
+@specimen("int8", "float")
+def encoder(s):
+    ids, mask = s.input(N, T, dtype="int64"), s.input(N, T)
+    places = s("embedding", s.weight(12, 16), s("arange", length=T))
+    x = s("add", s("embedding", s.weight(9, 16), ids), places)
+    if s.codes:
+        x, codes, *rows = s("layer_norm_rows", x, s.floats(16), s.floats(16), s.floats(16))
+    else:
+        x = codes = s("layer_norm", x, s.floats(16), s.floats(16))
+        rows = []
+    merged = s("linear", codes, s.weight(48, 16), s.floats(48), None, None, *rows)
+    parts = [s("slice", merged, axis=2, start=16 * i, length=16) for i in range(3)]
+    heads = [s("permute", s("reshape", p, shape=(N, T, 2, 8)), axes=(0, 2, 1, 3)) for p in parts]
+    y = s("attention", *heads, s("reshape", mask, shape=(N, 1, 1, T)), scale=0.35)
+    y = s("reshape", s("permute", y, axes=(0, 2, 1, 3)), shape=(N, T, 16))
+    results = [s("attention", *heads, scale=0.5, causal=True)]
+    if s.codes:
+        y, *rows = s("quantize_rows", y, s.floats(16), s.floats(16))
+        results.append(s("dequantize_rows", y, *rows))
+    y = s("linear", y, s.weight(16, 16), None, x, s.floats(16), *rows, activation="gelu")
+    y = s("layer_norm", y, rms=True, quant=s.q())
+    return [s("softmax", y, axis=2), s("softmax", y, axis=1, log=True), *results]
+
+
+@specimen("int8", "float")
+def pointwise(s):
+    x, y = s.activation(N, W), s.activation(W)
+    positive = s("clamp", x, clamp=(0.25, 2.0), quant=s.q())
+    results = [s(name, positive, parameter=0.5) for name in ops.FUNCTIONS]
+    results += [s("div", y, positive), s("maximum", x, y), s("minimum", x, y, quant=s.q())]
+    if s.codes:
+        table = constant(s.rng.integers(0, 256, 256).astype(np.uint8))
+        results.append(s("lookup", s("requantize", x, quant=s.q()), table, quant=s.q()))
+        results.append(s("lookup", x, s.floats(256)))
+    return [s("cat", *results, axis=1)]
+
+
+@specimen("float")
+def integers(s):
+    a, b, x = s.input(N, T, dtype="int64"), s.input(T, dtype="int64"), s.input(N, T)
+    either = s("or", s("and", s("lt", a, b), s("ne", a, b)), s("eq", a, b))
+    total = s("add", s("cumsum", a, axis=1), s("size", value=T), weights=(1, -2))
+    chosen = s("where", s("floor_divide", total, b), s("remainder", total, b), either)
+    negative = s("le", x, constant(np.float32(0)))
+    return [chosen, negative, s("argmax", x, axes=(1,)), s("cast", chosen, dtype="float32")]
+
+
+def _nested(s, operands, draw):
+    inner = Sketch(s.rng, s.codes)
+    results = draw(inner, *[inner.input(*v.shape, dtype=v.dtype, quant=v.quant) for v in operands])
+    return inner.block(results)
+
+
+@specimen("int8", "float")
+def branch(s):
+    x = s.conv(s.activation(N, 2, H, W), 4, 3)
+    test = s("lt", s("mean", s.params[0], axes=(0, 1, 2, 3)), constant(np.float32(0)))
+    blocks = [_nested(s, [x], lambda b, x, k=k: [b.conv(x, 3, k)]) for k in (1, 3)]
+    return [s("tanh", s.add(Node("if", [test, x], [blocks[0].results[0].like()], {}, blocks)))]
+
+
+@specimen("int8", "float")
+def loop(s):
+    def step(b, count, x, last):
+        codes = b("quantize", x, quant=b.q()) if b.codes else x
+        x = b("linear", codes, b.weight(6, 6), b.floats(6), activation="tanh")
+        return [b("add", count, constant(np.int64(1))), x]
+
+    operands = [constant(np.int64(0)), s.input(N, 6), s.input(dtype="int64")]
+    test = _nested(s, operands, lambda b, count, x, last: [b("lt", count, last)])
+    blocks, outputs = [test, _nested(s, operands, step)], [v.like() for v in operands[:2]]
+    return list(s.add(Node("while", operands, outputs, {"carried": 2}, blocks)))
+
+
+@specimen("float")
+def data_sized(s):
+    x, length = s.input(N, 6), s.input(dtype="int64")
+    s.add(Node("bind", [length], [], {"symbol": "u"}))
+    return [s("slice", x, axis=1, start=0, length=symbol("u"))]
