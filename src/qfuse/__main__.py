@@ -1,0 +1,3 @@
+from qfuse.cli import main
+
+main()

@@ -1,0 +1,59 @@
+"""`qfuse export`."""
+
+import sys
+from contextlib import redirect_stdout
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import qfuse
+from qfuse import runtime
+from qfuse.cli import feeding
+from qfuse.cli.data import mapped
+from qfuse.cli.messages import print_json
+from qfuse.cli.options import Json, ModelFile, Shapes, check_output
+from qfuse.errors import QfuseError
+
+
+class Format(StrEnum):
+    ONNX = "onnx"
+    C = "c"
+
+
+def export(
+    model_file: ModelFile,
+    output: Annotated[
+        Path, typer.Option("--output", "-o", help="An .onnx file, or a folder for C.")
+    ],
+    form: Annotated[
+        Format | None,
+        typer.Option("--format", help="What to write.", show_default="by the output's name"),
+    ] = None,
+    name: Annotated[str, typer.Option(help="For C: the prefix of files and functions.")] = "model",
+    shapes: Shapes = None,
+    as_json: Json = False,
+) -> None:
+    """Write a quantized model as ONNX, or as freestanding C for fixed shapes."""
+    if form is None and output.suffix.lower() != ".onnx":
+        raise QfuseError(f"Name an .onnx file, or add --format c to write C into {output}.")
+    if form is Format.C:
+        if output.is_file():
+            raise QfuseError(f"{output} is a file. C is written into a folder.")
+        import torch
+
+        example = mapped(torch.from_numpy, feeding.made_up(runtime.load(model_file), shapes or ()))
+        with redirect_stdout(sys.stderr if as_json else sys.stdout):  # Its flash and RAM needs.
+            qfuse.load(model_file).export_c(output, name=name, example=example)
+        files = sorted(path for path in output.rglob("*") if path.is_file())
+    else:
+        if shapes:
+            raise QfuseError("ONNX keeps the model's free sizes, so --shape is for C only.")
+        check_output(output, model_file)
+        qfuse.load(model_file).export_onnx(output)
+        files = [output]
+    if as_json:
+        print_json({"format": form or Format.ONNX, "files": [str(path) for path in files]})
+    else:
+        print(f"Wrote {output}.")

@@ -1,0 +1,78 @@
+"""Fits batches to the inputs that a saved model declares, or makes one up."""
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from qfuse.cli.arrays import Arrays
+from qfuse.cli.data import Data, Samples
+from qfuse.errors import QfuseError
+
+
+def samples_for(model: Any, data: Data) -> Samples:
+    names = [spec.name for spec in model.inputs]
+    return data.samples(model.metadata, names, len(model.inputs[0].shape))
+
+
+def fixed_batch_size(model: Any) -> int | None:
+    first = model.inputs[0].shape[:1]
+    return first[0] if first and isinstance(first[0], int) else None
+
+
+def arguments(model: Any, batch: Arrays) -> dict[str, np.ndarray]:
+    """By name. An integer array takes the model's integer type, if its values fit."""
+    types = {spec.name: np.dtype(spec.dtype) for spec in model.inputs}
+    named = batch if isinstance(batch, dict) else dict(zip(types, batch, strict=False))
+    result = {name: array for name, array in named.items() if name in types}
+    for name, array in result.items():
+        if {array.dtype.kind, types[name].kind} <= set("biu"):
+            cast = array.astype(types[name])
+            result[name] = cast if np.array_equal(cast, array) else array
+    return result
+
+
+def made_up(model: Any, shapes: Sequence[str], batch_size: int = 1) -> dict[str, np.ndarray]:
+    """Seeded noise for float inputs and ones for the others, in the shapes that `--shape` gives."""
+    rng, batch = np.random.default_rng(0), {}
+    if len(shapes) not in (0, 1, len(model.inputs)):
+        names = ", ".join(spec.name for spec in model.inputs)
+        raise QfuseError(f"Give --shape once, or once for each input: {names}.")
+    for index, spec in enumerate(model.inputs):
+        if shapes:
+            shape = parse_sizes(shapes[index % len(shapes)], "--shape", "1x3x224x224")
+        else:
+            shape = _usual_shape(model, spec, batch_size)
+        dtype = np.dtype(spec.dtype)
+        try:
+            array = rng.standard_normal(shape) if dtype.kind == "f" else np.ones(shape)
+        except (MemoryError, ValueError):
+            raise QfuseError(f"An input of shape {shape} is too large for memory.") from None
+        batch[spec.name] = np.asarray(array, dtype)
+    return batch
+
+
+def parse_sizes(text: str, option: str, example: str) -> list[int]:
+    sizes = re.split(r"\s*[x×,]\s*", text.strip("()[] ").lower())
+    if not all(size.isdecimal() and int(size) > 0 for size in sizes):
+        raise QfuseError(f"{option} takes positive sizes such as {example}, not {text!r}.")
+    return [int(size) for size in sizes]
+
+
+def _usual_shape(model: Any, spec: Any, batch_size: int) -> list[int]:
+    """Free sizes are those of the first calibration batch, if the file has them."""
+    saved = model.metadata.get("shapes")
+    seen = saved.get(spec.name) if isinstance(saved, dict) else None
+    if not isinstance(seen, list) or len(seen) != len(spec.shape):
+        seen = spec.shape
+    shape = [
+        size if isinstance(size, int) else batch_size if axis == 0 else seen[axis]
+        for axis, size in enumerate(spec.shape)
+    ]
+    if not all(isinstance(size, int) for size in shape):
+        raise QfuseError(
+            f"The input {spec.name} has free sizes, {list(spec.shape)}. Choose them with --shape, "
+            "such as --shape 1x3x224x224."
+        )
+    return shape

@@ -1,0 +1,162 @@
+"""`qfuse quantize`."""
+
+import time
+from collections.abc import Iterator
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+import qfuse
+from qfuse.cli import hubs
+from qfuse.cli.data import Data, Samples, mapped
+from qfuse.cli.feeding import parse_sizes
+from qfuse.cli.messages import note, print_json
+from qfuse.cli.options import Columns, Encoding, Json, Threads, check_output
+from qfuse.cli.preprocessing import ImageSettings
+from qfuse.cli.texts import read_texts
+from qfuse.errors import QfuseError
+
+_OWN = "Preprocessing, for a model that does not bring its own"
+SAMPLES, BATCH_SIZE = 100, 8
+
+
+def quantize(
+    model: Annotated[
+        str,
+        typer.Argument(
+            help="timm:NAME, hf:NAME, package.module:factory, a .pt2 or TorchScript file."
+        ),
+    ],
+    calibration: Annotated[
+        Path,
+        typer.Option(
+            "--calibration",
+            "-c",
+            help="Typical inputs: a folder of photos, .npy, .npz, .txt, .csv, .tsv or .jsonl.",
+        ),
+    ],
+    output: Annotated[Path, typer.Option("--output", "-o", help="The .qf file to write.")],
+    recipe: Annotated[Path | None, typer.Option(help="Settings, as a TOML file.")] = None,
+    samples: Annotated[int, typer.Option(min=1, help="Use at most this many samples.")] = SAMPLES,
+    batch_size: Annotated[int, typer.Option(min=1, help="Samples in a batch.")] = BATCH_SIZE,
+    threads: Threads = None,
+    as_json: Json = False,
+    columns: Columns = None,
+    encoding: Encoding = None,
+    image_size: Annotated[
+        str | None,
+        typer.Option(metavar="HxW", help="The model's input size.", rich_help_panel=_OWN),
+    ] = None,
+    mean: Annotated[
+        str | None,
+        typer.Option(
+            metavar="R,G,B", help="Of pixels from 0 to 1; one value for grey.", rich_help_panel=_OWN
+        ),
+    ] = None,
+    std: Annotated[
+        str | None, typer.Option(metavar="R,G,B", help="Likewise.", rich_help_panel=_OWN)
+    ] = None,
+    tokenizer: Annotated[
+        str | None, typer.Option(help="A Hugging Face name or folder.", rich_help_panel=_OWN)
+    ] = None,
+    classes: Annotated[
+        Path | None, typer.Option(help="A file of class names, one a line.", rich_help_panel=_OWN)
+    ] = None,
+) -> None:
+    """Quantize a float model to int8, and save it with its preprocessing and class names."""
+    check_output(output, model, calibration, *filter(None, [recipe, classes]))
+    data = Data.find(calibration, columns or (), encoding)
+    settings = qfuse.Recipe.load(recipe) if recipe else None
+    metadata: dict[str, Any] = {}
+    if classes:
+        metadata["classes"] = [name for (name,) in read_texts(classes, encoding=encoding)]
+
+    from qfuse.cli.sources import load_source
+
+    source = load_source(model)
+    metadata = source.metadata | metadata
+    if tokenizer:
+        metadata["text"] = hubs.load_tokenizer(tokenizer.removeprefix("hf:"), source.parameters)
+    if image_size or mean or std or (data.kind == "photos" and not source.metadata):
+        image = _image_settings(metadata.get("image"), source.shape, image_size, mean, std)
+        note(
+            f"Photos become {'×'.join(map(str, image.size))}, less {image.mean}, over {image.std}."
+        )
+        metadata["image"] = asdict(image)
+    found = data.samples(metadata, source.parameters, len(source.shape) if source.shape else None)
+    count = min(samples, len(found.names))
+    note(f"Calibrating on {count} of the {len(found.names)} samples in {calibration}.")
+
+    start = time.perf_counter()
+    fixed = source.shape[0] if source.shape else None
+    batches = TensorBatches(found, count, fixed or batch_size, whole=bool(fixed))
+    quantized = qfuse.quantize(source.model, batches, recipe=settings, threads=threads)
+    first = next(iter(batches))
+    named = first if isinstance(first, dict) else dict(zip(source.parameters, first, strict=False))
+    metadata["shapes"] = {name: list(tensor.shape) for name, tensor in named.items()}
+    quantized.metadata.update(metadata)
+    quantized.save(output)
+
+    report = quantized.report().to_dict()
+    result = {
+        "output": str(output),
+        "bytes": output.stat().st_size,
+        "samples": count,
+        "seconds": time.perf_counter() - start,
+        "steps": len(report["layers"]),
+        "torch_steps": sum(layer["engine"] == "torch" for layer in report["layers"]),
+        "int8_mac_share": report["int8_mac_share"],
+    }
+    if as_json:
+        print_json(result)
+    else:
+        print(
+            f"Wrote {output}: {result['bytes'] / 1e6:.2f} MB, {result['steps']} steps, of which "
+            f"{result['torch_steps']} need PyTorch; {result['int8_mac_share']:.1%} of the "
+            "multiply-adds are int8."
+        )
+
+
+class TensorBatches:
+    """Batches that are read as they are needed. Their number lets a progress bar show an end."""
+
+    def __init__(self, samples: Samples, count: int, size: int, whole: bool) -> None:
+        self._samples, self._count, self._size, self._whole = samples, count, size, whole
+
+    def __len__(self) -> int:
+        return -(-min(self._count, len(self._samples.names)) // self._size)
+
+    def __iter__(self) -> Iterator[Any]:
+        import torch
+
+        for batch in self._samples.batches(self._size, self._count, self._whole):
+            yield mapped(torch.from_numpy, batch)
+
+
+def _image_settings(
+    own: dict[str, Any] | None,
+    shape: tuple[int | None, ...] | None,
+    size: str | None,
+    mean: str | None,
+    std: str | None,
+) -> ImageSettings:
+    """The options, over the model's own settings or stated size, over ImageNet's usual ones."""
+    base = ImageSettings(**own or {})
+    sides = [side for side in (shape or ())[2:] if side]
+    if size:
+        sides = parse_sizes(size, "--image-size", "224 or 240x320")
+        sides *= 2 if len(sides) == 1 else 1
+    elif len(sides) != 2:
+        sides = list(base.size)
+    resize = [n * wide // old for n, wide, old in zip(sides, base.resize, base.size, strict=False)]
+    means, stds = _numbers(mean, "--mean") or base.mean, _numbers(std, "--std") or base.std
+    return replace(base, size=sides, resize=resize, mean=means, std=stds)
+
+
+def _numbers(text: str | None, option: str) -> list[float]:
+    try:
+        return [float(number) for number in text.split(",")] if text else []
+    except ValueError:
+        raise QfuseError(f"{option} takes numbers such as 0.5,0.5,0.5, not {text!r}.") from None
