@@ -161,7 +161,7 @@ def parse(text: str) -> Dim:
 
 def _from_syntax(node: ast.expr) -> Dim:
     match node:
-        case ast.Constant(value=int(value)):
+        case ast.Constant(value=int(value)) if not isinstance(value, bool):
             return value
         case ast.Name(id=name):
             return symbol(name)

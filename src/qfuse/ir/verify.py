@@ -1,5 +1,7 @@
 """The structural rules of a graph. `qfuse.ops.verify` adds those of each operator."""
 
+from collections import Counter
+
 from qfuse.errors import QfuseError
 from qfuse.ir.graph import Block, ChannelQuant, Node, Quant, Value
 
@@ -10,17 +12,18 @@ class InvalidGraph(QfuseError):
 
 def verify_structure(block: Block) -> None:
     """Each value is defined once, before its uses and in their block, and knows its users."""
-    _verify_block(block, set())
+    _verify_block(block, set(), {})
 
 
-def _verify_block(block: Block, defined: set[Value]) -> None:
+def _verify_block(block: Block, defined: set[Value], users: dict[Value, Counter[Node]]) -> None:
     visible: set[Value] = set()
-    members = {*block.nodes, block.end}
+    # Counted once, so that a value with very many users does not take quadratic time.
+    reads = {node: Counter(node.operands) for node in (*block.nodes, block.end)}
 
     def define(value: Value, producer: Node | None) -> None:
         if value in defined or value.data is not None or value.producer is not producer:
             raise InvalidGraph(f"{value} is not defined exactly once.")
-        if any(user not in members or value not in user.inputs for user in value.users):
+        if any(value not in reads.get(user, ()) for user in value.users):
             raise InvalidGraph(f"{value} lists a user that does not read it in its block.")
         _verify_type(value)
         defined.add(value)
@@ -29,15 +32,17 @@ def _verify_block(block: Block, defined: set[Value]) -> None:
     for param in block.params:
         define(param, None)
     for node in (*block.nodes, block.end):
-        for value in node.operands:
+        for value, times in reads[node].items():
             if value.data is not None:
                 _verify_type(value)
             elif value not in visible:
                 raise InvalidGraph(f"{node} reads {value} before its block defines it.")
-            if value.users.count(node) != node.inputs.count(value):
+            if value not in users:
+                users[value] = Counter(value.users)
+            if users[value][node] != times:
                 raise InvalidGraph(f"{value} does not list its user {node}.")
         for inner in node.blocks:
-            _verify_block(inner, defined)
+            _verify_block(inner, defined, users)
         for output in node.outputs:
             define(output, node)
 
