@@ -1,0 +1,86 @@
+"""What quantizing learned that the lowered graph cannot show, kept as JSON in its metadata.
+
+Copies of a graph and saved files carry it along, so that a loaded model reports like a fresh one.
+"""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from qfuse.ir import Array, Graph, Node, Quant, Refusal
+
+BINS = 64
+
+
+def read(graph: Graph, topic: str) -> list[Any]:
+    return list(graph.metadata.get(f"qfuse.{topic}", ()))
+
+
+def _append(graph: Graph, topic: str, *entries: Any) -> None:
+    # A new list, since copies of the graph share the old one.
+    graph.metadata[f"qfuse.{topic}"] = [*read(graph, topic), *entries]
+
+
+def note(graph: Graph, text: str) -> None:
+    """A sentence for the report."""
+    if text not in read(graph, "notes"):
+        _append(graph, "notes", text)
+
+
+def record_sizes(graph: Graph, symbols: Mapping[str, int]) -> None:
+    """The free sizes of a calibration batch, at which the report counts multiply-adds."""
+    graph.metadata["qfuse.sizes"] = {name: int(size) for name, size in symbols.items()}
+
+
+def record_error(graph: Graph, output: str, snr_db: float) -> None:
+    """An output's signal-to-noise ratio against the float model, within ±200 dB."""
+    bounded = float(np.clip(np.nan_to_num(snr_db, nan=-200), -200, 200))
+    others = [entry for entry in read(graph, "errors") if entry["output"] != output]
+    graph.metadata["qfuse.errors"] = [*others, {"output": output, "snr_db": bounded}]
+
+
+def record_refusals(graph: Graph, refusals: Iterable[Refusal]) -> None:
+    """The fusions that the matcher saw and refused."""
+    for _, nodes, reason in refusals:
+        ops = [op for node in nodes for op in [s.op for s in node.sources] or [node.op]]
+        entry = {"layer": nodes[0].name, "ops": ops, "reason": reason}
+        if entry not in read(graph, "refusals"):
+            _append(graph, "refusals", entry)
+
+
+def record_uncalibrated(graph: Graph, layer: str) -> None:
+    """A branch, named by its first layer, that no calibration sample took."""
+    if layer not in read(graph, "uncalibrated"):
+        _append(graph, "uncalibrated", layer)
+
+
+def record_range(
+    graph: Graph, layer: str, quant: Quant, low: float, high: float, counts: Array | None = None
+) -> None:
+    """The extremes that calibration saw, their histogram in even bins, and the chosen scale."""
+    merged: list[int] = []
+    if counts is not None and len(counts):
+        below = np.concatenate([[0], np.cumsum(counts, dtype=np.float64)])
+        edges = np.linspace(0, len(counts), BINS + 1)
+        shares = np.diff(np.interp(edges, np.arange(len(below)), below))
+        merged = np.ceil(shares.round(6)).astype(np.int64).tolist()
+    chosen = [-quant.zero_point * quant.scale, (255 - quant.zero_point) * quant.scale]
+    entry = {"layer": layer, "seen": [float(low), float(high)], "chosen": chosen, "counts": merged}
+    _append(graph, "ranges", entry)
+
+
+def record_factors(graph: Graph, node: Node, factors: Array) -> None:
+    """Equalisation multiplied each channel of this node's output by a factor."""
+    _append(graph, "factors", {"step": step_keys(graph)[node], "factors": factors.tolist()})
+
+
+def step_keys(graph: Graph) -> dict[Node, str]:
+    """Names that a node keeps from fusion to lowering: which call of which operator ends it."""
+    calls: dict[tuple[str, str], int] = {}
+    keys = {}
+    for node in graph.walk():
+        for source in node.sources:
+            calls[source] = calls.get(source, 0) + 1
+            keys[node] = f"{source.module}:{source.op}:{calls[source]}"
+    return keys

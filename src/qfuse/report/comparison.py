@@ -1,0 +1,146 @@
+"""Measures each step of a lowered graph: its time, and its error against the float graph."""
+
+import math
+import time
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from qfuse import ops
+from qfuse.errors import QfuseError
+from qfuse.ir import Array, Graph, Node, Value
+from qfuse.ops.codes import real
+from qfuse.passes import journal
+from qfuse.passes.steps import steps
+from qfuse.runtime import Model
+from qfuse.runtime.executor import Executor
+
+# Of a larger activation, this many elements are compared, so that memory stays bounded.
+SAMPLE = 1 << 16
+LIMIT_DB = 200.0
+
+
+@dataclass
+class Energy:
+    signal: float = 0.0
+    noise: float = 0.0
+
+    def add(self, expected: Array, actual: Array) -> None:
+        # Masks hold infinities, or the lowest float, in both.
+        kept = np.abs(expected) < 1e30
+        expected, actual = expected[kept].astype(np.float64), actual[kept]
+        self.signal += float(np.square(expected).sum())
+        self.noise += float(np.square(actual - expected).sum())
+
+    @property
+    def snr_db(self) -> float:
+        if self.noise == 0:
+            return LIMIT_DB
+        ratio = self.signal / self.noise
+        decibels = 10 * math.log10(ratio) if ratio > 0 else -LIMIT_DB
+        return max(-LIMIT_DB, min(decibels, LIMIT_DB))
+
+
+class Comparison:
+    """Runs a model and the fused float graph that it came from side by side, batch by batch."""
+
+    def __init__(self, fused: Graph, model: Model) -> None:
+        self.graph, self._model = model.graph, model
+        self.batches = 0
+        self.total_seconds = 0.0
+        self.seconds: dict[Node, float] = defaultdict(float)
+        self.errors: dict[Node, Energy] = defaultdict(Energy)
+        self.outputs: dict[int, Energy] = defaultdict(Energy)
+        self.sizes: dict[str, int] = {}
+
+        keys = journal.step_keys(self.graph)
+        floats = {key: node for node, key in journal.step_keys(fused).items()}
+        self._steps = {keys[node]: node for node in steps(self.graph.body) if node in keys}
+        self._check_origin(fused, floats)
+        sites = {
+            key
+            for key, node in self._steps.items()
+            if key in floats and floats[key].output.is_float and _is_comparable(node.output)
+        }
+        self._factors = {e["step"]: e["factors"] for e in journal.read(self.graph, "factors")}
+        self._expected: dict[str, list[tuple[tuple[int, ...], Array]]] = defaultdict(list)
+        self._float = _watched(fused, sites, self._keep)
+        self._int8 = _watched(self.graph, sites, self._compare)
+
+    def add(self, arrays: Sequence[Array]) -> None:
+        """Takes one batch, as the graph's flat inputs."""
+        self.sizes = self.sizes or ops.bind_inputs(self.graph, arrays)
+        self._expected.clear()
+        pairs = zip(self._float.run(arrays), self._int8.run(arrays), strict=True)
+        for index, (expected, actual) in enumerate(pairs):
+            if expected.dtype == np.float32 and expected.shape == actual.shape:
+                self.outputs[index].add(expected, actual)
+        self._time(arrays)
+        self.batches += 1
+
+    def _time(self, arrays: Sequence[Array]) -> None:
+        executor = self._model.executor
+        executor.run(arrays)  # Makes the plan.
+        start = time.perf_counter()
+        executor.run(arrays)
+        self.total_seconds += time.perf_counter() - start
+        for record in executor.profile(arrays):
+            self.seconds[record.node] += record.seconds
+
+    def _check_origin(self, fused: Graph, floats: dict[str, Node]) -> None:
+        ours, theirs = ([len(g.body.params), len(g.body.results)] for g in (self.graph, fused))
+        strangers = [
+            node.name
+            for key, node in self._steps.items()
+            if node.op in ops.WEIGHTED and _weight_shape(floats.get(key)) != _weight_shape(node)
+        ]
+        if strangers or ours != theirs:
+            cause = f"it has no layer like {strangers[0]}" if strangers else "it has other tensors"
+            raise QfuseError(
+                f"`model` is not the model that was quantized: {cause}. Pass the original."
+            )
+
+    def _keep(self, site: Node, array: Array) -> None:
+        self._expected[site.attrs["site"]].append((array.shape, _sample(array)))
+
+    def _compare(self, site: Node, array: Array) -> None:
+        key = site.attrs["site"]
+        # The two graphs may take different branches, or loop for longer.
+        shape, expected = self._expected[key].pop(0) if self._expected[key] else (None, array)
+        if shape != array.shape:
+            return
+        node, actual = self._steps[key], real(site.operands[0], _sample(array))
+        if key in self._factors:
+            trailing = 0 if node.op == "linear" else array.ndim - 2
+            factors = np.reshape(self._factors[key], (-1, *[1] * trailing))
+            actual = actual / _sample(np.broadcast_to(factors, shape))
+        self.errors[node].add(expected, actual)
+
+
+def _is_comparable(value: Value) -> bool:
+    return ops.real_dtype(value) == "float32"
+
+
+def _weight_shape(node: Node | None) -> object:
+    return node.operands[1].shape if node is not None and node.op in ops.WEIGHTED else None
+
+
+def _sample(array: Array) -> Array:
+    """A flat copy of the same elements for any array of this shape."""
+    if array.size <= SAMPLE:
+        return array.flatten()
+    positions = np.sort(np.random.default_rng(0).integers(array.size, size=SAMPLE))
+    return np.asarray(array[np.unravel_index(positions, array.shape)])
+
+
+def _watched(graph: Graph, sites: set[str], observer: Callable[[Node, Array], None]) -> Executor:
+    """An executor that shows the observer the outputs of the steps named in `sites`."""
+    graph = graph.copy()
+    keys = journal.step_keys(graph)
+    for block in graph.body.blocks():
+        for node in list(block.nodes):
+            if keys.get(node) in sites:
+                block.insert_after(node.output, ops.build("observe", node.output, site=keys[node]))
+    return Executor(graph, observer=observer)

@@ -1,0 +1,214 @@
+"""The report's contents, gathered from lowered graphs."""
+
+from __future__ import annotations
+
+import os
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass, field, replace
+from typing import TYPE_CHECKING, Any
+
+from qfuse.errors import QfuseError
+from qfuse.ir import Block, ChannelQuant, Graph, Leaf, Node, Tree, Value
+from qfuse.ir.signature import Branch
+from qfuse.ir.sizes import evaluate, resolve
+from qfuse.passes import journal
+from qfuse.passes.lint import Finding, lint
+from qfuse.passes.steps import CONVERSIONS, is_int8, reason, source_ops, steps
+from qfuse.report.comparison import Comparison
+from qfuse.report.macs import is_uncounted, macs
+
+if TYPE_CHECKING:
+    from rich.console import RenderableType
+
+
+@dataclass(frozen=True)
+class Layer:
+    """One executed step. `inputs` are the positions, among the layers, of the steps it reads."""
+
+    name: str
+    ops: list[str]
+    precision: str
+    engine: str
+    reason: str | None
+    shape: list[int]
+    macs: int
+    block: str
+    inputs: list[int]
+    snr_db: float | None = None
+    seconds: float | None = None
+
+
+@dataclass(frozen=True)
+class Range:
+    """An activation's extremes in calibration, the histogram between them, and the codes' span."""
+
+    layer: str
+    seen: list[float]
+    chosen: list[float]
+    counts: list[int]
+
+
+@dataclass(repr=False)
+class Report:
+    """What runs, in what precision and why. Times are per batch; `errors` are SNRs by output."""
+
+    layers: list[Layer] = field(default_factory=list)
+    weight_bytes: int = 0
+    float_weight_bytes: int = 0
+    errors: dict[str, float] = field(default_factory=dict)
+    seconds: float | None = None
+    float_seconds: float | None = None
+    notes: list[str] = field(default_factory=list)
+    findings: list[Finding] = field(default_factory=list)
+    ranges: list[Range] = field(default_factory=list)
+
+    @property
+    def macs(self) -> int:
+        return sum(layer.macs for layer in self.layers)
+
+    @property
+    def int8_mac_share(self) -> float:
+        """Of the multiply-adds; in a model that has none, of the steps that do its work."""
+        if self.macs:
+            return sum(layer.macs for layer in self.layers if not layer.reason) / self.macs
+        working = [layer for layer in self.layers if layer.ops[0] not in CONVERSIONS]
+        return sum(not layer.reason for layer in working) / max(len(working), 1)
+
+    def to_dict(self) -> dict[str, Any]:
+        """Everything, as plain JSON data."""
+        return {"int8_mac_share": self.int8_mac_share, "macs": self.macs, **asdict(self)}
+
+    def save_html(self, path: str | os.PathLike[str]) -> None:
+        """Writes the report as one page that needs no other file."""
+        from qfuse.report.page import save_page
+
+        save_page(self, path)
+
+    def __rich__(self) -> RenderableType:
+        from qfuse.report.table import renderable
+
+        return renderable(self)
+
+    def __repr__(self) -> str:
+        from qfuse.report.table import as_text
+
+        return as_text(self)
+
+
+def build_report(
+    graphs: Sequence[Graph],
+    comparisons: Sequence[Comparison] = (),
+    notes: Sequence[str] = (),
+    float_seconds: float | None = None,
+) -> Report:
+    """The report on a model's lowered graphs, with the measurements of those that were compared."""
+    # A graph that runs for only some batches costs only its share of a batch's time.
+    batches = max((comparison.batches for comparison in comparisons), default=0)
+    if comparisons and not batches:
+        raise QfuseError("`data` holds no batches. Pass at least one.")
+    report = Report(notes=list(notes), float_seconds=float_seconds)
+    if comparisons:
+        report.seconds = sum(comparison.total_seconds for comparison in comparisons) / batches
+    for number, graph in enumerate(graphs, 1):
+        comparison = next((c for c in comparisons if c.graph is graph and c.batches), None)
+        place = f"graph {number}" if len(graphs) > 1 else ""
+        _add_layers(report, graph, place, comparison, batches)
+        for output, snr_db in _errors(graph, comparison):
+            report.errors[f"{place} {output}".strip()] = snr_db
+        report.notes += _notes(graph)
+        report.findings += lint(graph)
+        report.ranges += [Range(**entry) for entry in journal.read(graph, "ranges")]
+    report.notes = list(dict.fromkeys(report.notes))
+    report.weight_bytes, report.float_weight_bytes = _weight_bytes(graphs)
+    return report
+
+
+def _add_layers(
+    report: Report, graph: Graph, place: str, comparison: Comparison | None, batches: int
+) -> None:
+    # A size that depends on the data counts as 1.
+    sizes = defaultdict(lambda: 1, graph.metadata.get("qfuse.sizes", {}))
+    positions = {node: i for i, node in enumerate(steps(graph.body), len(report.layers))}
+    places = dict(_places(graph.body, place))
+    inputs = _step_inputs(graph.body, positions, {})
+    for node in positions:
+        layer = Layer(
+            name=node.name,
+            ops=source_ops(node),
+            precision="int8" if is_int8(node) else "float",
+            engine="torch" if node.op == "torch" else "native",
+            reason=reason(node) or None,
+            shape=list(resolve(node.output.shape, sizes)) if node.outputs else [],
+            macs=evaluate(macs(node), sizes),
+            block=places[node],
+            inputs=sorted({i for value in node.operands for i in inputs.get(value, ())}),
+        )
+        if comparison is not None:
+            error, seconds = comparison.errors.get(node), comparison.seconds.get(node, 0.0)
+            layer = replace(layer, snr_db=error.snr_db if error else None, seconds=seconds / batches)
+        report.layers.append(layer)
+
+
+def _places(block: Block, place: str) -> Iterator[tuple[Node, str]]:
+    """Each node with the path of blocks that leads to it."""
+    for node in block.nodes:
+        yield node, place
+        titles = ("if true", "if false") if node.op == "if" else ("loop test", "loop body")
+        for title, inner in zip(titles, node.blocks, strict=False):
+            yield from _places(inner, f"{place} / {title}" if place else title)
+
+
+def _step_inputs(
+    block: Block, positions: dict[Node, int], makers: dict[Value, set[int]]
+) -> dict[Value, set[int]]:
+    """Fills in the steps that may have made each value, seen through views and blocks' edges."""
+    for node in block.nodes:
+        behind = [makers.get(value, set()) for value in node.operands]
+        for inner in node.blocks:
+            makers.update(zip(inner.params, behind[node.op == "if" :], strict=True))
+            _step_inputs(inner, positions, makers)
+        for index, output in enumerate(node.outputs):
+            if node.blocks:
+                ends = node.blocks[node.op == "while" :]
+                behind = [makers.get(inner.results[index], set()) for inner in ends]
+            makers[output] = {positions[node]} if node in positions else set().union(*behind)
+    return makers
+
+
+def _errors(graph: Graph, comparison: Comparison | None) -> Iterator[tuple[str, float]]:
+    if comparison is None:
+        for entry in journal.read(graph, "errors"):
+            yield entry["output"], entry["snr_db"]
+        return
+    names = dict(_output_names(graph.signature.result, ""))
+    for index, energy in comparison.outputs.items():
+        yield names.get(index, f"output {index}"), energy.snr_db
+
+
+def _output_names(tree: Tree, path: str) -> Iterator[tuple[int, str]]:
+    if isinstance(tree, Leaf):
+        yield tree.index, path or "output"
+    elif isinstance(tree, Branch):
+        for key, child in zip(tree.keys or range(len(tree.children)), tree.children, strict=True):
+            yield from _output_names(child, f"{path or 'output'}.{key}")
+
+
+def _notes(graph: Graph) -> Iterator[str]:
+    yield from journal.read(graph, "notes")
+    for node in graph.walk():
+        if node.blocks:
+            yield "The multiply-adds count each branch, and each loop's body, once."
+        if is_uncounted(node):
+            yield f"The multiply-adds leave out {node.name}: those of its operator are unknown."
+
+
+def _weight_bytes(graphs: Sequence[Graph]) -> tuple[int, int]:
+    """The constants' size as stored, and with float32 in place of all codes."""
+    sizes = {}
+    for value in (v for graph in graphs for node in graph.walk() for v in node.operands):
+        if value.data is not None:
+            scales = value.quant.scales.nbytes if isinstance(value.quant, ChannelQuant) else 0
+            size = value.data.nbytes
+            sizes[id(value.data)] = size + scales, size * (4 if value.quant else 1)
+    return sum(ours for ours, _ in sizes.values()), sum(wide for _, wide in sizes.values())

@@ -1,0 +1,67 @@
+"""Figures in words, alike in the table and on the page."""
+
+from typing import NamedTuple
+
+from qfuse.report.comparison import LIMIT_DB
+from qfuse.report.report import Report
+
+
+class Figure(NamedTuple):
+    label: str
+    value: str
+    detail: str
+
+
+def amount(number: float, unit: str = "") -> str:
+    """`1.81 G`, `11.7 MB`."""
+    for prefix in ("", "k", "M", "G", "T"):
+        if number < 999.5 or prefix == "T":
+            break
+        number /= 1000
+    return f"{number:.3g} {prefix}{unit}".strip()
+
+
+def duration(seconds: float) -> str:
+    for unit, size in (("µs", 1e-6), ("ms", 1e-3)):
+        if seconds < 999.5 * size:
+            return f"{seconds / size:.3g} {unit}"
+    return f"{seconds:.3g} s"
+
+
+def decibels(snr_db: float) -> str:
+    return "exact" if snr_db >= LIMIT_DB else f"{snr_db:.1f} dB"
+
+
+def share(part: float) -> str:
+    """A percentage that is 100 only if nothing is left."""
+    return "100%" if part == 1 else f"{min(part, 0.999):.1%}"
+
+
+def summary(report: Report) -> list[Figure]:
+    """The headline figures that are known."""
+    layers = report.layers
+    in_torch = sum(layer.engine == "torch" for layer in layers)
+    in_int8 = sum(layer.precision == "int8" for layer in layers)
+    kinds = f"{in_int8} int8, {len(layers) - in_int8 - in_torch} native float, {in_torch} PyTorch"
+    whole = f"of {amount(report.macs)} multiply-adds" if report.macs else "of the work"
+    figures = [
+        Figure("In int8", share(report.int8_mac_share), whole),
+        Figure("Steps", str(len(layers)), kinds),
+    ]
+    if report.float_weight_bytes:
+        part = report.weight_bytes / report.float_weight_bytes
+        detail = f"{part:.0%} of {amount(report.float_weight_bytes, 'B')} in float"
+        figures.append(Figure("Weights", amount(report.weight_bytes, "B"), detail))
+    if report.seconds:
+        detail = "a batch"
+        if report.float_seconds:
+            ratio = report.float_seconds / report.seconds
+            detail += f", {ratio:.1f}× the speed of float ({duration(report.float_seconds)})"
+        figures.append(Figure("Time", duration(report.seconds), detail))
+    if report.errors:
+        worst = min(report.errors, key=report.errors.__getitem__)
+        detail = f"of {worst} against float"
+        if len(report.errors) > 1:
+            detail += f", the lowest of {len(report.errors)}"
+        figures.append(Figure("Signal to noise", decibels(report.errors[worst]), detail))
+    return figures
