@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
@@ -111,6 +111,10 @@ class Signature:
         """The model's result. Without `classes`, a `Record` stands in for each output class."""
         return _unflatten(self.result, outputs, classes)
 
+    def output_names(self) -> dict[int, str]:
+        """By index, each flat output's path in the result: `output`, `output_1`, `logits`."""
+        return dict(_leaf_names(self.result, ""))
+
     def _mismatch(self, problem: str) -> QfuseError:
         names = ", ".join(p.name for p in self.parameters if not isinstance(p.tree, Fixed))
         return QfuseError(
@@ -164,3 +168,12 @@ def _unflatten(tree: Tree, outputs: Sequence[Any], classes: bool) -> Any:
     if tree.kind in ("tuple", "list"):
         return tuple(children) if tree.kind == "tuple" else children
     return (dict if tree.kind == "dict" else Record)(zip(tree.keys, children, strict=True))
+
+
+def _leaf_names(tree: Tree, path: str) -> Iterator[tuple[int, str]]:
+    if isinstance(tree, Leaf):
+        yield tree.index, path or "output"
+    elif isinstance(tree, Branch):
+        for key, child in zip(tree.keys or range(len(tree.children)), tree.children, strict=True):
+            name = f"{path or 'output'}_{key}" if path or isinstance(key, int) else key
+            yield from _leaf_names(child, name)

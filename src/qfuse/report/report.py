@@ -9,8 +9,7 @@ from dataclasses import asdict, dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 from qfuse.errors import QfuseError
-from qfuse.ir import Block, ChannelQuant, Graph, Leaf, Node, Tree, Value
-from qfuse.ir.signature import Branch
+from qfuse.ir import Block, ChannelQuant, Graph, Node, Value
 from qfuse.ir.sizes import evaluate, resolve
 from qfuse.passes import journal
 from qfuse.passes.lint import Finding, lint
@@ -146,7 +145,9 @@ def _add_layers(
         )
         if comparison is not None:
             error, seconds = comparison.errors.get(node), comparison.seconds.get(node, 0.0)
-            layer = replace(layer, snr_db=error.snr_db if error else None, seconds=seconds / batches)
+            layer = replace(
+                layer, snr_db=error.snr_db if error else None, seconds=seconds / batches
+            )
         report.layers.append(layer)
 
 
@@ -181,17 +182,9 @@ def _errors(graph: Graph, comparison: Comparison | None) -> Iterator[tuple[str, 
         for entry in journal.read(graph, "errors"):
             yield entry["output"], entry["snr_db"]
         return
-    names = dict(_output_names(graph.signature.result, ""))
+    names = graph.signature.output_names()
     for index, energy in comparison.outputs.items():
         yield names.get(index, f"output {index}"), energy.snr_db
-
-
-def _output_names(tree: Tree, path: str) -> Iterator[tuple[int, str]]:
-    if isinstance(tree, Leaf):
-        yield tree.index, path or "output"
-    elif isinstance(tree, Branch):
-        for key, child in zip(tree.keys or range(len(tree.children)), tree.children, strict=True):
-            yield from _output_names(child, f"{path or 'output'}.{key}")
 
 
 def _notes(graph: Graph) -> Iterator[str]:
