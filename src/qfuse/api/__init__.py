@@ -1,0 +1,1 @@
+"""The public calls, which join the stages into one job."""

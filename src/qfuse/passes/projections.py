@@ -1,0 +1,54 @@
+"""Merges the query, key and value projections into one linear layer, whose output is sliced."""
+
+from collections import defaultdict
+
+import numpy as np
+
+from qfuse.ir import Block, Graph, Node, Value
+from qfuse.ops import build, operand
+from qfuse.passes.regions import Flow
+from qfuse.passes.rules.common import all_constant, data, floats, has_epilogue
+from qfuse.recipe import Recipe, Settings
+
+
+def merge_projections(graph: Graph, recipe: Recipe) -> None:
+    """Layers are merged if they read one value, feed attention and have the same settings."""
+    attended = [v for node in graph.walk() if node.op == "attention" for v in node.operands[:3]]
+    projected = Flow(graph).before(attended)
+    for block in graph.body.blocks():
+        groups: dict[tuple[Value, Settings], list[Node]] = defaultdict(list)
+        for node in block.nodes:
+            if node.op == "linear" and node.output in projected and _is_plain(node):
+                groups[node.operands[0], recipe.settings(node)].append(node)
+        for layers in groups.values():
+            if len(layers) > 1:
+                _merge(block, layers)
+
+
+def _is_plain(layer: Node) -> bool:
+    bare = not has_epilogue(layer) and operand(layer, "residual") is None
+    return bare and all_constant(*layer.inputs[1:])
+
+
+def _merge(block: Block, layers: list[Node]) -> None:
+    first = layers[0]
+    weights = [data(layer.operands[1], 0) for layer in layers]
+    biases = [operand(layer, "bias") for layer in layers]
+    filled = [np.broadcast_to(data(b, 0), len(w)) for b, w in zip(biases, weights, strict=True)]
+    merged = build(
+        "linear",
+        first.operands[0],
+        floats(np.concatenate(weights), first.operands[1]),
+        floats(np.concatenate(filled)) if any(biases) else None,
+        sources=[source for layer in layers for source in layer.sources],
+    )
+    merged.output.name = first.output.name
+    block.insert_before(first, merged)
+    start = 0
+    for layer, weight in zip(layers, weights, strict=True):
+        axis = layer.output.rank - 1
+        part = build("slice", merged.output, axis=axis, start=start, length=len(weight))
+        block.insert_before(layer, part)
+        layer.output.replace_with(part.output)
+        block.remove(layer)
+        start += len(weight)

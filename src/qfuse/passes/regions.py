@@ -1,0 +1,156 @@
+"""Finds, from a graph's structure alone, the values that 8 bits with a fixed range would ruin."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+
+from qfuse.ir import Graph, Node, Value
+from qfuse.ops import WEIGHTED, operand
+from qfuse.passes.kinds import AVERAGES, LIGHT, MOVES, activation, behind_views, variables
+from qfuse.recipe import Recipe
+
+# Additive masks use this, the lowest float or -inf.
+MASK_LEVEL = -1e4
+
+STREAM = "part of a transformer's residual stream, whose outliers no fixed range holds"
+MASK = "it carries a mask, which must not set a range"
+_PASSES_ON = LIGHT | MOVES | {"div", "cat", "where"}
+_DECIDES = {"eq", "ne", "lt", "le", "cast", "argmax"}
+_STEEP = {"log", "sqrt", "rsqrt"}
+
+
+class Flow:
+    """Which float values are made from which by cheap operators, across blocks' edges too."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.forward: dict[Value, list[Value]] = defaultdict(list)
+        self.backward: dict[Value, list[Value]] = defaultdict(list)
+        self.stream: dict[Value, list[Value]] = defaultdict(list)
+        for node in graph.walk():
+            for source, target in _edges(node):
+                if source.data is not None or not source.is_float:
+                    continue
+                self.stream[source].append(target)
+                # What is pooled from a convolutional network does not draw that into a stream.
+                if node.op not in AVERAGES:
+                    self.stream[target].append(source)
+                self.forward[source].append(target)
+                if node.op not in WEIGHTED:
+                    self.backward[target].append(source)
+
+    def before(self, values: Iterable[Value]) -> set[Value]:
+        return _flood(values, self.backward)
+
+    def after(self, values: Iterable[Value]) -> set[Value]:
+        return _flood(values, self.forward)
+
+    def around(self, values: Iterable[Value]) -> set[Value]:
+        return _flood(values, self.stream)
+
+
+def _edges(node: Node) -> Iterator[tuple[Value, Value]]:
+    if node.op in _PASSES_ON:
+        yield from ((value, node.output) for value in node.operands)
+    elif node.op in WEIGHTED and (residual := operand(node, "residual")):
+        yield residual, node.output
+    elif node.op == "if":
+        for block in node.blocks:
+            yield from zip(node.operands[1:], block.params, strict=True)
+            yield from zip(block.results, node.outputs, strict=True)
+    elif node.op == "while":
+        carried = node.blocks[1].results
+        for targets in (node.blocks[0].params, node.blocks[1].params, node.outputs):
+            yield from zip(node.operands, targets, strict=False)
+            yield from zip(carried, targets, strict=False)
+
+
+def _flood(seeds: Iterable[Value], edges: dict[Value, list[Value]]) -> set[Value]:
+    reached = {value for value in seeds if value.data is None}
+    pending = list(reached)
+    while pending:
+        for value in edges.get(pending.pop(), ()):
+            if value not in reached:
+                reached.add(value)
+                pending.append(value)
+    return reached
+
+
+class Regions:
+    """`floats` says why a value stays in float; `per_token` lists the transformer-like linears."""
+
+    def __init__(self, graph: Graph, recipe: Recipe) -> None:
+        self.flow = flow = Flow(graph)
+        nodes = list(graph.walk())
+        stream = flow.around(
+            value
+            for node in nodes
+            if node.op in ("layer_norm", "attention")
+            for value in (*variables(node), node.output)
+        )
+        self.per_token: set[Node] = set()
+        for node in nodes:
+            if node.op == "linear" and _takes_rows(node, stream, recipe):
+                self.per_token.add(node)
+                if node.output not in stream:
+                    stream |= flow.around([node.output])
+        self.floats: dict[Value, str] = dict.fromkeys(stream, STREAM)
+        for node in nodes:
+            if seeds := _exact_operands(node):
+                why = f"it feeds {activation(node) or node.op}, which would magnify its rounding"
+                self.floats.update(dict.fromkeys(flow.before(seeds) - stream, why))
+        self.floats.update(dict.fromkeys(flow.after(n.output for n in nodes if _masks(n)), MASK))
+        self.attention = {m for n in nodes if n.op == "softmax" for m in self._products_around(n)}
+
+    def _products_around(self, softmax: Node) -> list[Node]:
+        """The matrix products of an attention that no rule could fuse."""
+        scores = [value.producer for value in self.flow.before(softmax.operands)]
+        mixes = [user for value in self.flow.after(softmax.outputs) for user in value.users]
+        sides = [[n for n in side if n and n.op == "matmul"] for side in (scores, mixes)]
+        return sides[0] + sides[1] if all(sides) else []
+
+
+def _takes_rows(linear: Node, stream: set[Value], recipe: Recipe) -> bool:
+    choice, x = recipe.settings(linear).per_token, linear.operands[0]
+    if choice != "auto":
+        return choice
+    source = behind_views(x).producer
+    after_gelu = source is not None and source.op == "linear" and "gelu" in str(activation(source))
+    return x in stream or after_gelu or _reaches_attention(linear.output)
+
+
+def _reaches_attention(value: Value) -> bool:
+    return any(
+        user.op == "attention" or (user.op in MOVES and _reaches_attention(user.output))
+        for user in value.users
+    )
+
+
+def _exact_operands(node: Node) -> list[Value]:
+    if node.op in _DECIDES or node.op == "softmax":
+        return variables(node)
+    if node.op in LIGHT and activation(node) in _STEEP:
+        return [node.output]
+    return node.operands[1:] if node.op == "div" else []
+
+
+def _masks(node: Node) -> bool:
+    """Whether the node brings in a constant that stands for minus infinity."""
+    if node.op == "pad":
+        return bool(node.attrs["value"] <= MASK_LEVEL or node.attrs["value"] == np.inf)
+    constants = [operand(node, "residual")] if node.op in WEIGHTED else []
+    if node.op in ("add", "mul", "where", "cat") or node.op in MOVES:
+        constants = list(node.inputs)
+    arrays = [v.data for v in constants if v is not None and v.is_float and v.data is not None]
+    return any(a.size and (a.min() <= MASK_LEVEL or a.max() == np.inf) for a in arrays)
+
+
+def mask_inputs(graph: Graph) -> set[int]:
+    """The inputs that end up in a softmax or an attention's mask, where -inf has a meaning."""
+    masks = [
+        node.inputs[0 if node.op == "softmax" else 3]
+        for node in graph.walk()
+        if node.op in ("softmax", "attention")
+    ]
+    reached = Flow(graph).before(filter(None, masks))
+    return {index for index, param in enumerate(graph.body.params) if param in reached}

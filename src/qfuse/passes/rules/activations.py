@@ -1,0 +1,79 @@
+"""Activations that are written out by hand: SiLU, hardswish, GELU and their like.
+
+Each has too many spellings for patterns, so a chain of operators is known by what it computes.
+"""
+
+import functools
+from collections.abc import Iterator
+
+import numpy as np
+
+from qfuse.ir import Array, Match, Node, Op, Rule, Value
+from qfuse.ops import FUNCTIONS, build, compute
+from qfuse.passes.kinds import is_pointwise, scalar, variables
+from qfuse.passes.rules.common import unless
+
+LONGEST_CHAIN = 12
+_KNOWN = ("gelu", "gelu_tanh", "hardsigmoid", "hardswish", "mish", "sigmoid", "silu", "leaky_relu")
+_MAGNITUDES = np.concatenate([np.linspace(0, 8, 131), np.geomspace(1e-3, 1e9, 60)])
+_PROBES = np.concatenate([-_MAGNITUDES, _MAGNITUDES]).astype(np.float32)
+# Lets through constants that were typed with five digits. The two GELUs differ 20 times as much.
+_TOLERANCE = 2e-5 * np.minimum(np.abs(_PROBES), 1) + 1e-7
+
+
+def _chains(match: Match) -> Iterator[tuple[Value, list[Node]]]:
+    """Each value of which the root is a function, nearest first, with the nodes in between."""
+    chain: list[Node] = []
+    frontier = {match.root.output}
+    while len(chain) < LONGEST_CHAIN:
+        producers = [v.producer for v in frontier if v.producer and is_pointwise(v.producer)]
+        if not producers:
+            return
+        latest = max(producers, key=match.block.nodes.index) if producers[1:] else producers[0]
+        chain.insert(0, latest)
+        frontier = (frontier - {latest.output}) | set(variables(latest))
+        if len(frontier) == 1 and len(chain) > 1:
+            yield next(iter(frontier)), chain
+
+
+@functools.lru_cache(maxsize=256)
+def _values(name: str, parameter: float) -> Array:
+    with np.errstate(all="ignore"):
+        return FUNCTIONS[name](_PROBES, np.float32(parameter))
+
+
+def _identify(match: Match) -> tuple[Value, list[Node], str, float] | None:
+    for x, chain in _chains(match):
+        if all(node.op in ("add", "mul", "div") for node in chain):
+            continue
+        known = {x: _PROBES}
+        for node in chain:
+            arrays = [known[v] if v.data is None else v.data.ravel() for v in node.operands]
+            (known[node.output],) = compute(node, arrays)
+        factors = [c for node in chain for v in node.operands if (c := scalar(v)) is not None]
+        for name in _KNOWN:
+            for parameter in [1.0, *factors] if name in ("silu", "leaky_relu") else [1.0]:
+                expected = _values(name, parameter)
+                with np.errstate(all="ignore"):
+                    error = np.abs(known[match.root.output] - expected)
+                if (error <= _TOLERANCE + 1e-5 * np.abs(expected)).all():
+                    return x, chain, name, parameter
+    return None
+
+
+def _replace(match: Match) -> Value:
+    found = _identify(match)
+    assert found is not None
+    x, chain, name, parameter = found
+    sources = [source for node in chain for source in node.sources]
+    return build(name, x, parameter=parameter, sources=sources).output
+
+
+RULES = [
+    Rule(
+        "hand-written activation",
+        Op("mul|div|add|maximum|clamp"),
+        _replace,
+        lambda match: unless(_identify(match), "it computes no known function"),
+    )
+]

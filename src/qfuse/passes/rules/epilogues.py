@@ -1,0 +1,90 @@
+"""What an operator can do to its result before it stores it: a residual add, an activation."""
+
+import numpy as np
+
+from qfuse.ir import Match, Op, Rule, Value
+from qfuse.ops import FUNCTIONS, OPERATORS, build, operand, rebuild
+from qfuse.passes.rules.common import (
+    all_constant,
+    has_epilogue,
+    inverse_axes,
+    reshaped,
+    same_shape,
+    unless,
+)
+from qfuse.passes.rules.folding import epilogue_of, rescaled
+
+HOSTS = frozenset(name for name, op in OPERATORS.items() if "activation" in op.attrs)
+_HOST = Op("|".join(HOSTS), name="host")
+
+
+def _weights(match: Match) -> tuple[float, float]:
+    """The add's factors on the layer's result and on the residual."""
+    first, second = match.root.attrs["weights"]
+    return (second, first) if match.swapped("add") else (first, second)
+
+
+def _add_residual(match: Match) -> Value:
+    """`a (w x + b) + r`. Behind a view, the residual is viewed the other way round."""
+    layer, residual, (factor, _) = match.node("layer"), match["residual"], _weights(match)
+    view = match.node("view") if "view" in match.named else None
+    if view is not None and view.op == "permute":
+        residual = build("permute", residual, axes=inverse_axes(view.attrs["axes"])).output
+    elif view is not None:
+        residual = reshaped(residual, layer.output.shape)
+    changes = {} if factor == 1 else rescaled(layer, np.asarray([factor]), np.zeros(1))
+    sources = layer.sources + match.root.sources
+    fused = rebuild(layer, residual=residual, sources=sources, **changes, **epilogue_of(match.root))
+    return (fused if view is None else rebuild(view, x=fused.output, sources=view.sources)).output
+
+
+def _cannot_add(match: Match) -> str | None:
+    layer, residual, (factor, other) = match.node("layer"), match["residual"], _weights(match)
+    result = match["view" if "view" in match.named else "layer"]
+    if has_epilogue(layer) or operand(layer, "residual"):
+        return f"{layer.name} already ends with an activation or an add"
+    if residual is result or residual is layer.output:
+        return "the result is added to itself"
+    if not same_shape(residual.shape, result.shape):
+        return "the add broadcasts"
+    fits = other == 1 and (factor == 1 or all_constant(*layer.inputs[1:3]))
+    return unless(fits, "the residual is subtracted or scaled")
+
+
+def _clamp(match: Match) -> Value:
+    """A clamp of a clamp has the first's bounds, clamped."""
+    host, (low, high) = match.node("host"), match.root.attrs["clamp"]
+    own = host.attrs["clamp"]
+    bounds = tuple(min(max(bound, low), high) for bound in own) if own else (low, high)
+    return rebuild(host, clamp=bounds).output
+
+
+def _activate(match: Match) -> Value:
+    parameter = match.root.attrs["parameter"]
+    return rebuild(match.node("host"), activation=match.root.op, parameter=parameter).output
+
+
+RULES = [
+    *(
+        Rule("residual add", Op("add", layer, "residual", name="add"), _add_residual, _cannot_add)
+        for layer in (
+            Op("conv|linear", name="layer"),
+            Op("permute|reshape", Op("linear", name="layer"), name="view"),
+        )
+    ),
+    Rule(
+        "clamp",
+        Op("clamp", Op("|".join(HOSTS | {"clamp"}), name="host")),
+        _clamp,
+        lambda match: unless(
+            match["host"].is_float and not operand(match.node("host"), "gain"),
+            "it ends with a gain",
+        ),
+    ),
+    Rule(
+        "activation",
+        Op("|".join(FUNCTIONS), _HOST),
+        _activate,
+        lambda match: unless(not has_epilogue(match.node("host")), "it already has an activation"),
+    ),
+]

@@ -1,0 +1,114 @@
+"""What can be folded into a layer's weight, bias or padding."""
+
+import numpy as np
+
+from qfuse.ir import Array, Match, Node, Op, Rule, Value
+from qfuse.ops import WEIGHTED, build, operand, rebuild
+from qfuse.ops.epilogue import EPILOGUE
+from qfuse.passes.rules.common import affine, all_constant, data, floats, has_epilogue, unless
+
+LAYER = Op("|".join(WEIGHTED), name="layer")
+_AFFINE = "mul|div|add|batch_norm"
+
+
+def channel_axis(layer: Node) -> int:
+    return layer.output.rank - 1 if layer.op == "linear" else 1
+
+
+def rescaled(layer: Node, scale: Array, shift: Array) -> dict[str, Value | None]:
+    """`(w x + b) s + t = (w s) x + (b s + t)`: the layer's new weight and bias."""
+    weight, bias = layer.operands[1], operand(layer, "bias")
+    if (scale != 1).any():
+        factors = scale.astype(np.float32).reshape(-1, *[1] * (weight.rank - 1))
+        weight = floats(data(weight, 1) * factors, weight)
+    if bias is not None or shift.any():
+        bias = floats(data(bias, 0) * scale + shift, bias)
+    return {"weight": weight, "bias": bias}
+
+
+def epilogue_of(node: Node) -> dict[str, object]:
+    return {key: node.attrs[key] for key in EPILOGUE}
+
+
+def _fold(match: Match) -> Value:
+    layer, form = match.node("layer"), affine(match.root)
+    assert form is not None
+    changes = rescaled(layer, *form.along(channel_axis(layer)))
+    return rebuild(layer, **changes, **epilogue_of(match.root)).output
+
+
+def _cannot_fold(match: Match) -> str | None:
+    layer, form = match.node("layer"), affine(match.root)
+    if form is None:
+        return "its scale and shift are not finite constants"
+    if has_epilogue(layer) or operand(layer, "residual"):
+        return f"{layer.name} ends with an activation or an add"
+    if not all_constant(*layer.inputs[1:3]):
+        return f"the weight of {layer.name} is not a float constant"
+    return unless(form.axes <= {channel_axis(layer)}, "it is along another axis than the channels")
+
+
+def _join(match: Match) -> Value:
+    """Two scales and shifts along one axis are one batch norm."""
+    first, second = affine(match.node("first")), affine(match.root)
+    assert first is not None
+    assert second is not None
+    (axis,) = first.axes | second.axes
+    (scale, shift), (factor, offset) = first.along(axis), second.along(axis)
+    constants = floats(scale * factor), floats(shift * factor + offset)
+    return build("batch_norm", first.x, *constants, axis=axis, **epilogue_of(match.root)).output
+
+
+def _cannot_join(match: Match) -> str | None:
+    first, second = affine(match.node("first")), affine(match.root)
+    if first is None or second is None or has_epilogue(match.node("first")):
+        return "one of them is no scale and shift"
+    axes = first.axes | second.axes
+    fits = len(axes) == 1 and isinstance(first.x.shape[min(axes)], int)
+    return unless(fits, "they are not along one axis")
+
+
+def _absorb_padding(match: Match) -> Value:
+    pairs = zip(match.root.attrs["padding"], match.node("pad").attrs["padding"][2:], strict=True)
+    padding = tuple((own[0] + extra[0], own[1] + extra[1]) for own, extra in pairs)
+    return rebuild(match.root, x=match["x"], padding=padding).output
+
+
+def _is_other_padding(match: Match) -> str | None:
+    attrs = match.node("pad").attrs
+    zeros = attrs["mode"] == "constant" and attrs["value"] == 0
+    return unless(zeros and attrs["padding"][:2] == ((0, 0), (0, 0)), "it is not zeros around maps")
+
+
+def _scale_product(match: Match) -> Value:
+    product, form = match.node("product"), affine(match.root)
+    assert form is not None
+    factor = product.attrs["factor"] * form.scale.item()
+    return rebuild(product, factor=factor, **epilogue_of(match.root)).output
+
+
+def _is_no_factor(match: Match) -> str | None:
+    form = affine(match.root)
+    fits = form is not None and not form.axes and not has_epilogue(match.node("product"))
+    return unless(fits, "it is not one constant factor")
+
+
+BATCH_NORM = Rule("batch norm", Op("batch_norm", LAYER), _fold, _cannot_fold)
+RULES = [
+    BATCH_NORM,
+    Rule("scale or shift", Op("mul|div|add", LAYER), _fold, _cannot_fold),
+    Rule(
+        "zero padding",
+        Op("conv", Op("pad", "x", name="pad")),
+        _absorb_padding,
+        _is_other_padding,
+        shared=True,
+    ),
+    Rule(
+        "product's factor",
+        Op("mul|div", Op("matmul", name="product")),
+        _scale_product,
+        _is_no_factor,
+    ),
+]
+JOIN = Rule("scales and shifts", Op(_AFFINE, Op(_AFFINE, name="first")), _join, _cannot_join)
