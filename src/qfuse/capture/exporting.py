@@ -1,0 +1,123 @@
+"""A model as a function of flat tensors, and its export with chosen sizes free."""
+
+import contextlib
+import inspect
+import io
+import logging
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+import torch.fx.experimental._config as fx_config
+from torch import fx, nn
+
+from qfuse.capture import trees
+from qfuse.capture.errors import NotExportable, summary
+from qfuse.capture.tensors import float_type
+from qfuse.capture.translator import innermost_module, translate
+from qfuse.ir import Branch, Fixed, Graph, Signature, Tree
+
+# An input's position and one of its axes.
+Axis = tuple[int, int]
+
+
+class FlatModel(nn.Module):
+    """Calls the model as the example does, on other tensors. Export then meets no user's class."""
+
+    def __init__(
+        self,
+        model: Any,
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+        forward: inspect.Signature | None = None,
+    ) -> None:
+        super().__init__()
+        self.model = model
+        leaves: list[Any] = []
+        self.call = trees.describe_call(forward or model.forward, args, kwargs, leaves)
+        self.examples = tuple(torch.as_tensor(leaf).detach().cpu() for leaf in leaves)
+        given = {parameter.name: parameter.tree for parameter in self.call}
+        positional = Branch("tuple", tuple(given.values())[: len(args)])
+        named = Branch("dict", tuple(given[name] for name in kwargs), tuple(kwargs))
+        self.arguments = Signature((), Branch("tuple", (positional, named)))
+        self.dtypes: set[torch.dtype] = set()
+        # A closure, since export restores whatever `forward` assigns to a module.
+        results: list[Tree] = [Fixed(None)]
+        self.remember, self.result = results.append, lambda: results[-1]
+
+    def forward(self, *tensors: torch.Tensor) -> tuple[Any, ...]:
+        args, kwargs = self.arguments.unflatten(tensors)
+        leaves: list[Any] = []
+        self.remember(trees.describe_result(self.model(*args, **kwargs), leaves))
+        return tuple(leaves)
+
+    def run(self, tensors: Sequence[torch.Tensor]) -> Any:
+        """The float result in plain containers. Neither the tensors nor any buffers change."""
+        buffers = [(buffer, buffer.clone()) for buffer in self.buffers()]
+        try:
+            with torch.no_grad():
+                outputs = self.forward(*(tensor.clone() for tensor in tensors))
+            return Signature((), self.result()).unflatten(outputs, classes=False)
+        finally:
+            for buffer, before in buffers:
+                buffer.data = before
+
+    def is_coarse(self) -> bool:
+        """Whether the model computes with 16-bit floats, as far as tracing has seen."""
+        return bool(self.dtypes & {torch.float16, torch.bfloat16})
+
+    def signature(self, outputs: Sequence[Any]) -> Signature:
+        tensors = [x for x in (*outputs, *self.examples) if isinstance(x, torch.Tensor)]
+        return Signature(self.call, self.result(), float_type(tensors))
+
+
+def export(flat: FlatModel, tensors: Sequence[torch.Tensor], free: Collection[Axis]) -> Graph:
+    """The model's graph. Of the `free` axes, those stay free that the model does not fix."""
+    inputs = tuple(tensor.clone(memory_format=torch.contiguous_format) for tensor in tensors)
+    shapes = tuple(
+        {axis: torch.export.Dim.AUTO for axis in range(tensor.dim()) if (index, axis) in free}
+        for index, tensor in enumerate(inputs)
+    )
+    with tracing():
+        try:
+            program = torch.export.export(
+                flat, inputs, dynamic_shapes=(shapes,) if free else None, strict=False
+            )
+        except Exception as error:
+            raise NotExportable(f"torch.export cannot capture it ({summary(error)}).") from error
+        names = trees.leaf_names(flat.call)
+        graph = translate(program, module_name=_module_name, input_names=names, copy=False)
+    flat.dtypes |= traced_dtypes(program)
+    returned = program.graph.output_node().args[0]
+    graph.signature = flat.signature([n.meta["val"] for n in returned if isinstance(n, fx.Node)])  # type: ignore[union-attr]
+    return graph
+
+
+def traced_dtypes(program: torch.export.ExportedProgram) -> set[torch.dtype]:
+    graphs = [m.graph for m in program.graph_module.modules() if isinstance(m, fx.GraphModule)]
+    traced = [node.meta.get("val") for graph in graphs for node in graph.nodes]
+    return {item.dtype for item in traced if isinstance(item, torch.Tensor)}
+
+
+def _module_name(node: fx.Node) -> str:
+    return innermost_module(node).partition(".")[2]
+
+
+@contextlib.contextmanager
+def tracing() -> Iterator[None]:
+    """The settings under which PyTorch traces plain operators, few guards, and in silence."""
+    fast_path, silenced = torch.backends.mha.get_fastpath_enabled(), logging.root.manager.disable
+    torch.backends.mha.set_fastpath_enabled(False)
+    logging.disable(logging.CRITICAL)
+    try:
+        with (
+            torch.no_grad(),
+            # Otherwise every inner size gets a guard that it is not 1, for its strides' sake.
+            fx_config.patch(backed_size_oblivious=True),  # type: ignore[attr-defined]
+            # A failed export prints its partial graph.
+            contextlib.redirect_stderr(io.StringIO()),
+        ):
+            yield
+    finally:
+        logging.disable(silenced)
+        torch.backends.mha.set_fastpath_enabled(fast_path)

@@ -1,0 +1,59 @@
+"""The way in: any kind of PyTorch model, with one example call, to a graph."""
+
+import contextlib
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from torch import nn
+
+from qfuse.capture.borrowing import borrowed
+from qfuse.capture.errors import NotExportable, summary
+from qfuse.capture.exporting import FlatModel, export
+from qfuse.capture.free_sizes import capture_free
+from qfuse.errors import QfuseError, QfuseWarning
+from qfuse.ir import Graph
+
+
+def capture(model: Any, args: Sequence[Any], kwargs: Mapping[str, Any] | None = None) -> Graph:
+    """The float graph of `model(*args, **kwargs)`. The model and the arguments stay as they are.
+
+    Raises `NotExportable` if the model runs, but only define-by-run can capture it.
+    """
+    with _each_warning_once():
+        if not isinstance(model, nn.Module):
+            raise QfuseError(
+                f"The model is a {type(model).__name__}. Pass an nn.Module, an ExportedProgram "
+                "or a ScriptModule."
+            )
+        with borrowed(model):
+            return _capture_module(FlatModel(model, args, kwargs or {}))
+
+
+def _capture_module(flat: FlatModel) -> Graph:
+    try:
+        return capture_free(flat, export)
+    except NotExportable:
+        _require_running(flat)
+        raise
+
+
+def _require_running(flat: FlatModel) -> None:
+    try:
+        flat.run(flat.examples)
+    except Exception as error:
+        given = ", ".join(f"{str(t.dtype)[6:]}{list(t.shape)}" for t in flat.examples)
+        raise QfuseError(
+            f"The float model fails on a batch of {given or 'no tensors'}: {summary(error)}. "
+            "Pass batches that it accepts, or inputs= to make them so."
+        ) from error
+
+
+@contextlib.contextmanager
+def _each_warning_once() -> Iterator[None]:
+    """The model is run and traced several times, and PyTorch's notes on that are not the user's."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        yield
+    for message in {str(w.message): None for w in caught if w.category is QfuseWarning}:
+        warnings.warn(message, QfuseWarning, stacklevel=4)

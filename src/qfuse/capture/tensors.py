@@ -1,0 +1,48 @@
+"""Between PyTorch's tensors and the graph's arrays, where every float is float32."""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from qfuse.errors import QfuseError
+from qfuse.ir import Array
+
+_FLOAT = np.finfo(np.float32)
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    if dtype.is_floating_point:
+        return "float32"
+    name = "complex64" if dtype.is_complex else str(dtype).removeprefix("torch.")
+    if not hasattr(np, name):
+        raise QfuseError(
+            f"The model holds {dtype} tensors. If it is quantized already, use from_quantized."
+        )
+    return name
+
+
+def narrow(numbers: Any, dtype: str) -> Array:
+    """Numbers as `dtype`. A finite float stays finite: the lowest double is a common mask."""
+    array = np.asarray(numbers)
+    if dtype == "float32" and array.dtype == np.float64:
+        array = np.where(np.isfinite(array), np.clip(array, _FLOAT.min, _FLOAT.max), array)
+    return np.asarray(array, dtype, order="C")
+
+
+def to_array(tensor: torch.Tensor, *, copy: bool = False) -> Array:
+    dtype = dtype_name(tensor.dtype)
+    if tensor.is_meta:
+        raise QfuseError("The model has tensors on the meta device. Load its weights first.")
+    if tensor.layout != torch.strided:
+        tensor = tensor.to_dense()
+    if tensor.is_floating_point() and tensor.dtype != torch.float64:
+        tensor = tensor.float()
+    array = narrow(tensor.numpy(force=True), dtype)
+    return array.copy() if copy else array
+
+
+def float_type(tensors: list[torch.Tensor]) -> str:
+    """The dtype of the first float tensor."""
+    floats = (str(t.dtype).removeprefix("torch.") for t in tensors if t.is_floating_point())
+    return next(floats, "float32")
