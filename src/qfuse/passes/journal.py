@@ -3,23 +3,52 @@
 Copies of a graph and saved files carry it along, so that a loaded model reports like a fresh one.
 """
 
+import math
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
 
+from qfuse.errors import QfuseError
 from qfuse.ir import Array, Graph, Node, Quant, Refusal
 
 BINS = 64
+# The form of each topic's entries: a type, a list of one form, a tuple of forms, or their dict.
+_FORMS: dict[str, Any] = {
+    "notes": str,
+    "sizes": (str, int),
+    "errors": {"output": str, "snr_db": float},
+    "refusals": {"layer": str, "ops": [str], "reason": str},
+    "uncalibrated": str,
+    "ranges": {"layer": str, "seen": (float, float), "chosen": (float, float), "counts": [int]},
+    "factors": {"step": str, "factors": [float]},
+}
 
 
 def read(graph: Graph, topic: str) -> list[Any]:
-    return list(graph.metadata.get(f"qfuse.{topic}", ()))
+    """A topic's entries. They may come from any file, so their form is checked."""
+    entries = graph.metadata.get(f"qfuse.{topic}", [])
+    if not _fits(entries, [_FORMS[topic]]):
+        raise QfuseError(f"The model's record of {topic} is damaged. Quantize and save it again.")
+    return list(entries)
+
+
+def _fits(data: Any, form: Any) -> bool:
+    if isinstance(form, dict):
+        return isinstance(data, dict) and all(_fits(data.get(k), f) for k, f in form.items())
+    if isinstance(form, list | tuple):
+        if not isinstance(data, list | tuple):
+            return False
+        forms = form * len(data) if isinstance(form, list) else form
+        return len(data) == len(forms) and all(map(_fits, data, forms))
+    if not isinstance(data, form):
+        return False
+    return math.isfinite(data) if form is float else form is str or 0 <= data < 2**63
 
 
 def _append(graph: Graph, topic: str, *entries: Any) -> None:
     # A new list, since copies of the graph share the old one.
-    graph.metadata[f"qfuse.{topic}"] = [*read(graph, topic), *entries]
+    graph.metadata[f"qfuse.{topic}"] = [*graph.metadata.get(f"qfuse.{topic}", ()), *entries]
 
 
 def note(graph: Graph, text: str) -> None:
@@ -30,7 +59,7 @@ def note(graph: Graph, text: str) -> None:
 
 def record_sizes(graph: Graph, symbols: Mapping[str, int]) -> None:
     """The free sizes of a calibration batch, at which the report counts multiply-adds."""
-    graph.metadata["qfuse.sizes"] = {name: int(size) for name, size in symbols.items()}
+    graph.metadata["qfuse.sizes"] = [[name, int(size)] for name, size in symbols.items()]
 
 
 def record_error(graph: Graph, output: str, snr_db: float) -> None:
@@ -65,8 +94,9 @@ def record_range(
         edges = np.linspace(0, len(counts), BINS + 1)
         shares = np.diff(np.interp(edges, np.arange(len(below)), below))
         merged = np.ceil(shares.round(6)).astype(np.int64).tolist()
+    seen = np.nan_to_num(np.array([low, high], np.float32)).tolist()
     chosen = [-quant.zero_point * quant.scale, (255 - quant.zero_point) * quant.scale]
-    entry = {"layer": layer, "seen": [float(low), float(high)], "chosen": chosen, "counts": merged}
+    entry = {"layer": layer, "seen": seen, "chosen": chosen, "counts": merged}
     _append(graph, "ranges", entry)
 
 

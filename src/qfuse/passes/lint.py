@@ -4,9 +4,12 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from qfuse.ir import Graph, Node, Value
-from qfuse.ops import OPERATORS, WEIGHTED, Scales, quant_of
+from qfuse.ops import WEIGHTED, quant_of
 from qfuse.passes import journal
-from qfuse.passes.steps import CONVERSIONS, VIEWS, is_int8, reason, source_ops, steps
+from qfuse.passes.kinds import VIEWS, behind_views
+from qfuse.passes.lower import CONVERSIONS
+from qfuse.passes.placement import KEPT
+from qfuse.passes.steps import reason, source_ops, steps
 
 # No useful activation spans less than 255 such steps, or more than 255 of the largest.
 SMALLEST_SCALE, LARGEST_SCALE = 1e-9, 1e6
@@ -31,9 +34,7 @@ def lint(graph: Graph) -> list[Finding]:
 
 def _maker(value: Value) -> Node | None:
     """The node that computed a value, seen through views."""
-    while value.producer is not None and value.producer.op in VIEWS:
-        value = value.producer.operands[0]
-    return value.producer
+    return behind_views(value).producer
 
 
 def _readers(value: Value) -> Iterator[Node]:
@@ -102,8 +103,7 @@ def _could_be_int8(node: Node) -> bool:
     """Float by exception. Norms, softmax and the residual stream are float by design."""
     if node.op == "torch":
         return any(value.is_float for value in node.outputs)
-    heavy = OPERATORS[node.op].scales is Scales.OBSERVED and OPERATORS[node.op].macs is not None
-    return not is_int8(node) and (heavy or "keep_float" in node.reason)
+    return reason(node) is not None and (node.op in WEIGHTED or node.reason == KEPT)
 
 
 def _touches_int8(start: Node, neighbours: Callable[[Node], list[Node]]) -> bool:
@@ -111,7 +111,7 @@ def _touches_int8(start: Node, neighbours: Callable[[Node], list[Node]]) -> bool
     while frontier:
         for node in neighbours(frontier.pop()):
             if node.op != "return" and node not in seen:
-                if is_int8(node):
+                if node.op not in VIEWS and reason(node) is None:
                     return True
                 seen.add(node)
                 frontier.append(node)

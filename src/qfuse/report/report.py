@@ -13,7 +13,8 @@ from qfuse.ir import Block, ChannelQuant, Graph, Node, Value
 from qfuse.ir.sizes import evaluate, resolve
 from qfuse.passes import journal
 from qfuse.passes.lint import Finding, lint
-from qfuse.passes.steps import CONVERSIONS, is_int8, reason, source_ops, steps
+from qfuse.passes.lower import CONVERSIONS
+from qfuse.passes.steps import reason, source_ops, steps
 from qfuse.report.comparison import Comparison
 from qfuse.report.macs import is_uncounted, macs
 
@@ -117,7 +118,10 @@ def build_report(
             report.errors[f"{place} {output}".strip()] = snr_db
         report.notes += _notes(graph)
         report.findings += lint(graph)
-        report.ranges += [Range(**entry) for entry in journal.read(graph, "ranges")]
+        report.ranges += [
+            Range(entry["layer"], entry["seen"], entry["chosen"], entry["counts"])
+            for entry in journal.read(graph, "ranges")
+        ]
     report.notes = list(dict.fromkeys(report.notes))
     report.weight_bytes, report.float_weight_bytes = _weight_bytes(graphs)
     return report
@@ -127,7 +131,7 @@ def _add_layers(
     report: Report, graph: Graph, place: str, comparison: Comparison | None, batches: int
 ) -> None:
     # A size that depends on the data counts as 1.
-    sizes = defaultdict(lambda: 1, graph.metadata.get("qfuse.sizes", {}))
+    sizes = defaultdict(lambda: 1, journal.read(graph, "sizes"))
     positions = {node: i for i, node in enumerate(steps(graph.body), len(report.layers))}
     places = dict(_places(graph.body, place))
     inputs = _step_inputs(graph.body, positions, {})
@@ -135,9 +139,9 @@ def _add_layers(
         layer = Layer(
             name=node.name,
             ops=source_ops(node),
-            precision="int8" if is_int8(node) else "float",
+            precision="float" if reason(node) else "int8",
             engine="torch" if node.op == "torch" else "native",
-            reason=reason(node) or None,
+            reason=reason(node),
             shape=list(resolve(node.output.shape, sizes)) if node.outputs else [],
             macs=evaluate(macs(node), sizes),
             block=places[node],

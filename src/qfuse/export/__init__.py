@@ -1,0 +1,1 @@
+"""A lowered graph in the formats of other runtimes."""

@@ -1,0 +1,128 @@
+"""Operators that rearrange, join, pick or reduce elements."""
+
+from qfuse.export.onnx.elementwise import widened
+from qfuse.export.onnx.registry import translates
+from qfuse.export.onnx.scope import Scope, Tensor
+from qfuse.ir import ChannelQuant, Dim, Node, Shape, Size
+from qfuse.ops.movement import PAD_MODES
+
+_REDUCTIONS = {"mean": "ReduceMean", "sum": "ReduceSum", "amax": "ReduceMax", "amin": "ReduceMin"}
+_BEFORE_FIRST = -(2**31) + 1
+
+
+@translates("reshape")
+def reshape(scope: Scope, node: Node, x: Tensor) -> Tensor:
+    return reshaped(scope, x, node.attrs["shape"])
+
+
+def reshaped(scope: Scope, x: Tensor, shape: Shape) -> Tensor:
+    if sum(isinstance(size, Size) for size in shape) <= 1 and 0 not in shape:
+        return x.apply("Reshape", scope.sizes([-1 if isinstance(n, Size) else n for n in shape]))
+    return x.apply("Reshape", scope.sizes(shape), allowzero=1)
+
+
+@translates("permute")
+def permute(scope: Scope, node: Node, x: Tensor) -> Tensor:
+    return x.apply("Transpose", perm=list(node.attrs["axes"])) if node.attrs["axes"] else x
+
+
+@translates("expand")
+def expand(scope: Scope, node: Node, x: Tensor) -> Tensor:
+    return x.apply("Expand", scope.sizes(node.attrs["shape"]))
+
+
+@translates("slice")
+def slice_(scope: Scope, node: Node, x: Tensor) -> Tensor:
+    axis, start, length, step = (node.attrs[key] for key in ("axis", "start", "length", "step"))
+    stop = scope.sizes([start + length * step])
+    if isinstance(step, Size) or step < 0:  # A negative stop would count from the end.
+        stop = stop.like([_BEFORE_FIRST]).where(stop.compare("lt", 0), stop)
+    return x.apply("Slice", scope.sizes([start]), stop, scope.sizes([axis]), scope.sizes([step]))
+
+
+def _slice(scope: Scope, x: Tensor, axis: int, start: Dim, stop: Dim) -> Tensor:
+    return x.apply("Slice", *[scope.sizes([size]) for size in (start, stop, axis)])
+
+
+@translates("cat")
+def cat(scope: Scope, node: Node, first: Tensor, *rest: Tensor) -> Tensor:
+    return first.apply("Concat", *rest, axis=node.attrs["axis"])
+
+
+def pad_sizes(padding: tuple[tuple[Dim, Dim], ...]) -> list[Dim]:
+    """ONNX's order: every axis's padding before, then every axis's after."""
+    return [sides[end] for end in (0, 1) for sides in padding]
+
+
+@translates("pad")
+def pad(scope: Scope, node: Node, x: Tensor) -> Tensor:
+    x, mode, padding = widened(x), node.attrs["mode"], node.attrs["padding"]
+    if mode != "circular":
+        fill = x.like(node.attrs["value"]) if mode == "constant" else None
+        return x.apply("Pad", scope.sizes(pad_sizes(padding)), fill, mode=PAD_MODES[mode])
+    # Not every runtime has ONNX's wrapping mode.
+    for axis, (size, (before, after)) in enumerate(
+        zip(node.operands[0].shape, padding, strict=True)
+    ):
+        if (before, after) != (0, 0):
+            ends = [_slice(scope, x, axis, *span) for span in ((size - before, size), (0, after))]
+            x = ends[0].apply("Concat", x, ends[1], axis=axis)
+    return x
+
+
+@translates("index")
+def index(scope: Scope, node: Node, x: Tensor, *indices: Tensor) -> Tensor:
+    axis, rank = node.attrs["axis"], node.operands[0].rank
+    if len(indices) == 1:
+        return x.apply("Gather", indices[0], axis=axis)
+    # GatherND indexes the leading axes, so the others step aside and come back.
+    stop, picked = axis + len(indices), node.output.rank - rank + len(indices)
+    shape = scope.sizes(node.output.shape[axis : axis + picked])
+    columns = [i.apply("Expand", shape).unsqueeze(-1) for i in indices]
+    x = x.apply("Transpose", perm=[*range(axis, stop), *range(axis), *range(stop, rank)])
+    x = x.apply("GatherND", columns[0].apply("Concat", *columns[1:], axis=-1))
+    order = [*range(picked, picked + axis), *range(picked), *range(picked + axis, node.output.rank)]
+    return x.apply("Transpose", perm=order) if axis else x
+
+
+@translates("embedding", operands=False)
+def embedding(scope: Scope, node: Node) -> Tensor:
+    """Rows are picked before they are dequantized, so that the table stays in int8."""
+    table, ids = node.operands[0], scope.stored(node.operands[1])
+    rows = scope.stored(table).apply("Gather", ids).cast("float32")
+    if isinstance(table.quant, ChannelQuant):
+        return rows * scope.emit("Gather", table.quant.scales[:, None], ids)
+    return rows
+
+
+@translates("arange")
+def arange(scope: Scope, node: Node) -> Tensor:
+    return scope.arange(node.attrs["length"])
+
+
+@translates("size")
+def size(scope: Scope, node: Node) -> Tensor:
+    return scope.size(node.attrs["value"])
+
+
+@translates(*_REDUCTIONS)
+def reduce(scope: Scope, node: Node, x: Tensor) -> Tensor:
+    axes, keep = node.attrs["axes"], node.attrs["keepdim"]
+    if node.op == "mean" and axes == (2, 3) and node.operands[0].rank == 4 and keep:
+        return x.apply("GlobalAveragePool")  # Unlike ReduceMean, it has integer kernels.
+    if axes == (1,) and node.operands[0].rank == 3 and node.operands[0].quant:
+        # OpenVINO 2026.5 reduces the channels of a quantized 1-D map only for the first sample.
+        x = reshaped(scope, x, (*node.operands[0].shape[:2], 1, node.operands[0].shape[2]))
+        return reshaped(scope, x.reduce(_REDUCTIONS[node.op], (1, 2), keep=True), node.output.shape)
+    return widened(x).reduce(_REDUCTIONS[node.op], axes, keep)
+
+
+@translates("argmax")
+def argmax(scope: Scope, node: Node, x: Tensor) -> Tensor:
+    axis, keep = node.attrs["axes"][0], int(node.attrs["keepdim"])
+    return widened(x).apply("ArgMax", dtype="int64", axis=axis, keepdims=keep)
+
+
+@translates("cumsum")
+def cumsum(scope: Scope, node: Node, x: Tensor) -> Tensor:
+    return x.apply("CumSum", scope.size(node.attrs["axis"]))

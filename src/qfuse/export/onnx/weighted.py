@@ -1,0 +1,190 @@
+"""Convolutions and linear layers, in the forms that runtimes fuse into integer kernels.
+
+A runtime fuses DQ -> Conv -> Q and nothing longer, so whatever else our kernels do to the sums is
+folded into the weights' scales where that is exact, and otherwise follows one more Q/DQ pair.
+"""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from qfuse.export.onnx import epilogue
+from qfuse.export.onnx.elementwise import ROW_CODES
+from qfuse.export.onnx.movement import pad_sizes, reshaped
+from qfuse.export.onnx.registry import translates
+from qfuse.export.onnx.scope import Scope, Tensor
+from qfuse.ir import Array, ChannelQuant, Node, Quant
+from qfuse.ir.sizes import count, symbols_in
+from qfuse.ops import operand, quant_of
+from qfuse.ops.codes import dequantize, quantize
+from qfuse.ops.epilogue import activate
+from qfuse.ops.weights import PAIR_LIMIT, as_rows, pair_peaks
+
+LARGEST_BIAS = 2.0**30
+
+
+@dataclass(frozen=True)
+class Weights:
+    codes: Array
+    scales: Array
+    bias: Array | None
+
+    def times(self, gain: Array) -> "Weights":
+        bias = None if self.bias is None else self.bias * gain
+        return Weights(self.codes, self.scales * gain, bias)
+
+    def with_room_for_bias(self, quant: Quant) -> "Weights":
+        """Coarser codes in those nearly dead channels whose bias would overflow an int32."""
+        if self.bias is None:
+            return self
+        needed = np.maximum(np.abs(self.bias) / LARGEST_BIAS, 1e-37) / quant.scale
+        scales = np.maximum(self.scales, needed).astype(np.float32)
+        shrink = (self.scales / scales).reshape(-1, *[1] * (self.codes.ndim - 1))
+        return replace(self, codes=np.rint(self.codes * shrink).astype(np.int8), scales=scales)
+
+    def write(self, scope: Scope, transposed: bool = False) -> Tensor:
+        """Without VNNI, runtimes add neighbouring u8 * s8 products in a saturating int16.
+        Weights that could overflow it go as uint8, for which they have exact kernels."""
+        codes, zero = self.codes, np.zeros(len(self.codes), np.int8)
+        if codes.shape[1] > 1 and pair_peaks(as_rows(codes)).max() > PAIR_LIMIT:
+            codes, zero = (array.view(np.uint8) ^ np.uint8(128) for array in (codes, zero))
+        codes = codes.swapaxes(0, 1) if transposed else codes
+        return scope.emit("DequantizeLinear", codes, self.scales, zero, axis=int(transposed))
+
+    def write_bias(self, scope: Scope, quant: Quant) -> Tensor | None:
+        if self.bias is None:
+            return None
+        scales = self.scales * np.float32(quant.scale)
+        codes = np.rint(self.bias / scales).astype(np.int32)
+        return scope.emit("DequantizeLinear", codes, scales, np.zeros_like(codes), axis=0)
+
+
+def _data(node: Node, name: str) -> Array | None:
+    value = operand(node, name)
+    return None if value is None else value.data
+
+
+def _read(scope: Scope, node: Node, name: str) -> Tensor | None:
+    value = operand(node, name)
+    return None if value is None else scope.real(value)
+
+
+def _per_channel(node: Node, array: Array) -> Array:
+    return array if node.op == "linear" else array.reshape(-1, *[1] * (node.output.rank - 2))
+
+
+@translates("conv", "conv_transpose", "linear", operands=False)
+def weighted(scope: Scope, node: Node) -> Tensor:
+    weight, gain = node.operands[1], _data(node, "gain")
+    weights = None
+    if isinstance(weight.quant, ChannelQuant):
+        assert weight.data is not None
+        weights = Weights(weight.data, weight.quant.scales, _data(node, "bias"))
+    residual = _read(scope, node, "residual")
+    is_plain = residual is None and node.attrs["activation"] is None
+    if (
+        weights
+        and gain is not None
+        and is_plain
+        and (gain > 0).all()
+        and node.op != "conv_transpose"
+    ):
+        return _clamp_gained(scope, node, _sums(scope, node, weights.times(gain)), gain)
+    result = _sums(scope, node, weights)
+    if weights and node.op == "conv" and not is_plain and (inner := _inner_quant(node)):
+        result = scope.rounded(result, inner)
+    if residual is not None:
+        result = result + residual
+    if gain is None:
+        return epilogue.finish(scope, node, result)
+    result = epilogue.activate(node, result)
+    if node.attrs["clamp"]:
+        result = epilogue.clamp(result, *node.attrs["clamp"])
+    return result * _per_channel(node, gain)
+
+
+def _clamp_gained(scope: Scope, node: Node, x: Tensor, gain: Array) -> Tensor:
+    """`clamp(y) * gain` for `x = y * gain`: each channel has its own bounds."""
+    low, high = (_per_channel(node, gain) * b for b in node.attrs["clamp"] or (-np.inf, np.inf))
+    quant = quant_of(node.output)
+    if node.attrs["clamp"] is None or (quant and epilogue.is_implied(quant, low, high)):
+        return x
+    return (scope.rounded(x, quant) if quant else x).clip(low, high)
+
+
+def _inner_quant(node: Node) -> Quant | None:
+    """A scale for a convolution's own result, if there is one that costs little accuracy."""
+    if node.attrs["inner_quant"] is not None:
+        return Quant(*node.attrs["inner_quant"])
+    quant = quant_of(node.output)
+    if quant is None or operand(node, "residual") or operand(node, "gain"):
+        return None
+    # Only the span within which the activation's codes change needs telling apart.
+    magnitudes = np.geomspace(1e-6, 1e6, 2400, dtype=np.float32)
+    inputs = np.concatenate([-magnitudes[::-1], magnitudes])
+    with np.errstate(all="ignore"):
+        changes = np.flatnonzero(np.diff(quantize(activate(node.attrs, inputs), quant)))
+    if not len(changes):
+        return None
+    low, high = min(inputs[changes[0]], 0), max(inputs[changes[-1] + 1], 0)
+    scale = (high - low) / 254
+    return Quant(scale, min(np.ceil(-low / scale), 255))
+
+
+def _sums(scope: Scope, node: Node, weights: Weights | None) -> Tensor:
+    """The products' sums with the bias, as real numbers."""
+    x, quant = scope.real(node.operands[0]), quant_of(node.operands[0])
+    if node.op == "conv_transpose":
+        weight = _inputs_first(scope, node, weights)
+        bias = _read(scope, node, "bias")
+    elif weights is None:
+        weight, bias = scope.real(node.operands[1]), _read(scope, node, "bias")
+    elif quant is None:
+        return _per_token(scope, node, weights)
+    else:
+        weights = weights.with_room_for_bias(quant)
+        weight, bias = weights.write(scope), weights.write_bias(scope, quant)
+    if node.op != "linear":
+        return _convolve(scope, node, x, weight, bias)
+    if node.output.rank == 2:
+        return x.apply("Gemm", weight, bias, transB=1)
+    rows = x.apply("Reshape", scope.sizes([-1, node.operands[1].shape[1]]))
+    rows = scope.rounded(rows, quant) if quant else rows
+    return reshaped(scope, rows.apply("Gemm", weight, bias, transB=1), node.output.shape)
+
+
+def _inputs_first(scope: Scope, node: Node, weights: Weights | None) -> Tensor:
+    """A transposed convolution's weight as ONNX has it. With groups no axis holds the scales."""
+    groups, (outputs, inputs, *kernel) = node.attrs["groups"], node.operands[1].shape
+    if weights is None:
+        weight = scope.real(node.operands[1])
+    elif groups == 1:
+        return weights.write(scope, transposed=True)
+    else:
+        weight = scope.constant(dequantize(weights.codes, ChannelQuant(weights.scales)))
+    weight = reshaped(scope, weight, (groups, outputs // groups, inputs, count(kernel)))
+    weight = weight.apply("Transpose", perm=[0, 2, 1, 3])
+    return reshaped(scope, weight, (groups * inputs, outputs // groups, *kernel))
+
+
+def _per_token(scope: Scope, node: Node, weights: Weights) -> Tensor:
+    """`(codes - zero) * scale @ w` is `(codes @ w - zero * sum(w)) * scale`: an integer product."""
+    codes, *_, scale, zero = (scope.stored(value) for value in node.operands)
+    sums = scope.dequantize(codes, ROW_CODES) @ weights.write(scope, transposed=True)
+    totals = weights.codes.sum(axis=1) * weights.scales
+    sums = (sums - zero.cast("float32").unsqueeze(-1) * totals) * scale.unsqueeze(-1)
+    return sums if weights.bias is None else sums + weights.bias
+
+
+def _convolve(scope: Scope, node: Node, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    attrs, kernel = node.attrs, node.operands[1].shape[2:]
+    groups, pads = attrs["groups"], pad_sizes(attrs["padding"])
+    window = {"strides": attrs["stride"], "dilations": attrs["dilation"], "kernel_shape": kernel}
+    if node.op == "conv_transpose":
+        window["output_padding"] = attrs["output_padding"]
+        return x.apply("ConvTranspose", weight, bias, group=groups, pads=pads, **window)
+    if symbols_in(attrs["padding"]):
+        x = x.apply("Pad", scope.sizes(pad_sizes(((0, 0), (0, 0), *attrs["padding"]))))
+        quant = quant_of(node.operands[0])
+        x, pads = scope.rounded(x, quant) if quant else x, [0] * len(pads)
+    return x.apply("Conv", weight, bias, group=groups, pads=pads, **window)
