@@ -3,26 +3,23 @@
 import io
 
 from rich import box
-from rich.console import Console, Group, RenderableType
+from rich.console import Console, Group, JustifyMethod, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from qfuse.report.report import Layer, Report
-from qfuse.report.wording import amount, decibels, duration, summary
-
-_NUMBERS = ("multiply-adds", "SNR", "time")
+from qfuse.report.report import Report
+from qfuse.report.wording import NUMBERS, columns, summary
 
 
 def renderable(report: Report) -> RenderableType:
-    rows = [_cells(layer) for layer in report.layers]
-    headings = [heading for heading in (rows[0] if rows else ()) if any(r[heading] for r in rows)]
+    cells = columns(report.layers)
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0))
-    for heading in headings:
-        justify = "right" if heading in _NUMBERS else "left"
-        table.add_column(heading, justify=justify, overflow="fold")  # type: ignore[arg-type]
-    for layer, row in zip(report.layers, rows, strict=True):
+    for heading in cells:
+        justify: JustifyMethod = "right" if heading in NUMBERS else "left"
+        table.add_column(heading, justify=justify, overflow="fold")
+    for layer, *row in zip(report.layers, *cells.values(), strict=True):
         style = "red" if layer.engine == "torch" else "yellow" if layer.reason else None
-        table.add_row(*[_plain(row[heading]) for heading in headings], style=style)
+        table.add_row(*map(_plain, row), style=style)
     lines = [f"{figure.label}: {figure.value} ({figure.detail})" for figure in summary(report)]
     lines += [f"Note: {note}" for note in report.notes]
     lines += [f"Lint: {finding}" for finding in report.findings]
@@ -39,17 +36,3 @@ def as_text(report: Report) -> str:
 def _plain(text: str) -> Text:
     """Names come from the model, so they are neither markup nor terminal codes."""
     return Text("".join(c if c.isprintable() else repr(c)[1:-1] for c in text))
-
-
-def _cells(layer: Layer) -> dict[str, str]:
-    return {
-        "block": layer.block,
-        "layer": layer.name,
-        "operators": "+".join(layer.ops),
-        "precision": layer.precision,
-        "engine": layer.engine,
-        "multiply-adds": amount(layer.macs) if layer.macs else "",
-        "SNR": "" if layer.snr_db is None else decibels(layer.snr_db),
-        "time": duration(layer.seconds) if layer.seconds else "",
-        "why not int8": layer.reason or "",
-    }

@@ -1,9 +1,13 @@
 """Figures in words, alike in the table and on the page."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from qfuse.report.comparison import LIMIT_DB
-from qfuse.report.report import Report
+from qfuse.report.report import Layer, Report
+
+# The columns that are aligned to the right.
+NUMBERS = ("multiply-adds", "SNR", "time")
 
 
 class Figure(NamedTuple):
@@ -65,3 +69,25 @@ def summary(report: Report) -> list[Figure]:
             detail += f", the lowest of {len(report.errors)}"
         figures.append(Figure("Signal to noise", decibels(report.errors[worst]), detail))
     return figures
+
+
+def columns(layers: Sequence[Layer]) -> dict[str, list[str]]:
+    """The table's cells by heading, less the columns that would be empty."""
+    rows = [_cells(layer) for layer in layers]
+    table = {heading: [row[heading] for row in rows] for heading in (rows[0] if rows else ())}
+    return {heading: cells for heading, cells in table.items() if any(cells)}
+
+
+def _cells(layer: Layer) -> dict[str, str]:
+    return {
+        "block": layer.block,
+        "layer": layer.name,
+        "operators": "+".join(layer.ops),
+        "precision": layer.precision,
+        "engine": layer.engine,
+        "output": "×".join(map(str, layer.shape)),
+        "multiply-adds": amount(layer.macs) if layer.macs else "",
+        "SNR": "" if layer.snr_db is None else decibels(layer.snr_db),
+        "time": duration(layer.seconds) if layer.seconds else "",
+        "why not int8": layer.reason or "",
+    }
