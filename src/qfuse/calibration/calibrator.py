@@ -1,48 +1,149 @@
-"""Observes one graph batch by batch, then converts it."""
+"""Observes one graph batch by batch, then judges the accuracy methods and converts it."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
-from qfuse import passes
-from qfuse.calibration.observers import Observer
-from qfuse.calibration.ranges import choose_quant
+import numpy as np
+
+from qfuse.calibration import ranges
+from qfuse.calibration.converter import Attempt, Converter, Methods
+from qfuse.calibration.judge import Judge, Score
+from qfuse.calibration.sample import Sample
+from qfuse.calibration.statistics import Statistics
+from qfuse.calibration.survey import Survey
+from qfuse.errors import QfuseError
 from qfuse.ir import Array, Graph
-from qfuse.passes.weights import quantize_weight
+from qfuse.passes import journal
+from qfuse.passes.equalize import channel_axis
+from qfuse.passes.kinds import VIEWS
 from qfuse.recipe import Recipe
-from qfuse.runtime.executor import Executor
+
+# Per-token scales cost a little time, so they spread to more layers only below this.
+POOR_DB = 25
 
 
 @dataclass(frozen=True)
 class Conversion:
+    """`snrs_db` has each output's signal-to-noise ratio, and `notes` the methods chosen."""
+
     qdq: Graph
-    snr_db: float | None
+    snrs_db: list[float]
     notes: dict[str, Any]
+    _attempt: Attempt
+    _judge: Judge
+
+    @property
+    def snr_db(self) -> float | None:
+        """That of the worst output."""
+        return min(self.snrs_db, default=None)
+
+    def error(self, recipe: Recipe) -> float:
+        """The outputs' relative squared error, were `recipe` to keep more layers in float."""
+        return self._judge.score(self._attempt.qdq(recipe)).total
 
 
 class Calibrator:
+    """`graph` is the fused graph with its observers, and `count` the batches it has seen."""
+
     def __init__(self, fused: Graph, recipe: Recipe, *, threads: int | None = None) -> None:
-        self.fused, self.recipe, self.count = fused, recipe, 0
-        self.assignment = passes.assign(fused, recipe, lambda node: node.operands[0].rank > 2)
-        values = [value for group in self.assignment.groups for value in group]
-        self.observers = {value: Observer() for value in values}
-        self.graph = passes.insert_observers(fused, values)
-        self.executor = Executor(
-            self.graph,
-            threads=threads,
-            observer=lambda node, array: self.observers[values[node.attrs["site"]]].update(array),
-        )
+        self._survey, self._threads = Survey(fused, recipe), threads
+        self._stream = Statistics(fused, self._survey.axes, threads)
+        self._sample = Sample(fused, self._stream.run, recipe.samples, recipe.seed)
+        self.graph = self._stream.graph
+        self.count = 0
 
     def run(self, arrays: Sequence[Array]) -> list[Array]:
-        outputs = self.executor.run(arrays)
+        """Observes one batch, given as flat inputs, and returns the float result."""
+        outputs = self._stream.observe(arrays)
+        self._sample.add(arrays, outputs)
         self.count += 1
         return outputs
 
-    def convert(self) -> Conversion:
-        symmetric = self.recipe.symmetric_activations
-        quants = [
-            choose_quant([self.observers[value] for value in group], "minmax", symmetric=symmetric)
-            for group in self.assignment.groups
-        ]
-        weights = {node: quantize_weight(node) for node in self.assignment.int8}
-        return Conversion(passes.insert_qdq(self.fused, self.assignment, quants, weights), None, {})
+    def convert(self, progress: Callable[[str], None] = lambda stage: None) -> Conversion:
+        """May be called again after more batches."""
+        survey, threads, everything = self._survey, self._threads, self._stream.observers
+        fitted, held_out = self._sample.split()
+        if not fitted:
+            raise QfuseError("Calibration saw no samples. Run the model on some before converting.")
+        progress("Measuring the layers' inputs")
+        fit = Statistics(
+            survey.graph, survey.axes | survey.smoothed_axes, threads, survey.moments()
+        )
+        fit.gather(fitted)
+        converter = Converter(survey, fit, fitted, threads)
+        judge = Judge(held_out or fitted, self._stream.run, threads)
+        trials = _Trials(converter, judge, progress)
+        methods = trials.choose(everything) if held_out else Methods()
+        progress("Quantizing")
+        attempt = converter.attempt(methods, everything, everything)
+        _record(attempt)
+        qdq = attempt.qdq()
+        notes = asdict(methods) | {"trials": trials.log}
+        qdq.metadata["qfuse.methods"] = notes
+        return Conversion(qdq, judge.score(qdq).snrs_db, notes, attempt, judge)
+
+
+class _Trials:
+    """Starts from the usual methods, and changes one at a time if the samples speak for it."""
+
+    def __init__(self, converter: Converter, judge: Judge, progress: Callable[[str], None]) -> None:
+        self.converter, self.judge, self.progress = converter, judge, progress
+        self.survey, self.fit = converter.survey, converter.fit.observers
+        self.for_factors: Any = self.fit
+        self.log: list[dict[str, Any]] = []
+        self.scores: dict[Any, Score] = {}
+
+    def choose(self, everything: Any) -> Methods:
+        # Error feedback is slow, so what changes the weights is settled without it.
+        best = Methods(error_feedback=False)
+        for name in ("equalize", "smooth", "bias_correction"):
+            best = self._better(best, name, False)
+        # Factors have had their trial on unseen samples. From here they can learn from those too.
+        self.for_factors = everything
+        best = self._better(replace(best, error_feedback=True), "error_feedback", False)
+        for method in ("mse", "percentile"):
+            best = self._better(best, "range", method)
+        if self.survey.per_token and min(self._score(best).snrs_db, default=POOR_DB) < POOR_DB:
+            best = self._better(best, "per_token", True)
+        return best
+
+    def _better(self, best: Methods, name: str, value: Any) -> Methods:
+        self.progress(f"Judging {name.replace('_', ' ')}")
+        rival = replace(best, **{name: value})
+        attempts = [self._attempt(methods) for methods in (best, rival)]
+        if attempts[0].identity == attempts[1].identity:
+            return best
+        old, new = map(self._measure, attempts)
+        won = new.beats(old)
+        gain = float(10 * np.log10((old.total + 1e-20) / (new.total + 1e-20)))
+        self.log.append({"setting": name, "value": value, "gain_db": round(gain, 2), "taken": won})
+        return rival if won else best
+
+    def _attempt(self, methods: Methods) -> Attempt:
+        return self.converter.attempt(methods, self.fit, self.for_factors)
+
+    def _score(self, methods: Methods) -> Score:
+        return self._measure(self._attempt(methods))
+
+    def _measure(self, attempt: Attempt) -> Score:
+        identity = attempt.identity
+        if identity not in self.scores:
+            self.scores[identity] = self.judge.score(attempt.qdq())
+        return self.scores[identity]
+
+
+def _record(attempt: Attempt) -> None:
+    for name, quant, observers in attempt.ranges:
+        low, high = ranges.extremes(observers)
+        centres, counts = ranges.histogram(observers)
+        even = None
+        if len(counts) and high > low:
+            even = np.histogram(centres, journal.BINS, (low, high), weights=counts)[0]
+        journal.record_range(attempt.graph, name, quant, low, high, even)
+    keys = journal.step_keys(attempt.graph)
+    for channels, factors in attempt.equalized.items():
+        for value, layout in channels.values.items():
+            node = attempt.twin(value).producer
+            if node in keys and node.op not in VIEWS and layout == (channel_axis(node, value), 1):
+                journal.record_factors(attempt.graph, node, factors)

@@ -18,15 +18,18 @@ MAX_COUNTED = 2**16
 
 
 class Observer:
-    """The extremes and the histogram of all finite elements seen.
+    """The extremes and the histogram of all elements seen.
 
-    With `axis`, it also has the extremes of each channel along it.
+    With `axis`, the extremes are those of each channel along it, and `peaks` sums each sample's
+    largest magnitude in each channel.
     """
 
     def __init__(self, axis: int | None = None) -> None:
         self.axis = axis
         self.lows: Array = np.asarray(np.inf, np.float32)
         self.highs: Array = np.asarray(-np.inf, np.float32)
+        self.peaks: Array = np.zeros(())
+        self.samples = 0
         self.counts = np.zeros(2**BIN_BITS)
 
     @property
@@ -38,40 +41,38 @@ class Observer:
         return float(self.highs.max())
 
     @property
-    def empty(self) -> bool:
-        return self.low > self.high
+    def usable(self) -> bool:
+        """Whether it saw something, and nothing but finite numbers."""
+        return math.isfinite(self.low) and math.isfinite(self.high)
 
     def update(self, array: Array) -> None:
         if array.size == 0:
             return
-        others = tuple(axis for axis in range(array.ndim) if axis != self.axis)
-        lows, highs = array.min(others), array.max(others)
-        if not (np.isfinite(lows).all() and np.isfinite(highs).all()):
-            finite = np.isfinite(array)
-            lows = array.min(others, initial=np.inf, where=finite)
-            highs = array.max(others, initial=-np.inf, where=finite)
-        self.lows, self.highs = np.minimum(self.lows, lows), np.maximum(self.highs, highs)
+        by_sample = array[None] if not self.axis else array
+        kept = (0, None if self.axis is None else self.axis or 1)
+        others = tuple(axis for axis in range(by_sample.ndim) if axis not in kept)
+        lows, highs = by_sample.min(others), by_sample.max(others)
+        self.lows = np.minimum(self.lows, lows.min(0))
+        self.highs = np.maximum(self.highs, highs.max(0))
+        self.peaks = self.peaks + np.maximum(highs, -lows).sum(0, dtype=np.float64)
+        self.samples += len(lows)
         stride = spread_stride(array.size, MAX_COUNTED)
         bits = array.ravel("K")[::stride].view(np.uint32) >> np.uint32(32 - BIN_BITS)
         self.counts += stride * np.bincount(bits, minlength=len(self.counts))
 
-    def merged(self, other: Observer) -> Observer:
-        """What one observer of both streams would hold."""
-        both = Observer(self.axis)
-        both.lows, both.highs = (
-            np.minimum(self.lows, other.lows),
-            np.maximum(self.highs, other.highs),
-        )
-        both.counts = self.counts + other.counts
-        return both
+    def scaled(self, factors: Array, counts: Array | None = None) -> Observer:
+        """The extremes after each channel is multiplied by its factor, with another histogram."""
+        result = Observer(self.axis)
+        result.lows, result.highs = self.lows * factors, self.highs * factors
+        result.samples = self.samples
+        if counts is not None:
+            result.counts = counts
+        return result
 
     def histogram(self) -> tuple[Array, Array]:
-        """The occupied bins' centres, ascending, and their counts."""
+        """The occupied bins' centres and their counts."""
         used = np.flatnonzero(self.counts)
-        used = used[np.isfinite(BIN_CENTRES[used])]
-        used = used[np.argsort(BIN_CENTRES[used])]
-        centres = np.clip(BIN_CENTRES[used].astype(np.float64), self.low, self.high)
-        return centres, self.counts[used]
+        return np.clip(BIN_CENTRES[used].astype(np.float64), self.low, self.high), self.counts[used]
 
 
 def spread_stride(size: int, most: int) -> int:

@@ -6,6 +6,7 @@ import numpy as np
 
 from qfuse.calibration.observers import Observer
 from qfuse.ir import Array, Quant
+from qfuse.passes.regions import MASK_LEVEL
 
 SMALLEST_SCALE = 1e-30
 # The ends that the search for the least squared error tries, as parts of the observed ones.
@@ -25,16 +26,35 @@ def quant_for(low: float, high: float, symmetric: bool = False) -> Quant:
     return Quant(max(below, above, SMALLEST_SCALE), zero_point)
 
 
+def extremes(observers: Sequence[Observer]) -> tuple[float, float]:
+    return min(o.low for o in observers), max(o.high for o in observers)
+
+
+def histogram(observers: Sequence[Observer]) -> tuple[Array, Array]:
+    centres, counts = zip(*(observer.histogram() for observer in observers), strict=True)
+    return np.concatenate(centres), np.concatenate(counts)
+
+
+def objection(observers: Sequence[Observer]) -> str | None:
+    """Why no fixed range should be chosen for what the observers saw."""
+    if not all(observer.usable for observer in observers):
+        return "calibration saw an infinity or a NaN in its operand, which no range holds"
+    low, high = extremes(observers)
+    if low <= MASK_LEVEL and high < -low / 100:
+        centres, counts = histogram(observers)
+        # A mask is far below, or else near zero: data of that size would also lie between.
+        if not counts[(centres < low / 50) & (centres > low / 2.5)].any():
+            return f"its operand holds a mask of {low:.3g}, which must not set a range"
+    return None
+
+
 def choose_quant(
     observers: Sequence[Observer], method: str, percentile: float = 99.99, symmetric: bool = False
-) -> Quant | None:
+) -> Quant:
     """One scale for all that the observers saw, by "minmax", "percentile" or "mse"."""
-    seen = [observer for observer in observers if not observer.empty]
-    if not seen:
-        return None
-    low, high = min(o.low for o in seen), max(o.high for o in seen)
+    low, high = extremes(observers)
     if method != "minmax":
-        centres, counts = map(np.concatenate, zip(*(o.histogram() for o in seen), strict=True))
+        centres, counts = histogram(observers)
         if method == "percentile":
             low, high = _percentiles(centres, counts, low, high, percentile)
         else:

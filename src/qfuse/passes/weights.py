@@ -1,7 +1,5 @@
 """Per-channel int8 weights that the fastest kernel sums exactly, at the least cost in error."""
 
-from dataclasses import dataclass
-
 import numpy as np
 
 from qfuse.errors import QfuseError
@@ -14,26 +12,11 @@ SMALLEST_SCALE = 1e-30
 SCALE_CANDIDATES = 12
 
 
-@dataclass(frozen=True, eq=False)
-class Weights:
-    """A layer's int8 weight, and the bias that takes the place of its own.
-
-    `gain` and `shift` are for the `quantize_rows` before it. The weight and the bias undo them.
-    """
-
-    weight: Value
-    bias: Array | None = None
-    gain: Array | None = None
-    shift: Array | None = None
-
-
-def quantize_weight(node: Node) -> Weights:
+def quantize_weight(node: Node) -> Value:
     """A layer's weight rounded to the nearest codes, with no knowledge of its input."""
     rows, paired = float_rows(node), has_pair_limit(node)
     scales = choose_scales(rows, paired)
-    bias = operand(node, "bias")
-    codes = round_nearest(rows / scales[:, None], paired)
-    return Weights(as_constant(node, codes, scales), None if bias is None else bias.data)
+    return as_constant(node, round_nearest(rows / scales[:, None], paired), scales)
 
 
 def float_rows(node: Node) -> Array:

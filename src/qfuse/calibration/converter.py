@@ -1,0 +1,233 @@
+"""Makes the Q/DQ graph for one choice of methods, and remembers what other choices can reuse."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from qfuse.calibration import ranges
+from qfuse.calibration.factors import WORTHWHILE, equalizing_factors, smoothing_factors
+from qfuse.calibration.observers import Observer
+from qfuse.calibration.rounding import Rounded, round_layer
+from qfuse.calibration.sample import Piece
+from qfuse.calibration.statistics import Key, Statistics
+from qfuse.calibration.survey import Survey
+from qfuse.ir import Array, Graph, Node, Quant, Value
+from qfuse.ops import operand
+from qfuse.passes import Choices, Placement, Site, insert_qdq, place
+from qfuse.passes.equalize import Channels, folds, rescale
+from qfuse.passes.weights import has_pair_limit, quantize_weight
+from qfuse.recipe import Recipe
+
+Observers = Mapping[Key, Observer]
+
+
+@dataclass(frozen=True)
+class Methods:
+    """What holds wherever the recipe says "auto". The defaults are those that usually help."""
+
+    per_token: bool = False
+    smooth: bool = True
+    equalize: bool = True
+    bias_correction: bool = True
+    error_feedback: bool = True
+    range: str = "minmax"
+
+    def resolve(self, name: str, settings: Any) -> Any:
+        value = getattr(settings, name)
+        return getattr(self, name) if value == "auto" else value
+
+
+@dataclass
+class Attempt:
+    """A float graph, equalised or not, and all the numbers that quantize it.
+
+    The numbers are kept by the original graph's values and nodes; `twins` leads to `graph`'s.
+    """
+
+    graph: Graph
+    recipe: Recipe
+    twins: dict[Value, Value]
+    equalized: dict[Channels, Array]
+    quants: dict[Key, Quant] = field(default_factory=dict)
+    reasons: dict[Key, str] = field(default_factory=dict)
+    weights: dict[Node, Value] = field(default_factory=dict)
+    biases: dict[Node, Array] = field(default_factory=dict)
+    smoothing: dict[Value, tuple[Array, Array]] = field(default_factory=dict)
+    ranges: list[tuple[str, Quant, list[Observer]]] = field(default_factory=list)
+
+    @cached_property
+    def factors(self) -> dict[Key, Array]:
+        """What equalisation multiplies each value's channels by."""
+        return dict(_by_key(self.equalized))
+
+    @property
+    def identity(self) -> tuple[Any, ...]:
+        """Equal for two attempts that give the same graph."""
+        biases = [bias.tobytes() for bias in self.biases.values()]
+        return (self.recipe.per_token, *self.weights.values(), *self.quants.values(), *biases)
+
+    def twin(self, key: Any) -> Any:
+        return self.twins[key] if isinstance(key, Value) else self.twins[key.output].producer
+
+    def qdq(self, recipe: Recipe | None = None) -> Graph:
+        """The Q/DQ graph. Another `recipe` may keep more in float."""
+        tables: Any = (self.quants, self.weights, self.biases, self.smoothing, self.reasons)
+        moved: Any = [{self.twin(key): item for key, item in t.items()} for t in tables]
+        return insert_qdq(self.graph, recipe or self.recipe, Choices(*moved))
+
+
+class Converter:
+    """`fit` has the statistics of `pieces`, which leave out the samples that judge."""
+
+    def __init__(
+        self, survey: Survey, fit: Statistics, pieces: list[Piece], threads: int | None
+    ) -> None:
+        self.survey, self.fit, self.pieces, self.threads = survey, fit, pieces, threads
+        self._rounded: dict[tuple[Any, ...], Rounded] = {}
+        self._smoothing: dict[tuple[Node, ...], tuple[Array, Array] | None] = {}
+        self._plain: dict[tuple[int, bool], tuple[Array | None, Value]] = {}
+
+    def attempt(self, methods: Methods, observers: Observers, for_factors: Observers) -> Attempt:
+        """Takes ranges from `observers`, and equalisation from `for_factors`."""
+        survey, twins = self.survey, dict[Value, Value]()
+        recipe = (methods.per_token and survey.per_token) or survey.recipe
+        placement = survey.placement if recipe is survey.recipe else place(survey.graph, recipe)
+        equalized = self._equalize(methods, placement, for_factors)
+        graph = rescale(survey.graph, equalized, twins)
+        attempt = Attempt(graph, recipe, twins, equalized)
+        self._smooth(attempt, methods, placement)
+        for node, mode in placement.modes.items():
+            self._quantize_layer(attempt, methods, node, mode == "per_token")
+        self._choose_ranges(attempt, methods, placement, observers)
+        return attempt
+
+    def _equalize(
+        self, methods: Methods, placement: Placement, observers: Observers
+    ) -> dict[Channels, Array]:
+        chosen: dict[Channels, Array] = {}
+        later: dict[Node, Array] = {}
+        for channels, values in reversed(self.survey.channels.items()):
+            settings = [self.survey.recipe.settings(node) for node in channels.writers]
+            seen = {v: observers[v] for v in values if v in placement.readers}
+            if not seen or not all(observer.usable for observer in seen.values()):
+                continue
+            if all(methods.resolve("equalize", s) for s in settings):
+                factors, noise = equalizing_factors(channels, seen, later)
+                if noise < WORTHWHILE or any(s.equalize is True for s in settings):
+                    chosen[channels] = factors
+                    later |= dict.fromkeys(channels.writers, factors)
+        return chosen
+
+    def _smooth(self, attempt: Attempt, methods: Methods, placement: Placement) -> None:
+        for x, readers in self.survey.smoothable(placement).items():
+            wanted = any(methods.resolve("smooth", self.survey.settings[n]) for n in readers)
+            if wanted and x not in attempt.factors and all(n in self.fit.moments for n in readers):
+                key, moments = tuple(readers), self.fit.moments[readers[0]]
+                if key not in self._smoothing:
+                    self._smoothing[key] = smoothing_factors(
+                        readers, self.fit.observers[x], moments
+                    )
+                if factors := self._smoothing[key]:
+                    attempt.smoothing[x] = factors
+
+    def _quantize_layer(self, attempt: Attempt, methods: Methods, node: Node, rows: bool) -> None:
+        twin, settings = attempt.twin(node), self.survey.settings[node]
+        if node not in self.fit.moments:
+            attempt.weights[node] = self._unfitted(twin)
+            return
+        corrected = methods.resolve("bias_correction", settings)
+        shared = node in self.survey.shared
+        feedback = methods.resolve("error_feedback", settings) and not shared
+        x = node.operands[0]
+        equalized, smoothing = attempt.factors.get(x), attempt.smoothing.get(x) if rows else None
+        factors = (equalized, attempt.factors.get(node.output), *(smoothing or ()))
+        key = (node, feedback, feedback and corrected, *map(_fingerprint, factors))
+        if key not in self._rounded:
+            self._rounded[key] = round_layer(
+                twin,
+                self.fit.moments[node],
+                equalized=equalized,
+                smoothing=smoothing,
+                feedback=feedback,
+                corrected=corrected,
+                given=self._unfitted(twin) if shared else None,
+            )
+        attempt.weights[node], offset, correction = self._rounded[key]
+        if corrected or smoothing:
+            bias = operand(twin, "bias")
+            change = offset + correction if corrected else offset
+            attempt.biases[node] = change if bias is None else bias.data + change
+
+    def _unfitted(self, node: Node) -> Value:
+        """The same codes for every layer that has this weight."""
+        weight = operand(node, "weight")
+        assert weight is not None
+        key = (id(weight.data), has_pair_limit(node))
+        if key not in self._plain:
+            # The float array is kept too, so that no other can take its id.
+            self._plain[key] = weight.data, quantize_weight(node)
+        return self._plain[key][1]
+
+    def _choose_ranges(
+        self, attempt: Attempt, methods: Methods, placement: Placement, observers: Observers
+    ) -> None:
+        groups: list[tuple[Site | None, Node, Sequence[Key], Sequence[Key]]]
+        groups = [(site, site.node, site.observed, site.values) for site in placement.sites]
+        groups += [(None, node, [node], [node]) for node in self.survey.inner(placement)]
+        counts = self._equalized_histograms(attempt, placement)
+        for site, node, observed, keys in groups:
+            settings = attempt.recipe.settings(node)
+            symmetric = settings.symmetric_activations
+            if site and site.fixed:
+                attempt.quants |= dict.fromkeys(keys, ranges.quant_for(*site.fixed, symmetric))
+                continue
+            seen = [
+                observers[key].scaled(attempt.factors[key], counts.get(key))
+                if key in attempt.factors
+                else observers[key]
+                for key in observed
+                if observers[key].samples
+            ]
+            if not seen:
+                continue
+            if reason := ranges.objection(seen):
+                attempt.reasons |= dict.fromkeys(keys, reason)
+                continue
+            # Equalisation fits each channel to the range, and leaves no outliers to clip.
+            counted = all(observer.counts.any() for observer in seen)
+            method = methods.resolve("range", settings) if counted else "minmax"
+            quant = ranges.choose_quant(seen, method, settings.percentile, symmetric)
+            attempt.quants |= dict.fromkeys(keys, quant)
+            if site:
+                attempt.ranges.append((site.name, quant, seen))
+
+    def _equalized_histograms(self, attempt: Attempt, placement: Placement) -> dict[Key, Array]:
+        """Where the recipe asks for a method that needs one, from a run of the equalised graph."""
+        values = [
+            value
+            for site in placement.sites
+            if attempt.recipe.settings(site.node).range in ("percentile", "mse")
+            for value in site.observed
+            if value in attempt.factors
+        ]
+        if not values:
+            return {}
+        statistics = Statistics(
+            attempt.graph, dict.fromkeys(map(attempt.twin, values)), self.threads
+        )
+        statistics.gather(self.pieces)
+        return {value: statistics.observers[attempt.twin(value)].counts for value in values}
+
+
+def _by_key(equalized: Mapping[Channels, Array]) -> Iterator[tuple[Key, Array]]:
+    for channels, factors in equalized.items():
+        for value, layout in channels.values.items():
+            yield value, np.repeat(factors, layout.repeat)
+        yield from ((node, factors) for node in channels.writers if folds(node, channels))
+
+
+def _fingerprint(factors: Array | None) -> bytes | None:
+    return None if factors is None else factors.tobytes()

@@ -1,0 +1,122 @@
+"""The mean and the covariance of what a layer's weights are multiplied with."""
+
+import math
+
+import numpy as np
+
+from qfuse.ir import Array, Node
+from qfuse.ops import Attrs
+
+# The covariance is kept only within blocks of so many columns, which bounds memory and time.
+BLOCK = 768
+# Rows are multiplied in lots of this many, which is faster than batch by batch.
+LOT = 512
+
+
+class Moments:
+    """Statistics of a layer's input rows. Columns are those of `ops.weights.as_rows`.
+
+    Every array has the layer's groups as its first axis.
+    """
+
+    def __init__(self, node: Node, covariance: bool) -> None:
+        weight = node.operands[1].data
+        assert weight is not None
+        self.op, self.kernel = node.op, weight.shape[2:]
+        self.groups: int = node.attrs.get("groups", 1)
+        self.taps = math.prod(self.kernel)
+        self.blocks = _blocks(weight.shape[1], self.taps) if covariance else []
+        self.count = 0
+        self._waiting: list[Array] = []
+        # Sums are taken about the first lot's mean, so that a large mean cancels nothing.
+        self._origin = np.zeros((self.groups, weight[0].size), np.float32)
+        self._sums = np.zeros(self._origin.shape)
+        self._squares = np.zeros(self._origin.shape)
+        self._products = [np.zeros((self.groups, len(b), len(b)), np.float32) for b in self.blocks]
+
+    def update(self, x: Array, attrs: Attrs, most: int, random: np.random.Generator) -> None:
+        """Takes in at most `most` of the rows in one of the layer's inputs."""
+        if x.size == 0:
+            return
+        if self.op == "linear":
+            rows = x.reshape(-1, x.shape[-1])
+            rows = rows[_some(len(rows), most, random)]
+        else:
+            rows = self._patches(x, attrs, most, random)
+        grouped = rows.reshape(len(rows), self.taps, self.groups, -1).transpose(2, 0, 1, 3)
+        self._waiting.append(grouped.reshape(self.groups, len(rows), -1))
+        if sum(lot.shape[1] for lot in self._waiting) >= LOT:
+            self._add_waiting()
+
+    def finish(self) -> bool:
+        """Ends the updates, and tells whether the statistics can be used."""
+        if self._waiting:
+            self._add_waiting()
+        return self.count > 0 and bool((self._squares < 1e37).all())
+
+    @property
+    def mean(self) -> Array:
+        return np.asarray(self._origin + self._sums / self.count)
+
+    @property
+    def variance(self) -> Array:
+        return np.maximum(self._squares / self.count - (self._sums / self.count) ** 2, 0)
+
+    def covariance(self, block: int) -> Array:
+        offset = self._sums[:, self.blocks[block]] / self.count
+        return np.asarray(self._products[block] / self.count - offset[..., None] * offset[:, None])
+
+    def by_column(self, channels: Array) -> Array:
+        """One number per input channel, repeated for each column that reads the channel."""
+        return np.tile(channels.reshape(self.groups, -1), self.taps)
+
+    @np.errstate(all="ignore")
+    def _add_waiting(self) -> None:
+        rows = np.concatenate(self._waiting, 1)
+        self._waiting = []
+        if self.count == 0:
+            self._origin = rows.mean(1)
+        rows -= self._origin[:, None]
+        self.count += rows.shape[1]
+        self._sums += rows.sum(1)
+        self._squares += np.einsum("grc,grc->gc", rows, rows)
+        for columns, products in zip(self.blocks, self._products, strict=True):
+            part = rows if len(self.blocks) == 1 else rows.take(columns, 2)
+            products += part.transpose(0, 2, 1) @ part
+
+    def _patches(self, x: Array, attrs: Attrs, most: int, random: np.random.Generator) -> Array:
+        """What the kernel covers at some of the output's positions: [row, *kernel, channel]."""
+        sources = [self._sources(attrs, axis, size) for axis, size in enumerate(x.shape[2:])]
+        positions = (len(x), *map(len, sources))
+        sample, *places = np.unravel_index(_some(math.prod(positions), most, random), positions)
+        taps = [source[place] for source, place in zip(sources, places, strict=True)]
+        if len(taps) == 2:
+            taps = [taps[0][:, :, None], taps[1][:, None]]
+        patches: Array = np.moveaxis(x, 1, -1)[(sample.reshape(-1, *[1] * len(taps)), *taps)]
+        patches[(taps[0] < 0) | (taps[-1] < 0)] = 0
+        return patches
+
+    def _sources(self, attrs: Attrs, axis: int, size: int) -> Array:
+        """Along one axis, the input that each output's each tap reads, or -1 if it reads none."""
+        stride, (before, after) = attrs["stride"][axis], attrs["padding"][axis]
+        taps = np.arange(self.kernel[axis]) * attrs["dilation"][axis]
+        if self.op == "conv":
+            sources = np.arange(-before, size + after - taps[-1], stride)[:, None] + taps
+        else:
+            end = (size - 1) * stride + taps[-1] + 1 - after + attrs["output_padding"][axis]
+            spread = np.arange(before, end)[:, None] - taps
+            sources = np.where(spread % stride, -1, spread // stride)
+        return np.where((sources >= 0) & (sources < size), sources, -1)
+
+
+def _some(count: int, most: int, random: np.random.Generator) -> Array:
+    return np.arange(count) if count <= most else np.sort(random.choice(count, most, replace=False))
+
+
+def _blocks(channels: int, taps: int) -> list[Array]:
+    """Sets of columns that split no pair and, since neighbouring pixels are alike, no kernel."""
+    columns = np.arange(taps * channels)
+    if channels % 2 or 2 * taps > BLOCK:
+        return np.split(columns, range(BLOCK, len(columns), BLOCK))
+    pairs = columns.reshape(taps, -1, 2)
+    return [part.ravel() for part in np.array_split(pairs, -(-len(columns) // BLOCK), 1)]
