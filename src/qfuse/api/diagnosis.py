@@ -1,0 +1,47 @@
+"""Warnings about a model that works, but is perhaps not what its user hoped for."""
+
+import os
+import sys
+import warnings
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+
+from qfuse.errors import QfuseWarning
+from qfuse.ir import Graph
+from qfuse.passes import is_int8, journal
+from qfuse.passes.steps import reason, steps
+
+# Below this, the error is a fair part of the output itself.
+POOR_SNR_DB = 8.0
+_PACKAGE = str(Path(__file__).parents[1]) + os.sep
+
+
+def warn(message: str) -> None:
+    """Points the warning at the user's own call."""
+    frame, level = sys._getframe(), 1
+    while frame.f_back and frame.f_code.co_filename.startswith(_PACKAGE):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, QfuseWarning, stacklevel=level)
+
+
+def warn_of_shortcomings(graphs: Sequence[Graph]) -> None:
+    nodes = [node for graph in graphs for node in steps(graph.body)]
+    if not any(map(is_int8, nodes)):
+        reasons = Counter(f"{node.name}: {reason(node)}" for node in nodes if reason(node))
+        why = "; ".join(list(reasons)[:3]) or "the model has no arithmetic on floats"
+        warn(f"Nothing was quantized ({why}). The report gives each layer's reason.")
+    if skipped := [name for graph in graphs for name in journal.read(graph, "uncalibrated")]:
+        warn(
+            f"Calibration never reached the branch at {', '.join(skipped)}, which stays in float. "
+            "To quantize it, add batches that take it."
+        )
+    errors = [entry for graph in graphs for entry in journal.read(graph, "errors")]
+    worst = min(errors, key=lambda entry: entry["snr_db"], default=None)
+    if worst is not None and worst["snr_db"] < POOR_SNR_DB:
+        warn(
+            f"The quantized model is far from the float one: {worst['output']!r} has a "
+            f"signal-to-noise ratio of {worst['snr_db']:.1f} dB on the calibration data. Find the "
+            "layers at fault with report(model=..., data=...), and keep them in float with "
+            "Recipe(keep_float=[...]) or qfuse.tune."
+        )

@@ -1,0 +1,218 @@
+"""The quantized model as a `torch.nn.Module`."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import json
+import os
+import time
+import warnings
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
+import torch
+from torch import nn
+
+from qfuse import passes
+from qfuse.api.batches import Feeder
+from qfuse.api.diagnosis import warn
+from qfuse.api.tensors import flat_inputs, structured_outputs
+from qfuse.capture import borrowed, capture
+from qfuse.errors import QfuseError
+from qfuse.extras import require
+from qfuse.ir import Graph, Record
+from qfuse.ops import Interpreter
+from qfuse.passes.lint import Finding, lint
+from qfuse.recipe import Recipe
+from qfuse.runtime import Model, fallback, file
+from qfuse.runtime.executor import run_fallback
+
+if TYPE_CHECKING:
+    from qfuse.report import Report
+
+Path = str | os.PathLike[str]
+
+
+class CpuModule(nn.Module):
+    """Has no parameters, but answers what code around a model commonly asks of it."""
+
+    def __init__(self, config: Any = None) -> None:
+        super().__init__()
+        self.training = False
+        if config is not None:
+            self.config = config
+
+    @property
+    def device(self) -> torch.device:
+        return torch.device("cpu")
+
+    def to(self, *args: Any, **kwargs: Any) -> Self:
+        device = _device(args, kwargs)
+        if device.type != "cpu":
+            raise QfuseError(
+                f"A quantized model runs on the CPU, not on {device}. Leave it there: its inputs "
+                "may be on any device."
+            )
+        return self
+
+    def cuda(self, device: Any = None) -> Self:
+        return self.to("cuda")
+
+
+def _device(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> torch.device:
+    """Where a call of `to` would move a module."""
+    target = kwargs.get("device", args[0] if args else None)
+    if isinstance(target, int):
+        return torch.device("cuda", target)
+    if isinstance(target, torch.Tensor):
+        return target.device
+    return torch.device(target if isinstance(target, str | torch.device) else "cpu")
+
+
+class QuantizedModule(CpuModule):
+    """Takes the float model's arguments, and gives its result from int8 kernels."""
+
+    def __init__(
+        self,
+        graph: Graph,
+        *,
+        stages: Mapping[str, Graph] | None = None,
+        threads: int | None = None,
+        config: Any = None,
+    ) -> None:
+        if hasattr(config, "to_json_string"):
+            graph.metadata["qfuse.config"] = json.loads(config.to_json_string(use_diff=False))
+        super().__init__(_saved_config(graph) if config is None else config)
+        self.graph = graph
+        self.graphs = {**(stages or {}), "lowered": graph}
+        self.threads = threads
+        self._model = Model(graph, threads=threads)
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        arrays = self._model.executor.run(flat_inputs(self.graph, args, kwargs))
+        return structured_outputs(self.graph, arrays)
+
+    def reference(self, *args: Any, **kwargs: Any) -> Any:
+        """The result from the plain reference operators: slow and obviously right."""
+        arrays = flat_inputs(self.graph, args, kwargs)
+        for param, array in zip(self.graph.body.params, arrays, strict=True):
+            if array.dtype.kind == "f" and np.isnan(array).any():
+                raise QfuseError(f"The input {param.name!r} holds NaN. Replace or remove it.")
+        results = Interpreter(self.graph, run_fallback).run(arrays)
+        return structured_outputs(self.graph, [np.array(result) for result in results])
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """The type of the floats that go in and come out."""
+        dtype: torch.dtype = getattr(torch, self.graph.signature.float_type)
+        return dtype
+
+    @property
+    def metadata(self) -> dict[str, Any]:
+        """Plain data that is saved with the model. Keys that start with `qfuse.` are taken."""
+        return self.graph.metadata
+
+    @property
+    def recipe(self) -> Recipe:
+        settings = self.metadata.get("qfuse.recipe", {})
+        try:
+            return Recipe(**settings)
+        except TypeError:
+            raise QfuseError("The model's recipe is damaged. Quantize and save it again.") from None
+
+    def save(self, path: Path) -> None:
+        """Writes a `.qf` file, whole or not at all."""
+        file.write(path, [self.graph])
+        targets = {node.attrs["target"] for node in self.graph.walk() if node.op == "torch"}
+        if custom := sorted(target for target in targets if not fallback.is_allowed(target)):
+            warn(
+                f"The model calls {', '.join(custom)}, which a file may not name on its own. "
+                "Load it with qfuse.load(path, model=...), giving the float model."
+            )
+
+    def lint(self) -> list[Finding]:
+        """What could be faster or more accurate, each with a remedy."""
+        return list(lint(self.graph))
+
+    def report(self, *, model: Any = None, data: Any = None, inputs: Any = None) -> Report:
+        """Each step's precision. With the float model and batches, also its error and time."""
+        from qfuse.report import Comparison, build_report
+
+        if model is None and data is None:
+            return build_report([self.graph])
+        if model is None or data is None:
+            raise QfuseError("To measure each layer, the report needs both model= and data=.")
+        comparison, seconds = None, 0.0
+        for args, kwargs in Feeder(model, inputs).calls(data):
+            if comparison is None:
+                fused = passes.fuse(capture(model, args, kwargs), self.recipe)
+                comparison = Comparison(fused, self._model)
+            comparison.add(flat_inputs(self.graph, args, kwargs))
+            seconds += float_seconds(model, args, kwargs, warm_up=comparison.batches == 1)
+        if comparison is None:
+            raise QfuseError("`data` holds no batches. Pass at least one.")
+        return build_report([self.graph], [comparison], float_seconds=seconds / comparison.batches)
+
+    def export_onnx(self, path: Path) -> None:
+        """Writes the model as ONNX, in quantize/dequantize form."""
+        require("qfuse.export.onnx").export_onnx(self.graph, path)
+
+    def export_c(self, folder: Path, *, name: str = "model", example: Any = None) -> Any:
+        """Writes freestanding C for the shapes of one batch: by default, those of calibration."""
+        arrays = None
+        if isinstance(example, Mapping):
+            arrays = flat_inputs(self.graph, (), example)
+        elif example is not None:
+            args = example if isinstance(example, tuple | list) else (example,)
+            arrays = flat_inputs(self.graph, args, {})
+        return require("qfuse.export.c").export_c(self.graph, folder, name, arrays)
+
+    def extra_repr(self) -> str:
+        names = ", ".join(param.name for param in self.graph.body.params)
+        return f"inputs=({names}), int8_steps={sum(map(passes.is_int8, self.graph.walk()))}"
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> QuantizedModule:
+        graph = self.graph.copy()
+        graph.metadata = copy.deepcopy(graph.metadata, memo)
+        config = copy.deepcopy(getattr(self, "config", None), memo)
+        return QuantizedModule(graph, stages=self.graphs, threads=self.threads, config=config)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # The signature goes beside the bytes, since it knows the classes of the outputs.
+        config = getattr(self, "config", None)
+        return _unpickle, (file.to_bytes([self.graph]), self.graph.signature, self.threads, config)
+
+
+def _unpickle(data: bytes, signature: Any, threads: int | None, config: Any) -> QuantizedModule:
+    (graph,), _ = file.from_bytes(data, custom_operators=True)
+    graph.signature = signature
+    return QuantizedModule(graph, threads=threads, config=config)
+
+
+def _saved_config(graph: Graph) -> Record | None:
+    """A Hugging Face configuration's fields, as attributes."""
+    fields = graph.metadata.get("qfuse.config")
+    if not isinstance(fields, dict):
+        return None
+    config = Record(fields)
+    if isinstance(labels := config.get("id2label"), dict):
+        config["id2label"] = {int(k) if str(k).isdecimal() else k: v for k, v in labels.items()}
+    return config
+
+
+def float_seconds(model: Any, args: Any, kwargs: Any, *, warm_up: bool) -> float:
+    """How long the float model takes for one call, which leaves it and its arguments alone."""
+    if isinstance(model, torch.export.ExportedProgram):
+        lent: Any = contextlib.nullcontext(copy.deepcopy(model.module()))
+    elif isinstance(model, torch.jit.ScriptModule):
+        lent = contextlib.nullcontext(copy.deepcopy(model).eval())
+    else:
+        lent = borrowed(model)
+    with warnings.catch_warnings(action="ignore"), lent as module, torch.no_grad():
+        for _ in range(1 + warm_up):
+            private_args, private_kwargs = copy.deepcopy((args, kwargs))
+            start = time.perf_counter()
+            module(*private_args, **private_kwargs)
+        return time.perf_counter() - start

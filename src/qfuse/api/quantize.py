@@ -1,0 +1,123 @@
+"""The main job, in one step or in two."""
+
+import copy
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+from qfuse.api.batches import Call, Feeder, batches_of, refuse_non_finite
+from qfuse.api.module import CpuModule, QuantizedModule
+from qfuse.api.prepared import PreparedModule
+from qfuse.api.progress import Stages, stages
+from qfuse.capture import NotExportable, capture
+from qfuse.errors import QfuseError
+from qfuse.recipe import Recipe
+
+
+def quantize(
+    model: Any,
+    calibration: Any,
+    *,
+    recipe: Recipe | None = None,
+    inputs: Callable[[Any], Any] | None = None,
+    threads: int | None = None,
+    progress: bool | None = None,
+) -> QuantizedModule:
+    """The model in int8, with ranges from the calibration batches. `model` is left as it was."""
+    with stages(progress) as shown:
+        prepared = calibrate(model, calibration, recipe, inputs, threads, shown)
+        shown.begin("Choosing scales")
+        return convert(prepared, threads=threads)
+
+
+def prepare(model: Any, example: Any, *, recipe: Recipe | None = None) -> Any:
+    """A module that gives the float result and observes. `example` is one batch, not observed."""
+    _check_arguments(model, recipe, None)
+    feeder = Feeder(model)
+    call = next(feeder.calls([example]), None)
+    if call is None:
+        raise QfuseError("The example is empty. Pass one batch of real inputs.")
+    return _prepare(model, call, recipe or Recipe(), None)
+
+
+def convert(prepared: Any, *, threads: int | None = None) -> QuantizedModule:
+    """The int8 model for what a prepared module has observed so far."""
+    if not (isinstance(prepared, CpuModule) and hasattr(prepared, "convert")):
+        raise QfuseError(
+            f"convert takes the result of qfuse.prepare, not a {type(prepared).__name__}. "
+            "For the whole job in one call, use qfuse.quantize."
+        )
+    check_threads(threads)
+    converter: Any = prepared
+    quantized: QuantizedModule = converter.convert(threads)
+    return quantized
+
+
+def calibrate(
+    model: Any,
+    calibration: Any,
+    recipe: Recipe | None,
+    inputs: Callable[[Any], Any] | None,
+    threads: int | None,
+    shown: Stages,
+) -> Any:
+    """A prepared module that has seen every batch."""
+    _check_arguments(model, recipe, threads)
+    feeder, batches = Feeder(model, inputs), batches_of(calibration)
+    calls = feeder.calls(batches)
+    first = next(calls, None)
+    if first is None:
+        raise QfuseError(
+            "The calibration data is empty. Pass at least one batch of real inputs; a generator "
+            "can be used only once."
+        )
+    refuse_non_finite(feeder.named_tensors(first), 0)
+    shown.begin("Capturing")
+    prepared = _prepare(model, first, recipe or Recipe(), threads)
+    shown.begin("Calibrating", _length(batches))
+    for args, kwargs in itertools.chain([first], calls):
+        prepared(*args, **kwargs)
+        shown.advance()
+    prepared.notes = [*getattr(prepared, "notes", ()), *feeder.notes]
+    return prepared
+
+
+def _prepare(model: Any, call: Call, recipe: Recipe, threads: int | None) -> Any:
+    try:
+        captured = capture(model, *call)
+    except NotExportable:
+        from qfuse.api.define_by_run import PreparedStretches
+
+        return PreparedStretches(model, call.args, call.kwargs, recipe)
+    return PreparedModule(captured, recipe, threads, config_of(model))
+
+
+def config_of(model: Any) -> Any:
+    """A private copy of a Hugging Face model's configuration."""
+    config = getattr(model, "config", None)
+    return copy.deepcopy(config) if hasattr(config, "to_json_string") else config
+
+
+def _length(batches: Any) -> int | None:
+    try:
+        return len(batches)
+    except TypeError:
+        return None
+
+
+def _check_arguments(model: Any, recipe: Any, threads: Any) -> None:
+    if isinstance(model, CpuModule):
+        raise QfuseError("This model came from qfuse already. Pass the float model.")
+    if not isinstance(recipe, Recipe | None):
+        raise QfuseError(
+            f"The recipe is of type {type(recipe).__name__}. Pass a qfuse.Recipe(...), or "
+            "qfuse.Recipe.load(path) for a file."
+        )
+    check_threads(threads)
+
+
+def check_threads(threads: Any) -> None:
+    if threads is not None and (
+        isinstance(threads, bool) or not hasattr(threads, "__index__") or threads < 1
+    ):
+        raise QfuseError(f"threads cannot be {threads!r}. Pass a number from 1, or None for all.")
