@@ -1,0 +1,88 @@
+#include "program.h"
+#include "threads.h"
+
+#include <fenv.h>
+#include <stdatomic.h>
+#include <string.h>
+
+/* Each thread owns a range of every step's tasks, so that it tends to read what it wrote in the
+ * step before. When that is done it takes from the others. A step ends when its tasks have, not
+ * when all threads arrive, so a late or sleeping thread holds nobody up. */
+typedef struct {
+  _Alignas(64) atomic_uint_least64_t value;
+} counter;
+
+typedef struct {
+  const qf_call *call;
+  counter finished, failure;
+  counter claims[QF_MAX_THREADS]; /* A step's number, then in 32 bits how many are taken. */
+} job;
+
+static qf_int claim(job *j, qf_int step, int owner) {
+  const qf_int tasks = j->call->steps[step].tasks, threads = j->call->threads;
+  const qf_int first = (tasks * owner + threads - 1) / threads;
+  const uint64_t owned = (uint64_t)((tasks * (owner + 1) + threads - 1) / threads - first);
+  const uint64_t base = (uint64_t)step << 32;
+  uint_least64_t seen = atomic_load_explicit(&j->claims[owner].value, memory_order_relaxed);
+  for (;;) {
+    const uint64_t taken = seen < base ? 0 : seen - base;
+    if (taken >= owned) return -1;
+    if (atomic_compare_exchange_weak(&j->claims[owner].value, &seen, base + taken + 1))
+      return first + (qf_int)taken;
+  }
+}
+
+static void relocate(const qf_step *step, char *const *slots, qf_arguments *arguments) {
+  memcpy(arguments, &step->arguments, (size_t)step->argument_bytes);
+  for (qf_int i = 0; i < step->relocation_count; i++) {
+    char *field = (char *)arguments + step->relocations[i].field;
+    intptr_t offset;
+    memcpy(&offset, field, sizeof offset);
+    char *address = slots[step->relocations[i].slot] + offset;
+    memcpy(field, &address, sizeof address);
+  }
+}
+
+static void run_tasks(job *j, qf_int index, int thread) {
+  const qf_call *call = j->call;
+  const qf_step *step = &call->steps[index];
+  char *scratch = call->scratch + thread * call->scratch_bytes;
+  uint64_t done = 0;
+  qf_arguments arguments;
+  relocate(step, call->slots, &arguments);
+  for (int turn = 0; turn < call->threads; turn++)
+    for (qf_int task; (task = claim(j, index, (thread + turn) % call->threads)) >= 0; done++) {
+      const int status = step->kernel(&arguments, task, scratch);
+      if (status != QF_OK) j->failure.value = (uint64_t)(index * QF_STATUS_COUNT + status);
+    }
+  if (done) j->finished.value += done;
+}
+
+static void work(void *argument, int thread) {
+  job *j = argument;
+  const qf_call *call = j->call;
+  const int timed = thread == 0 && call->seconds;
+  double started = timed ? qf_seconds() : 0;
+  uint64_t due = 0;
+  /* Another library may have changed the rounding, or flushed subnormal numbers to zero. */
+  fenv_t environment;
+  fegetenv(&environment);
+  fesetenv(FE_DFL_ENV);
+  for (qf_int index = 0; index < call->step_count && !j->failure.value; index++) {
+    due += (uint64_t)call->steps[index].tasks;
+    if (thread < call->steps[index].tasks) run_tasks(j, index, thread);
+    for (unsigned spins = 0; j->finished.value < due && !j->failure.value;) qf_relax(&spins);
+    if (timed) started += call->seconds[index] = qf_seconds() - started;
+  }
+  fesetenv(&environment);
+}
+
+qf_int qf_execute(const qf_call *call) {
+  job j;
+  j.call = call;
+  atomic_init(&j.finished.value, 0);
+  atomic_init(&j.failure.value, 0);
+  for (int thread = 0; thread < call->threads; thread++) atomic_init(&j.claims[thread].value, 0);
+  qf_share(work, &j, call->threads, call->linger);
+  return (qf_int)j.failure.value;
+}

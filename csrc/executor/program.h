@@ -1,0 +1,39 @@
+/* The executor loop: a plan's steps in order, each step's tasks shared among threads. */
+#ifndef QF_PROGRAM_H
+#define QF_PROGRAM_H
+
+#include "isa.h"
+
+#define QF_ARGUMENTS_MEMBER(name) qf_##name name;
+typedef union {
+  QF_KERNELS(QF_ARGUMENTS_MEMBER)
+} qf_arguments;
+
+/* The pointer `field` bytes into a step's arguments holds an offset into the call's `slot`. */
+typedef struct {
+  int32_t field, slot;
+} qf_relocation;
+
+#define QF_MAX_RELOCATIONS 12
+
+typedef struct {
+  qf_kernel *kernel;
+  qf_int tasks, argument_bytes, relocation_count;
+  qf_relocation relocations[QF_MAX_RELOCATIONS];
+  qf_arguments arguments;
+} qf_step;
+
+typedef struct {
+  const qf_step *steps;
+  qf_int step_count;
+  char *const *slots;
+  char *scratch; /* `scratch_bytes` for each thread */
+  qf_int scratch_bytes;
+  int threads, linger;
+  double *seconds; /* If given, receives each step's time. */
+} qf_call;
+
+/* Returns QF_OK, or the status of the step that failed plus QF_STATUS_COUNT times its number. */
+qf_int qf_execute(const qf_call *call);
+
+#endif

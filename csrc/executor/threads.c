@@ -1,0 +1,107 @@
+#include "threads.h"
+
+#include <pthread.h>
+#include <sched.h>
+#include <signal.h>
+#include <stdatomic.h>
+#include <stdint.h>
+#include <time.h>
+
+/* Long enough to bridge the Python between two calls. */
+#define LINGER_SECONDS 200e-6
+#define SPINS_BEFORE_YIELD 2000
+
+static struct {
+  pthread_mutex_t lock;
+  pthread_cond_t wake;
+  atomic_int taken, open, inside, sleepers;
+  atomic_uint generation;
+  /* Written by the caller that has taken the pool, while it is closed. */
+  void (*work)(void *, int);
+  void *job;
+  int threads, linger, started;
+} pool = {.lock = PTHREAD_MUTEX_INITIALIZER, .wake = PTHREAD_COND_INITIALIZER};
+
+double qf_seconds(void) {
+  struct timespec now;
+  clock_gettime(CLOCK_MONOTONIC, &now);
+  return (double)now.tv_sec + 1e-9 * (double)now.tv_nsec;
+}
+
+void qf_relax(unsigned *spins) {
+  if (++*spins > SPINS_BEFORE_YIELD) sched_yield();
+#if defined(__x86_64__)
+  __builtin_ia32_pause();
+#elif defined(__aarch64__)
+  __asm__ volatile("yield");
+#endif
+}
+
+static unsigned await_job(unsigned seen, int linger) {
+  const double deadline = qf_seconds() + (linger ? LINGER_SECONDS : 0);
+  for (unsigned spins = 0; pool.generation == seen && qf_seconds() < deadline;) qf_relax(&spins);
+  if (pool.generation == seen) {
+    pthread_mutex_lock(&pool.lock);
+    pool.sleepers++;
+    while (pool.generation == seen) pthread_cond_wait(&pool.wake, &pool.lock);
+    pool.sleepers--;
+    pthread_mutex_unlock(&pool.lock);
+  }
+  return pool.generation;
+}
+
+static void *serve(void *argument) {
+  const int thread = (int)(intptr_t)argument;
+  int linger = 0;
+  for (unsigned seen = pool.generation;; seen = await_job(seen, linger)) {
+    pool.inside++;
+    if (pool.open) {
+      linger = thread < pool.threads && pool.linger;
+      if (thread < pool.threads) pool.work(pool.job, thread);
+    }
+    pool.inside--;
+  }
+  return 0;
+}
+
+/* A forked child has none of the threads, and the lock may have been held. */
+static void forget_threads(void) {
+  pthread_mutex_init(&pool.lock, 0);
+  pthread_cond_init(&pool.wake, 0);
+  pool.taken = pool.open = pool.inside = pool.sleepers = pool.started = 0;
+}
+
+static void watch_forks(void) { pthread_atfork(0, 0, forget_threads); }
+
+static void start_threads(int wanted) {
+  sigset_t all, previous;
+  sigfillset(&all);
+  pthread_sigmask(SIG_SETMASK, &all, &previous); /* Signals belong to the interpreter's threads. */
+  for (pthread_t thread; pool.started < wanted; pool.started++) {
+    if (pthread_create(&thread, 0, serve, (void *)(intptr_t)(pool.started + 1))) break;
+    pthread_detach(thread);
+  }
+  pthread_sigmask(SIG_SETMASK, &previous, 0);
+}
+
+void qf_share(void (*work)(void *job, int thread), void *job, int threads, int linger) {
+  static pthread_once_t once = PTHREAD_ONCE_INIT;
+  pthread_once(&once, watch_forks);
+  if (threads == 1 || atomic_exchange(&pool.taken, 1)) {
+    work(job, 0);
+    return;
+  }
+  pool.work = work, pool.job = job, pool.threads = threads, pool.linger = linger;
+  pool.open = 1;
+  pool.generation++;
+  if (pool.started < threads - 1) start_threads(threads - 1);
+  if (pool.sleepers) {
+    pthread_mutex_lock(&pool.lock);
+    pthread_cond_broadcast(&pool.wake);
+    pthread_mutex_unlock(&pool.lock);
+  }
+  work(job, 0);
+  pool.open = 0;
+  for (unsigned spins = 0; pool.inside;) qf_relax(&spins);
+  pool.taken = 0;
+}

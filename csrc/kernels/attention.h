@@ -1,0 +1,123 @@
+/* Attention in float. The grid is one head's queries. A panel's columns are queries and its rows
+ * keys, so that softmax needs no sum across lanes, and the scores are already a packed panel for
+ * the second product. The mask's pitch is from key to key; `mask_step`, 0 or 1, from query to
+ * query. Scratch: the keys, the values, then panels for queries, scores and results. */
+#include "functions.h"
+#include "product.h"
+
+enum { QUERY, KEY, VALUE, MASK, RESULT };
+
+/* An odd number of cache lines spreads a column over all cache sets. */
+INLINE qf_int head_pitch(qf_int size) { return (pieces(round_up(size, PANEL), 16) | 1) * 16; }
+
+/* Transposes as many panels as a panel has columns, in place. */
+OUTLINED void transpose_square(float *square) {
+  for (int i = 0; i < VECTORS; i++)
+    for (int j = 0; j <= i; j++) {
+      float *below = square + (i * PANEL + j) * LANES, *above = square + (j * PANEL + i) * LANES;
+      vf a[LANES], b[LANES];
+      UNROLLED (r, LANES) a[r] = vf_load(below + r * PANEL), b[r] = vf_load(above + r * PANEL);
+      vf_transpose(a);
+      UNROLLED (r, LANES) vf_store(above + r * PANEL, a[r]);
+      if (i == j) continue;
+      vf_transpose(b);
+      UNROLLED (r, LANES) vf_store(below + r * PANEL, b[r]);
+    }
+}
+
+OUTLINED void load_head(const qf_tensor *tensor, qf_int first, qf_int tokens, qf_int size,
+                        float *to) {
+  const qf_tensor t = *tensor;
+  for (qf_int token = 0; token < tokens; token++, to += head_pitch(size))
+    for (qf_int i = 0; i < size; i += PANEL)
+      store_panel(to + i, load_reals(&t, first + token * t.pitch + i, size - i));
+}
+
+/* Leaves the weights in `scores`, and returns their sums. */
+INLINE panel attention_weights(const qf_attention *p, const float *mask, qf_int query, qf_int n,
+                               qf_int keys, float *scores) {
+  const vf scale = vf_set(p->scale);
+  const qf_int mask_pitch = p->mask.pitch, mask_step = p->mask_step;
+  panel peak = panel_of(vf_set(-3.4028235e38f)), total = panel_of(vf_set(0));
+  for (qf_int key = 0; key < keys; key++) {
+    panel s = load_panel(scores + key * PANEL);
+    EACH_VECTOR (v) s.v[v] = vf_mul(s.v[v], scale);
+    if (mask) {
+      const float *row = mask + key * mask_pitch;
+      const panel m = mask_step ? load_floats(row + query, n) : panel_of(vf_set(*row));
+      EACH_VECTOR (v) s.v[v] = vf_add(s.v[v], m.v[v]);
+    }
+    if (p->causal && key > query) {
+      float lanes[PANEL];
+      for (int j = 0; j < PANEL; j++) lanes[j] = (float)j;
+      const panel lane = load_panel(lanes);
+      EACH_VECTOR (v)
+        s.v[v] =
+            vf_select(vf_less(lane.v[v], vf_set((float)(key - query))), MINUS_INFINITE, s.v[v]);
+    }
+    EACH_VECTOR (v) peak.v[v] = vf_max(s.v[v], peak.v[v]);
+    store_panel(scores + key * PANEL, s);
+  }
+  for (qf_int key = 0; key < keys; key++) {
+    panel s = load_panel(scores + key * PANEL);
+    EACH_VECTOR (v) {
+      s.v[v] = vf_exp(vf_sub(s.v[v], peak.v[v]));
+      total.v[v] = vf_add(total.v[v], s.v[v]);
+    }
+    store_panel(scores + key * PANEL, s);
+  }
+  return total;
+}
+
+static int qf_run_attention(const void *arguments, qf_int task, char *scratch) {
+  const qf_attention *p = (const qf_attention *)arguments;
+  const block b = block_of(&p->grid, task);
+  const qf_int key_size = p->key_size, value_size = p->value_size;
+  qf_int first[5];
+  for (int i = 0; i < 5; i++)
+    first[i] = b.group / p->heads * p->batch_strides[i] + b.group % p->heads * p->head_strides[i];
+  float *const keys = (float *)scratch, *const values = keys + p->keys * head_pitch(key_size);
+  float *const queries = values + p->keys * head_pitch(value_size);
+  float *const scores = queries + round_up(key_size, PANEL) * PANEL;
+  float *const results = scores + p->keys * PANEL;
+  const float *mask = p->mask.data ? (const float *)p->mask.data + first[MASK] : 0;
+  load_head(&p->key, first[KEY], p->keys, key_size, keys);
+  load_head(&p->value, first[VALUE], p->keys, value_size, values);
+
+  for (qf_int query = b.column; query < b.column + b.columns; query += PANEL) {
+    const qf_int n = least(PANEL, p->grid.columns - query);
+    const qf_int seen = p->causal ? least(p->keys, query + n) : p->keys;
+    for (qf_int i = 0; i < key_size; i += PANEL) {
+      for (qf_int j = 0; j < PANEL; j++) {
+        const qf_int index = first[QUERY] + (query + least(j, n - 1)) * p->query.pitch + i;
+        store_panel(queries + (i + j) * PANEL, load_reals(&p->query, index, key_size - i));
+      }
+      transpose_square(queries + i * PANEL);
+    }
+    product m;
+    EACH_VECTOR (v) m.start[v] = vi_set(0);
+    m.rows = (char *)keys, m.count = seen, m.pitch_bytes = 4 * head_pitch(key_size);
+    m.step_bytes = 4, m.depth = key_size, m.panel = (char *)queries, m.sums = (char *)scores;
+    multiply_reals(&m);
+    const panel total = attention_weights(p, mask, query, n, seen, scores);
+    m.rows = (char *)values, m.count = value_size, m.pitch_bytes = 4;
+    m.step_bytes = 4 * head_pitch(value_size), m.depth = seen;
+    m.panel = (char *)scores, m.sums = (char *)results;
+    multiply_reals(&m);
+
+    panel share;
+    EACH_VECTOR (v) share.v[v] = vf_div(vf_set(1), at_least(total.v[v], 1));
+    for (qf_int i = 0; i < value_size; i++) {
+      panel r = load_panel(results + i * PANEL);
+      EACH_VECTOR (v) r.v[v] = vf_mul(r.v[v], share.v[v]);
+      store_panel(results + i * PANEL, r);
+    }
+    for (qf_int i = 0; i < value_size; i += PANEL) {
+      transpose_square(results + i * PANEL);
+      for (qf_int j = 0; j < n; j++)
+        store_reals(&p->y, first[RESULT] + (query + j) * p->y.pitch + i, value_size - i,
+                    load_panel(results + (i + j) * PANEL));
+    }
+  }
+  return QF_OK;
+}

@@ -1,0 +1,156 @@
+/* Depthwise convolution. The grid is one image's output lines by channels, cut further into spans
+ * of `span` pixels. For each panel of channels, the inputs are first spread into 32-bit lanes,
+ * every `spacing`-th pixel of a line: a float, or a code paired with the next tap's, so that one
+ * multiplication serves two taps. Scratch: a block's sums, then its spread inputs. */
+#include "epilogue.h"
+#include "product.h"
+
+#define DEPTHWISE_PIXELS 4
+
+typedef struct {
+  qf_int image, y, lines, x, pixels, channel, width;
+} region;
+
+INLINE void spread_pixel(char *to, const char *first, const char *second) {
+  EACH_VECTOR (v) {
+    const vi high = vi_left(vi_load_u8(second + v * LANES), 16);
+    vi_store(to + v * VECTOR_BYTES, vi_or(vi_load_u8(first + v * LANES), high));
+  }
+}
+
+OUTLINED void spread_codes(const qf_depthwise *p, const region *area, char *to) {
+  const qf_window w = p->window;
+  const region r = *area;
+  const qf_int pitch = p->x.pitch, spacing = p->spacing;
+  /* From `inner` to `outer`, both pixels of a pair are inside the line. */
+  const qf_int inner = least(pieces(most(-r.x, 0), spacing), r.pixels);
+  const qf_int outer =
+      r.width < PANEL ? 0 : least(pieces(most(w.width - w.dilation_x - r.x, 0), spacing), r.pixels);
+  char padding[PANEL];
+  float spare[2][PANEL];
+  fill_bytes(padding, p->x.zero_point, PANEL);
+  for (qf_int y = r.y; y < r.y + r.lines; y++) {
+    if (y < 0 || y >= w.height) {
+      for (qf_int j = 0; j < r.pixels; j++, to += PANEL_BYTES) spread_pixel(to, padding, padding);
+      continue;
+    }
+    const char *line = element(&p->x, (r.image * w.height + y) * w.width * pitch + r.channel);
+    for (qf_int j = 0; j < r.pixels; j++, to += PANEL_BYTES) {
+      if (j == inner)
+        for (qf_int at = (r.x + j * spacing) * pitch; j < outer; at += spacing * pitch)
+          spread_pixel(to, line + at, line + at + w.dilation_x * pitch), j++, to += PANEL_BYTES;
+      if (j == r.pixels) break;
+      const char *pair[2];
+      UNROLLED (i, 2) {
+        const qf_int x = r.x + j * spacing + i * w.dilation_x;
+        pair[i] = x < 0 || x >= w.width ? padding : whole(line + x * pitch, r.width, 1, spare[i]);
+      }
+      spread_pixel(to, pair[0], pair[1]);
+    }
+  }
+}
+
+OUTLINED void spread_reals(const qf_depthwise *p, const region *r, char *to) {
+  const qf_window *w = &p->window;
+  for (qf_int y = r->y; y < r->y + r->lines; y++)
+    for (qf_int j = 0, x = r->x; j < r->pixels; j++, x += p->spacing, to += PANEL_BYTES) {
+      const qf_int index = ((r->image * w->height + y) * w->width + x) * p->x.pitch + r->channel;
+      const int outside = y < 0 || y >= w->height || x < 0 || x >= w->width;
+      store_panel(to, outside ? panel_of(vf_set(0)) : load_reals(&p->x, index, r->width));
+    }
+}
+
+/* Distances in the spread inputs, in bytes. */
+typedef struct {
+  qf_int pixel, line, tap_x, tap_y, taps_x, taps_y;
+} spread_layout;
+
+INLINE void depthwise_tile(int dot, int pixels, const spread_layout s, const char *inputs,
+                           const char *weights, const vi start[VECTORS], char *out) {
+  vi sums[DEPTHWISE_PIXELS][VECTORS];
+  UNROLLED (i, DEPTHWISE_PIXELS)
+    EACH_VECTOR (v) sums[i][v] = start[v];
+  for (qf_int y = 0; y < s.taps_y; y++)
+    for (qf_int x = 0; x < s.taps_x; x++, weights += PANEL_BYTES)
+      EACH_VECTOR (v) {
+        const vi weight = vi_load(weights + v * VECTOR_BYTES);
+        const char *tap = inputs + y * s.tap_y + x * s.tap_x + v * VECTOR_BYTES;
+        UNROLLED (i, pixels)
+          sums[i][v] = multiply_add(dot, sums[i][v], weight, vi_load(tap + i * s.pixel));
+      }
+  UNROLLED (i, pixels)
+    EACH_VECTOR (v) vi_store(out + i * PANEL_BYTES + v * VECTOR_BYTES, sums[i][v]);
+}
+
+INLINE void depthwise_lines(int dot, const spread_layout s, const char *inputs, const char *weights,
+                            const vi start[VECTORS], const patch *at) {
+  const qf_int lines = at->lines, pixels = at->rows;
+  char *out = at->sums;
+  for (qf_int line = 0; line < lines; line++, out += pixels * PANEL_BYTES) {
+    const char *from = inputs + line * s.line;
+    qf_int x = 0;
+    for (; x + DEPTHWISE_PIXELS <= pixels; x += DEPTHWISE_PIXELS)
+      depthwise_tile(dot, DEPTHWISE_PIXELS, s, from + x * s.pixel, weights, start,
+                     out + x * PANEL_BYTES);
+    UNROLLED (rest, DEPTHWISE_PIXELS)
+      if (rest && rest == pixels - x)
+        depthwise_tile(dot, rest, s, from + x * s.pixel, weights, start, out + x * PANEL_BYTES);
+  }
+}
+
+OUTLINED void depthwise_sums(const qf_epilogue *e, const spread_layout *layout, const char *inputs,
+                             const char *weights, const patch *at) {
+  spread_layout s = *layout;
+  vi start[VECTORS];
+  starting_sums(e, at->channels, start);
+  if (e->dot == QF_REAL) {
+    depthwise_lines(QF_REAL, s, inputs, weights, start, at);
+  } else if (LANES > 1 && s.pixel == PANEL_BYTES && s.taps_x == 2) {
+    /* Constant distances free the registers that addresses would take. */
+    s.pixel = PANEL_BYTES, s.taps_x = 2;
+    depthwise_lines(QF_WIDE, s, inputs, weights, start, at);
+  } else if (LANES > 1 && s.pixel == PANEL_BYTES) {
+    s.pixel = PANEL_BYTES;
+    depthwise_lines(QF_WIDE, s, inputs, weights, start, at);
+  } else {
+    depthwise_lines(QF_WIDE, s, inputs, weights, start, at);
+  }
+}
+
+static int qf_run_depthwise(const void *arguments, qf_int task, char *scratch) {
+  const qf_depthwise *p = (const qf_depthwise *)arguments;
+  const qf_window *w = &p->window;
+  const block b = block_of(&p->grid, task);
+  const qf_int taps_per_lane = p->epilogue.dot == QF_REAL ? 1 : 2;
+  char *const inputs = scratch + p->grid.row_block * p->span * PANEL_BYTES;
+  spread_layout s;
+  s.taps_y = w->kernel_height, s.taps_x = pieces(w->kernel_width, taps_per_lane);
+  s.pixel = w->stride_x / p->spacing * PANEL_BYTES;
+  s.tap_x = taps_per_lane * w->dilation_x / p->spacing * PANEL_BYTES;
+  region r;
+  r.image = b.group, r.y = b.row * w->stride_y - w->top;
+  r.lines = (b.rows - 1) * w->stride_y + (w->kernel_height - 1) * w->dilation_y + 1;
+  for (qf_int x = 0; x < w->out_width; x += p->span) {
+    const qf_int pixels = least(p->span, w->out_width - x);
+    const qf_int line_bytes = (pixels - 1) * s.pixel + (s.taps_x - 1) * s.tap_x + PANEL_BYTES;
+    s.line = w->stride_y * line_bytes, s.tap_y = w->dilation_y * line_bytes;
+    r.x = x * w->stride_x - w->left, r.pixels = line_bytes / PANEL_BYTES;
+    for (r.channel = b.column; r.channel < b.column + b.columns; r.channel += PANEL) {
+      const qf_int index = r.channel / PANEL;
+      r.width = least(PANEL, w->channels - r.channel);
+      const patch at = {scratch,
+                        channels_of(&p->epilogue, index),
+                        (b.group * w->out_height + b.row) * w->out_width + x,
+                        pixels,
+                        b.rows,
+                        w->out_width,
+                        r.channel,
+                        r.width};
+      const char *weights = (const char *)p->weights + index * s.taps_y * s.taps_x * PANEL_BYTES;
+      (taps_per_lane == 1 ? spread_reals : spread_codes)(p, &r, inputs);
+      depthwise_sums(&p->epilogue, &s, inputs, weights, &at);
+      finish(&p->epilogue, &at);
+    }
+  }
+  return QF_OK;
+}

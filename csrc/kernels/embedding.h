@@ -1,0 +1,22 @@
+/* Rows of a table, float or int8 with a scale each. The grid is ids by a row's elements. */
+#include "common.h"
+
+static int qf_run_embedding(const void *arguments, qf_int task, char *scratch) {
+  const qf_embedding p = *(const qf_embedding *)arguments;
+  const block b = block_of(&p.grid, task);
+  (void)scratch;
+  for (qf_int row = b.row; row < b.row + b.rows; row++) {
+    const int64_t id = ((const int64_t *)p.ids)[row];
+    if (id < 0 || id >= p.entries) return QF_BAD_INDEX;
+    const int8_t *restrict from =
+        (int8_t *)element(&p.table, (qf_int)id * p.table.pitch + b.column);
+    float *restrict to = (float *)p.y + row * p.grid.columns + b.column;
+    if (p.table.type == QF_FLOAT32) {
+      copy_bytes(to, from, 4 * b.columns);
+      continue;
+    }
+    const float scale = ((const float *)p.scales)[id];
+    for (qf_int i = 0; i < b.columns; i++) to[i] = (float)from[i] * scale;
+  }
+  return QF_OK;
+}

@@ -1,0 +1,119 @@
+/* From a panel of sums, still in the first-level cache, to outputs. */
+#ifndef QF_EPILOGUE_H
+#define QF_EPILOGUE_H
+
+#include "functions.h"
+
+/* `lines` runs of `rows` rows of one panel. The runs follow each other in `sums`, and start
+ * `line_pitch` rows apart in the output. */
+typedef struct {
+  char *sums;
+  const char *channels;
+  qf_int row, rows, lines, line_pitch, column, width;
+} patch;
+
+enum { WEIGHT_SUMS, SCALES, BIASES, GAINS, CHANNEL_PANELS };
+enum { NO_RESIDUAL = -1 };
+
+INLINE const char *channels_of(const qf_epilogue *e, qf_int panel_index) {
+  return (const char *)e->channels + panel_index * CHANNEL_PANELS * PANEL_BYTES;
+}
+
+/* What every sum starts from: it takes the input's zero point out. */
+INLINE void starting_sums(const qf_epilogue *e, const char *channels, vi start[VECTORS]) {
+  EACH_VECTOR (v)
+    start[v] = vi_mul(vi_load(channels + v * VECTOR_BYTES), vi_set((int32_t)e->code_bias));
+}
+
+/* Which stages a pass over a patch has. With constants here, each call becomes its own loop. */
+typedef struct {
+  int reads_sums, integer, per_row, residual, writes, clamped, output;
+  qf_int width;
+} stages;
+
+INLINE void finish_pass(const qf_epilogue *epilogue, const patch *at, const stages s) {
+  /* Copies, since any store through a char pointer could change the originals. */
+  const qf_epilogue e = *epilogue;
+  const patch b = *at;
+  const panel scales = load_panel(b.channels + SCALES * PANEL_BYTES);
+  const panel biases = load_panel(b.channels + BIASES * PANEL_BYTES);
+  const panel gains = load_panel(b.channels + GAINS * PANEL_BYTES);
+  char *sums = b.sums;
+  for (qf_int line = 0; line < b.lines; line++) {
+    const qf_int first = b.row + line * b.line_pitch;
+    for (qf_int row = first; row < first + b.rows; row++, sums += PANEL_BYTES) {
+      panel p = load_panel(sums);
+      if (s.reads_sums) {
+        EACH_VECTOR (v) {
+          vi sum = vf_bits(p.v[v]);
+          if (s.per_row) {
+            const vi zero_point = vi_splat((const int32_t *)e.row_zero_points + row);
+            sum = vi_sub(sum, vi_mul(zero_point, vi_load(b.channels + v * VECTOR_BYTES)));
+          }
+          vf x = vf_mul(s.integer ? vf_from_int(sum) : p.v[v], scales.v[v]);
+          if (s.per_row) x = vf_mul(x, vf_set(((const float *)e.row_scales)[row]));
+          p.v[v] = vf_add(x, biases.v[v]);
+        }
+        if (s.residual != NO_RESIDUAL) {
+          qf_tensor residual = e.residual;
+          residual.type = s.residual;
+          const panel r = load_reals(&residual, row * residual.pitch + b.column, s.width);
+          EACH_VECTOR (v) p.v[v] = vf_add(p.v[v], r.v[v]);
+        }
+      }
+      if (!s.writes) {
+        store_panel(sums, p);
+        continue;
+      }
+      if (s.clamped) p = apply_clamp(&e.activation, p);
+      EACH_VECTOR (v) p.v[v] = vf_mul(p.v[v], gains.v[v]);
+      const qf_int index = row * e.y.pitch + b.column;
+      if (s.output == QF_FLOAT32)
+        store_floats((float *)e.y.data + index, s.width, p);
+      else
+        store_codes((char *)e.y.data + index, s.width, p, e.y.zero_point);
+    }
+  }
+}
+
+/* A loop of its own for each combination that takes much of some common model's time. */
+#define SPECIAL(reads_sums_, per_row_, residual_, writes_, clamped_, output_)                      \
+  if (LANES > 1 && s.width == PANEL && s.integer && s.reads_sums == reads_sums_ &&                 \
+      s.writes == writes_ &&                                                                       \
+      (!reads_sums_ || (s.per_row == per_row_ && s.residual == residual_)) &&                      \
+      (!writes_ || (s.clamped == clamped_ && s.output == output_))) {                              \
+    const stages fixed = {reads_sums_, 1, per_row_, residual_, writes_, clamped_, output_, PANEL}; \
+    finish_pass(e, at, fixed);                                                                     \
+    return;                                                                                        \
+  }
+
+OUTLINED void finish_stages(const qf_epilogue *e, const patch *at, int reads_sums, int writes) {
+  const stages s = {reads_sums,
+                    e->dot != QF_REAL,
+                    e->row_scales != 0,
+                    e->residual.data ? (int)e->residual.type : NO_RESIDUAL,
+                    writes,
+                    (int)e->activation.clamped,
+                    (int)e->y.type,
+                    at->width};
+  SPECIAL(1, 0, NO_RESIDUAL, 1, 0, QF_UINT8)
+  SPECIAL(1, 0, NO_RESIDUAL, 1, 1, QF_UINT8)
+  SPECIAL(1, 0, QF_UINT8, 1, 0, QF_UINT8)
+  SPECIAL(1, 1, NO_RESIDUAL, 1, 0, QF_FLOAT32)
+  SPECIAL(1, 1, QF_FLOAT32, 1, 0, QF_FLOAT32)
+  SPECIAL(1, 0, NO_RESIDUAL, 0, 0, QF_UINT8)
+  SPECIAL(0, 0, NO_RESIDUAL, 1, 0, QF_UINT8)
+  finish_pass(e, at, s);
+}
+
+#undef SPECIAL
+
+INLINE void finish(const qf_epilogue *e, const patch *at) {
+  const int plain = e->activation.function == QF_IDENTITY;
+  finish_stages(e, at, 1, plain);
+  if (plain) return;
+  apply_function(&e->activation, (float *)at->sums, at->lines * at->rows * PANEL);
+  finish_stages(e, at, 0, 1);
+}
+
+#endif

@@ -1,0 +1,94 @@
+/* Convolutions, linear layers and matrix products. The grid is output pixels by one group's
+ * output channels. With `gathered_bytes`, a task first copies its pixels' windows into rows of
+ * that pitch; without, the input's own rows serve.
+ * Scratch: a panel of sums for each row of a block, then the gathered rows, and one more. */
+#include "epilogue.h"
+#include "product.h"
+
+/* Writes the window with the corner (y, x), where it reaches outside the image too. */
+OUTLINED void gather_edge(const qf_gemm *p, const char *image, qf_int y, qf_int x, char *to) {
+  const qf_window *w = &p->window;
+  const qf_int size = size_of(p->x.type), bytes = w->channels * size;
+  for (qf_int i = 0; i < w->kernel_height; i++, y += w->dilation_y)
+    for (qf_int j = 0, at = x; j < w->kernel_width; j++, at += w->dilation_x, to += bytes)
+      if (y < 0 || y >= w->height || at < 0 || at >= w->width)
+        fill_bytes(to, p->x.zero_point, bytes);
+      else
+        copy_bytes(to, image + (y * w->width + at) * p->x.pitch * size, bytes);
+}
+
+INLINE void widen(int16_t *restrict to, const uint8_t *restrict codes, qf_int n, qf_int zero) {
+  for (qf_int i = 0; i < n; i++) to[i] = (int16_t)(codes[i] - zero);
+}
+
+OUTLINED void gather_rows(const qf_gemm *p, const char *input, const block *b, char *rows) {
+  const qf_window w = p->window;
+  const qf_int size = size_of(p->x.type), pixel = p->x.pitch * size, line = w.width * pixel;
+  const qf_int pitch = p->gathered_bytes, zero_point = p->x.zero_point;
+  const qf_int used = w.kernel_height * w.kernel_width * w.channels * size;
+  const qf_int last_y = w.height - 1 - (w.kernel_height - 1) * w.dilation_y;
+  const qf_int last_x = w.width - 1 - (w.kernel_width - 1) * w.dilation_x;
+  const int wide = p->epilogue.dot == QF_WIDE,
+            joined = w.dilation_x == 1 && p->x.pitch == w.channels;
+  const qf_int runs = joined ? 1 : w.kernel_width, run = used / w.kernel_height / runs;
+  char *const narrow = rows + b->rows * pitch;
+  qf_int out_x = b->row % w.out_width, out_y = b->row / w.out_width % w.out_height;
+  qf_int image = b->row / w.out_width / w.out_height * w.height * line;
+  for (char *row = rows; row != narrow; row += pitch) {
+    const qf_int y = out_y * w.stride_y - w.top, x = out_x * w.stride_x - w.left;
+    char *to = wide ? narrow : row;
+    /* Bytes past the window meet zero weights, so they may hold anything. */
+    if (y < 0 || y > last_y || x < 0 || x > last_x) {
+      gather_edge(p, input + image, y, x, to);
+    } else {
+      qf_int from = image + y * line + x * pixel;
+      for (qf_int i = 0; i < w.kernel_height; i++, from += w.dilation_y * line)
+        for (qf_int j = 0; j < runs; j++, to += run)
+          copy_bytes(to, input + from + j * w.dilation_x * pixel, run);
+    }
+    if (wide) widen((int16_t *)row, (const uint8_t *)narrow, used, zero_point);
+    if (++out_x == w.out_width) {
+      out_x = 0;
+      if (++out_y == w.out_height) out_y = 0, image += w.height * line;
+    }
+  }
+}
+
+static int qf_run_gemm(const void *arguments, qf_int task, char *scratch) {
+  const qf_gemm *p = (const qf_gemm *)arguments;
+  const qf_epilogue *e = &p->epilogue;
+  const block b = block_of(&p->grid, task);
+  const qf_int panels = pieces(p->grid.columns, PANEL);
+  const char *input = element(&p->x, b.group * p->group_inputs);
+  product m;
+  m.count = b.rows, m.step_bytes = 4, m.depth = p->depth, m.sums = scratch;
+  if (p->gathered_bytes) {
+    char *rows = scratch + p->grid.row_block * PANEL_BYTES;
+    gather_rows(p, input, &b, rows);
+    m.rows = rows, m.pitch_bytes = p->gathered_bytes;
+  } else {
+    m.pitch_bytes = p->x.pitch * size_of(p->x.type), m.rows = input + b.row * m.pitch_bytes;
+  }
+  for (qf_int column = b.column; column < b.column + b.columns; column += PANEL) {
+    const qf_int index = b.group * panels + column / PANEL;
+    /* The matrices of a batch lie below each other, and share their scales. */
+    const patch at = {scratch,
+                      channels_of(e, p->group_rows ? column / PANEL : index),
+                      b.group * p->group_rows + b.row,
+                      b.rows,
+                      1,
+                      0,
+                      b.group * p->group_columns + column,
+                      least(PANEL, p->grid.columns - column)};
+    m.panel = (const char *)p->weights + index * p->depth * PANEL_BYTES;
+    starting_sums(e, at.channels, m.start);
+    if (e->dot == QF_BYTES)
+      multiply_bytes(&m);
+    else if (e->dot == QF_WIDE)
+      multiply_wide(&m);
+    else
+      multiply_reals(&m);
+    finish(e, &at);
+  }
+  return QF_OK;
+}

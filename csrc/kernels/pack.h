@@ -1,0 +1,25 @@
+/* Packs the second factor of a matrix product at run time: floats as they are, codes as pairs of
+ * int16 without their zero point. A task is one panel of one matrix. */
+#include "common.h"
+
+static int qf_run_pack(const void *arguments, qf_int task, char *scratch) {
+  const qf_pack p = *(const qf_pack *)arguments;
+  const qf_int panels = pieces(p.columns, PANEL), column = task % panels * PANEL;
+  const qf_int width = least(PANEL, p.columns - column);
+  const qf_int first = task / panels * p.matrix_stride + column * p.column_stride;
+  const qf_int bytes = (p.x.type == QF_FLOAT32 ? p.depth : pieces(p.depth, 2)) * PANEL_BYTES;
+  char *const to = (char *)p.packed + task * bytes;
+  (void)scratch;
+  fill_bytes(to, 0, bytes);
+  for (qf_int k = 0; k < p.depth; k++) {
+    const char *row = element(&p.x, first + k * p.x.pitch);
+    if (p.x.type == QF_FLOAT32)
+      for (qf_int j = 0; j < width; j++)
+        ((float *)to)[k * PANEL + j] = ((const float *)row)[j * p.column_stride];
+    else
+      for (qf_int j = 0; j < width; j++)
+        ((int16_t *)to)[(k / 2 * PANEL + j) * 2 + k % 2] =
+            (int16_t)(((const uint8_t *)row)[j * p.column_stride] - p.x.zero_point);
+  }
+  return QF_OK;
+}

@@ -1,0 +1,60 @@
+/* The inner loop of every matrix product: rows times one packed panel.
+ * A packed panel is `depth` steps of four bytes for each of its columns. */
+#ifndef QF_PRODUCT_H
+#define QF_PRODUCT_H
+
+#include "common.h"
+
+typedef struct {
+  const char *rows;
+  qf_int count, pitch_bytes, step_bytes, depth;
+  const char *panel;
+  vi start[VECTORS];
+  char *sums;
+} product;
+
+INLINE vi multiply_add(int dot, vi sum, vi a, vi b) {
+  if (dot == QF_BYTES) return vi_dot8(sum, a, b);
+  if (dot == QF_WIDE) return vi_dot16(sum, a, b);
+  return vf_bits(vf_fma(vf_from_bits(a), vf_from_bits(b), vf_from_bits(sum)));
+}
+
+INLINE void product_tile(const product *p, int dot, int rows, qf_int first, uintptr_t ahead,
+                         qf_int ahead_step) {
+  const qf_int pitch = p->pitch_bytes, step = dot == QF_REAL ? p->step_bytes : 4;
+  const char *a = p->rows + first * pitch, *b = p->panel;
+  const char *const end = b + p->depth * PANEL_BYTES;
+  char *const out = p->sums + first * PANEL_BYTES;
+  vi sums[TILE_ROWS][VECTORS];
+  UNROLLED (r, TILE_ROWS)
+    EACH_VECTOR (v) sums[r][v] = p->start[v];
+  for (; b != end; a += step, b += PANEL_BYTES, ahead += (uintptr_t)ahead_step) {
+    vi weights[VECTORS];
+    PREFETCH(ahead);
+    EACH_VECTOR (v) weights[v] = vi_load(b + v * VECTOR_BYTES);
+    UNROLLED (r, rows) {
+      const vi x = dot == QF_BYTES ? vi_splat_codes(a + r * pitch) : vi_splat(a + r * pitch);
+      EACH_VECTOR (v) sums[r][v] = multiply_add(dot, sums[r][v], x, weights[v]);
+    }
+  }
+  UNROLLED (r, rows)
+    EACH_VECTOR (v) vi_store(out + r * PANEL_BYTES + v * VECTOR_BYTES, sums[r][v]);
+}
+
+/* Panels are used in the order of their addresses, so each tile fetches its share of the next. */
+INLINE void product_tiles(const product *p, int dot) {
+  const qf_int step = (int)(PANEL_BYTES * TILE_ROWS + p->count - 1) / (int)p->count;
+  uintptr_t ahead = (uintptr_t)p->panel + (uintptr_t)(p->depth * PANEL_BYTES);
+  qf_int row = 0;
+  for (; row + TILE_ROWS <= p->count; row += TILE_ROWS, ahead += (uintptr_t)(step * p->depth))
+    product_tile(p, dot, TILE_ROWS, row, ahead, step);
+  UNROLLED (rest, TILE_ROWS)
+    if (rest && rest == p->count - row)
+      product_tile(p, dot, rest, row, ahead, least(step * rest / TILE_ROWS + 1, PANEL_BYTES));
+}
+
+OUTLINED void multiply_bytes(const product *p) { product_tiles(p, QF_BYTES); }
+OUTLINED void multiply_wide(const product *p) { product_tiles(p, QF_WIDE); }
+OUTLINED void multiply_reals(const product *p) { product_tiles(p, QF_REAL); }
+
+#endif

@@ -1,0 +1,49 @@
+/* Steps through a task's rows of up to four strided tensors: the output, then a, b and c. */
+#ifndef QF_WALK_H
+#define QF_WALK_H
+
+#include "common.h"
+
+typedef struct {
+  qf_int rows, n, at[4], step[4], position[QF_RANK];
+} cursor;
+
+INLINE void start_walk(const qf_walk *walk, qf_int task, cursor *c) {
+  const block b = block_of(&walk->grid, task);
+  qf_int row = b.row;
+  c->rows = b.rows, c->n = b.columns;
+  UNROLLED (t, 4) c->step[t] = walk->strides[t], c->at[t] = b.column * c->step[t];
+  for (qf_int axis = 1; axis < walk->rank; row /= walk->shape[axis++]) {
+    c->position[axis] = row % walk->shape[axis];
+    UNROLLED (t, 4) c->at[t] += c->position[axis] * walk->strides[4 * axis + t];
+  }
+}
+
+INLINE void next_row(const qf_walk *walk, cursor *c) {
+  c->rows--;
+  for (qf_int axis = 1; axis < walk->rank; axis++) {
+    UNROLLED (t, 4) c->at[t] += walk->strides[4 * axis + t];
+    if (++c->position[axis] < walk->shape[axis]) return;
+    c->position[axis] = 0;
+    UNROLLED (t, 4) c->at[t] -= walk->shape[axis] * walk->strides[4 * axis + t];
+  }
+}
+
+#define MOVE(type) \
+  for (qf_int i = 0; i < n; i++) ((type *)to)[i * to_step] = ((const type *)from)[i * from_step]
+
+INLINE void copy_strided(void *to, qf_int to_step, const void *from, qf_int from_step, qf_int n,
+                         qf_int size) {
+  if (to_step == 1 && from_step == 1)
+    copy_bytes(to, from, n * size);
+  else if (size == 1)
+    MOVE(uint8_t);
+  else if (size == 4)
+    MOVE(uint32_t);
+  else
+    MOVE(uint64_t);
+}
+
+#undef MOVE
+
+#endif

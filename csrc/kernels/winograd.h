@@ -1,0 +1,140 @@
+/* Exact integer Winograd F(4x4, 3x3): 36 products for 16 outputs instead of 144. The grid is tiles
+ * of 4x4 outputs by output channels. docs/arithmetic.md derives it.
+ * Scratch: 36 planes of sums, 36 of transformed inputs, a tile's outputs, and a padding pixel.
+ * Planes are a panel longer than they need be, so that they fall into different cache sets. */
+#include "epilogue.h"
+#include "product.h"
+
+#if WINOGRAD
+
+#define INVERSE_OF_9 0x38E38E39 /* modulo 2^32 */
+
+typedef struct {
+  qf_int image, y, x;
+} corner;
+
+INLINE corner corner_of(const qf_window *w, qf_int tile) {
+  const qf_int across = pieces(w->out_width, 4), down = pieces(w->out_height, 4);
+  const corner c = {tile / across / down, tile / across % down * 4, tile % across * 4};
+  return c;
+}
+
+INLINE void next_corner(const qf_window *w, corner *c) {
+  if ((c->x += 4) < w->out_width) return;
+  c->x = 0;
+  if ((c->y += 4) >= w->out_height) c->y = 0, c->image++;
+}
+
+INLINE void transform_inputs(const vi d[6], vi t[6]) {
+  const vi a = vs_sub(d[4], vs_left(d[2], 2)), b = vs_sub(d[3], vs_left(d[1], 2));
+  const vi c = vs_sub(d[4], d[2]), e = vs_sub(d[3], d[1]), twice = vs_add(e, e);
+  t[0] = vs_add(vs_left(vs_sub(d[0], d[2]), 2), c);
+  t[1] = vs_add(a, b), t[2] = vs_sub(a, b);
+  t[3] = vs_add(c, twice), t[4] = vs_sub(c, twice);
+  t[5] = vs_sub(vs_sub(d[5], d[3]), vs_add(twice, twice));
+}
+
+INLINE void transform_sums(const vi m[6], vi t[4]) {
+  const vi a = vi_add(m[1], m[2]), b = vi_sub(m[1], m[2]);
+  const vi c = vi_add(m[3], m[4]), d = vi_sub(m[3], m[4]), twice = vi_add(d, d);
+  t[0] = vi_add(vi_add(m[0], a), c), t[1] = vi_add(b, twice);
+  t[2] = vi_add(a, vi_left(c, 2)), t[3] = vi_add(b, vi_left(vi_add(twice, m[5]), 2));
+}
+
+OUTLINED void winograd_inputs(const qf_winograd *p, corner c, const char *padding, char *to,
+                              qf_int plane) {
+  const qf_window w = p->window;
+  const char *pixels[6][6];
+  for (qf_int i = 0, y = c.y - w.top; i < 6; i++, y++)
+    for (qf_int j = 0, x = c.x - w.left; j < 6; j++, x++)
+      pixels[i][j] =
+          y < 0 || y >= w.height || x < 0 || x >= w.width
+              ? padding
+              : (char *)p->x.data + ((c.image * w.height + y) * w.width + x) * p->x.pitch;
+  for (qf_int next = 0; next < w.channels; next += 2 * LANES) {
+    const qf_int channel = least(next, w.channels - 2 * LANES);
+    vi halfway[6][6], d[6], t[6];
+    for (int j = 0; j < 6; j++) {
+      UNROLLED (i, 6) d[i] = vs_load_u8(pixels[i][j] + channel);
+      transform_inputs(d, t);
+      UNROLLED (i, 6) halfway[i][j] = t[i];
+    }
+    char *out = to + 2 * channel;
+    for (int i = 0; i < 6; i++) {
+      transform_inputs(halfway[i], t);
+      UNROLLED (j, 6) vi_store(out, t[j]), out += plane;
+    }
+  }
+}
+
+/* The transforms leave 576 times the sum, modulo 2^32. */
+OUTLINED void winograd_outputs(const char *sums, qf_int plane, const vi start[VECTORS],
+                               const patch *at) {
+  char *const outputs = at->sums;
+  const qf_int line_bytes = at->rows * PANEL_BYTES;
+  for (int v = 0; v < VECTORS; v++) {
+    const char *from = sums + v * VECTOR_BYTES;
+    const vi offset = start[v];
+    vi halfway[4][6], m[6], t[4];
+    for (int i = 0; i < 6; i++) {
+      UNROLLED (j, 6) m[j] = vi_load(from), from += plane;
+      transform_sums(m, t);
+      UNROLLED (j, 4) halfway[j][i] = t[j];
+    }
+    for (qf_int j = 0; j < at->rows; j++) {
+      transform_sums(halfway[j], t);
+      UNROLLED (i, 4) {
+        const vi sum = vi_right(vi_mul(t[i], vi_set(INVERSE_OF_9)), 6);
+        vi_store(outputs + i * line_bytes + j * PANEL_BYTES + v * VECTOR_BYTES,
+                 vi_add(sum, offset));
+      }
+    }
+  }
+}
+
+static int qf_run_winograd(const void *arguments, qf_int task, char *scratch) {
+  const qf_winograd *p = (const qf_winograd *)arguments;
+  const qf_window *w = &p->window;
+  const block b = block_of(&p->grid, task);
+  const qf_int sum_plane = (b.rows | 1) * PANEL_BYTES;
+  const qf_int input_plane = round_up(b.rows * 2 * w->channels, 2 * PANEL_BYTES) + PANEL_BYTES;
+  char *const inputs = scratch + 36 * sum_plane, *const outputs = inputs + 36 * input_plane;
+  char *const padding = outputs + 16 * PANEL_BYTES;
+  const corner first = corner_of(w, b.row);
+  corner c = first;
+  fill_bytes(padding, p->x.zero_point, w->channels);
+  for (qf_int tile = 0; tile < b.rows; tile++, next_corner(w, &c))
+    winograd_inputs(p, c, padding, inputs + tile * 2 * w->channels, input_plane);
+
+  product m;
+  m.count = b.rows, m.pitch_bytes = 2 * w->channels, m.step_bytes = 4, m.depth = w->channels / 2;
+  EACH_VECTOR (v) m.start[v] = vi_set(0);
+  m.panel = (const char *)p->weights + b.column / PANEL * 36 * m.depth * PANEL_BYTES;
+  for (qf_int column = b.column; column < b.column + b.columns; column += PANEL) {
+    for (int i = 0; i < 36; i++, m.panel += m.depth * PANEL_BYTES) {
+      m.rows = inputs + i * input_plane, m.sums = scratch + i * sum_plane;
+      multiply_wide(&m);
+    }
+    const char *channels = channels_of(&p->epilogue, column / PANEL);
+    vi start[VECTORS];
+    starting_sums(&p->epilogue, channels, start);
+    c = first;
+    for (qf_int tile = 0; tile < b.rows; tile++, next_corner(w, &c)) {
+      const patch at = {outputs,
+                        channels,
+                        (c.image * w->out_height + c.y) * w->out_width + c.x,
+                        least(4, w->out_width - c.x),
+                        least(4, w->out_height - c.y),
+                        w->out_width,
+                        column,
+                        least(PANEL, p->grid.columns - column)};
+      winograd_outputs(scratch + tile * PANEL_BYTES, sum_plane, start, &at);
+      finish(&p->epilogue, &at);
+    }
+  }
+  return QF_OK;
+}
+
+#else
+#define qf_run_winograd 0
+#endif
