@@ -1,0 +1,214 @@
+"""Convolutions: on the depthwise kernel, by Winograd's method, or as a matrix product."""
+
+import itertools
+import math
+from collections.abc import Hashable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from qfuse.ir import Array
+from qfuse.ops.registry import require
+from qfuse.runtime.kernels import packing, products
+from qfuse.runtime.kernels.products import Packed
+from qfuse.runtime.planning.arena import round_up
+from qfuse.runtime.planning.planner import Planner, plans, reals
+from qfuse.runtime.planning.steps import Fields
+from qfuse.runtime.planning.tasks import Grid, block_size, pieces
+from qfuse.runtime.planning.views import View, dense, last
+
+_CHANNELS_LAST = last(1, 4)
+_LARGEST_SETTING = 2**20
+# Winograd's result is 64 times the sum, in an int32.
+_WINOGRAD_LIMIT = 2**25
+_BYTES_PER_CYCLE = 4  # From the last cache or from memory, for one core.
+_DEPTHWISE_PATCH = 20 << 10
+_WINOGRAD_INPUTS = 256 << 10
+
+
+@dataclass(frozen=True)
+class Convolution:
+    """One two-dimensional convolution. `key` tells the phases of a transposed one apart."""
+
+    x: View
+    weight: Array
+    y: View
+    residual: View | None
+    window: dict[str, int]
+    key: Hashable = None
+
+    def fields(self, p: Planner, packed: Packed, grid: Grid) -> dict[str, Any]:
+        """What the kernels that read raw codes share."""
+        x = reals(*p.rows(self.x, _CHANNELS_LAST))
+        finish = products.epilogue(p, packed, self.y, self.residual, _CHANNELS_LAST)
+        return {
+            "x": x,
+            "weights": packed.weights,
+            "epilogue": {**finish, "code_bias": -x["zero_point"]},
+            "window": self.window,
+            "grid": grid.fields,
+        }
+
+    @property
+    def macs(self) -> int:
+        return self.y.count * self.weight[0].size
+
+
+def _as_2d(view: View) -> View:
+    return view.unsqueeze(2, 4 - len(view.shape))
+
+
+def _window(x: View, weight: Array, y: View, stride: Any, dilation: Any, corner: Any) -> Any:
+    require(
+        max(*stride, *dilation, *map(abs, corner)) < _LARGEST_SETTING, "its window is too large"
+    )
+    names = ("channels", "height", "width", "out_height", "out_width", "kernel_height")
+    names += ("kernel_width", "stride_y", "stride_x", "dilation_y", "dilation_x", "top", "left")
+    sizes = (*x.shape[1:], *y.shape[2:], *weight.shape[2:], *stride, *dilation, *corner)
+    return dict(zip(names, sizes, strict=True))
+
+
+def _settings(p: Planner, x: View) -> tuple[Array, Any, Any, Any]:
+    """The weight, strides, dilations and leading padding, with a height of 1 added to one axis."""
+    weight = products.weight_of(p, x)
+    stride, dilation = ((1, *p.attrs[key])[-2:] for key in ("stride", "dilation"))
+    padding = (0, *(before for before, _ in p.attrs["padding"]))[-2:]
+    return weight.reshape(*weight.shape[:2], -1, weight.shape[-1]), stride, dilation, padding
+
+
+@plans("conv")
+def conv(p: Planner, x: View, _: View, bias: Any, residual: View | None, gain: Any) -> View:
+    weight, *settings = _settings(p, x)
+    y = p.output(last(1, len(x.shape)))
+    x, out = _as_2d(x), _as_2d(y)
+    window = _window(x, weight, out, *settings)
+    _convolve(p, Convolution(x, weight, out, residual and _as_2d(residual), window))
+    return y
+
+
+@plans("conv_transpose")
+def conv_transpose(p: Planner, x: View, _: View, bias: Any, residual: Any, gain: Any) -> View:
+    """The outputs at each position modulo the stride are a plain convolution with some taps."""
+    weight, stride, dilation, padding = _settings(p, x)
+    y = p.output(last(1, len(x.shape)))
+    x, out = _as_2d(x), _as_2d(y)
+    counts = [min(pair) for pair in zip(stride, out.shape[2:], strict=True)]
+    require(math.prod(counts) <= 4096, "its stride is too large")
+    for phase in itertools.product(*map(range, counts)):
+        taps, place, addend, corner = weight, out, residual and _as_2d(residual), []
+        for axis, (first, s, d, pad) in enumerate(
+            zip(phase, stride, dilation, padding, strict=True), 2
+        ):
+            used = [
+                k for k in reversed(range(weight.shape[axis])) if (first + pad - k * d) % s == 0
+            ]
+            taps = taps.take(used, axis) if used else np.zeros_like(taps.take([0], axis))
+            corner.append((used[0] * d - first - pad) // s if used else 0)
+            positions = (axis, first, pieces(out.shape[axis] - first, s), s)
+            place, addend = place.slice(*positions), addend and addend.slice(*positions)
+        part = dense(y.dtype, place.shape, _CHANNELS_LAST, y.quant)
+        steps = [d // math.gcd(s, d) for s, d in zip(stride, dilation, strict=True)]
+        window = _window(x, taps, part, (1, 1), steps, corner)
+        _convolve(p, Convolution(x, taps, part, addend, window, (phase, padding)))
+        p.copy(part, place)
+    return y
+
+
+def _convolve(p: Planner, c: Convolution) -> None:
+    groups = p.attrs["groups"]
+    if groups > 1 and c.weight.shape[:2] == (groups, 1):
+        _depthwise(p, c)
+    elif _winograd_pays(p, c) and p.cached(("bound", c.key), lambda: _winograd_is_exact(c.weight)):
+        _winograd(p, c)
+    else:
+        _as_product(p, c, groups)
+
+
+def _as_product(p: Planner, c: Convolution, groups: int) -> None:
+    packed = p.cached(("gemm", c.key), lambda: products.pack_rows(p, c.weight, groups))
+    w, (outputs, inputs) = c.window, c.weight.shape[:2]
+    in_place = (w["stride_y"], w["stride_x"], w["top"], w["left"]) == (1, 1, 0, 0)
+    products.gemm(
+        p,
+        reals(*p.rows(c.x, _CHANNELS_LAST)),
+        packed,
+        products.epilogue(p, packed, c.y, c.residual, _CHANNELS_LAST),
+        {**w, "channels": inputs},
+        (groups, c.y.count // outputs, outputs // groups),
+        direct=in_place and c.weight.shape[2:] == (1, 1) and c.x.shape[2:] == c.y.shape[2:],
+        group_inputs=inputs,
+        group_columns=outputs // groups,
+    )
+
+
+def _depthwise(p: Planner, c: Convolution) -> None:
+    def pack() -> Packed:
+        channels = products.channel_terms(p, c.weight)
+        weights = p.keep(packing.depthwise_panels(c.weight, p.isa.panel))
+        return Packed(weights, channels, "wide" if c.x.quant else "real")
+
+    w, panel_bytes = c.window, 4 * p.isa.panel
+    images, channels, lines, pixels = c.y.shape
+    taps_per_lane = 2 if c.x.quant else 1
+    reach = (pieces(w["kernel_width"], taps_per_lane) - 1) * taps_per_lane * w["dilation_x"]
+    spacing = math.gcd(w["stride_x"], taps_per_lane * w["dilation_x"])
+    halo = (w["kernel_height"] - 1) * w["dilation_y"] + 1
+    # The spread inputs of a patch should stay in the first cache, with few lines read twice.
+    span = block_size(pixels, pieces(pixels, 28 if p.isa.lanes > 1 else 8))
+    line_bytes = (((span - 1) * w["stride_x"] + reach) // spacing + 1) * panel_bytes
+    fitting = (_DEPTHWISE_PATCH // line_bytes - halo) // w["stride_y"] + 1
+    down = pieces(lines, max(fitting, halo) if p.isa.lanes > 1 else 2)
+    down = round_up(down, p.threads) if down > 1 else down
+    band = block_size(lines, down)
+    tasks = p.tasks(c.macs / 8 + c.y.count / 2)
+    across = pieces(tasks, images * pieces(lines, band))
+    grid = Grid(lines, channels, band, block_size(channels, across, max(p.isa.panel, 64)))
+    fields = c.fields(p, p.cached(("depthwise", c.key), pack), grid)
+    scratch = band * span * panel_bytes + ((band - 1) * w["stride_y"] + halo) * line_bytes
+    fields |= {"span": span, "spacing": spacing}
+    p.emit("depthwise", images * grid.tasks, fields, scratch, macs=c.macs)
+
+
+def _winograd_tiles(c: Convolution) -> int:
+    return c.y.shape[0] * pieces(c.y.shape[2], 4) * pieces(c.y.shape[3], 4)
+
+
+def _winograd_pays(p: Planner, c: Convolution) -> bool:
+    w, (outputs, inputs) = c.window, c.weight.shape[:2]
+    plain = (w["stride_y"], w["stride_x"], w["dilation_y"], w["dilation_x"]) == (1, 1, 1, 1)
+    fits = plain and c.weight.shape[2:] == (3, 3) and c.x.shape[1] == inputs >= 2 * p.isa.lanes
+    if not (p.isa.winograd and c.x.quant and fits and inputs % 2 == 0):
+        return False
+    tiles, weights = _winograd_tiles(c), 36 * inputs * round_up(outputs, p.isa.panel)
+    streaming = 2 * weights / _BYTES_PER_CYCLE
+    transforms = tiles * (56 * inputs + 100 * outputs) / p.isa.lanes
+    cost = max(products.cycles(p.isa, "wide", tiles * weights), streaming) + transforms
+    # The weights grow eightfold, which a narrow gain does not justify.
+    return 1.5 * cost < products.cycles(p.isa, "bytes", c.macs)
+
+
+def _winograd_is_exact(weight: Array) -> bool:
+    """Codes run from 0 to 255, so the positive weights, or the negative, bound a sum."""
+    rows = weight.reshape(len(weight), -1)
+    positive = np.maximum(rows, 0).sum(1, dtype=np.int64)
+    return bool(
+        255 * np.maximum(positive, positive - rows.sum(1, np.int64)).max() < _WINOGRAD_LIMIT
+    )
+
+
+def _winograd(p: Planner, c: Convolution) -> None:
+    def pack() -> Packed:
+        channels = products.channel_terms(p, c.weight)
+        return Packed(p.keep(packing.winograd_panels(c.weight, p.isa.panel)), channels, "wide")
+
+    (outputs, inputs), tiles, tile = c.weight.shape[:2], _winograd_tiles(c), p.isa.tile_rows
+    down = pieces(tiles, min(max(_WINOGRAD_INPUTS // (72 * inputs), 4 * tile), 5 * tile))
+    rows = min(block_size(tiles, round_up(down, p.threads) if down > 1 else 1, tile), tiles)
+    down = pieces(tiles, rows)
+    across = p.threads // math.gcd(down, p.threads) if down < 4 * p.threads else 1
+    grid = Grid(tiles, outputs, rows, block_size(outputs, across, p.isa.panel))
+    panel_bytes = 4 * p.isa.panel
+    plane = ((rows | 1) + 1) * panel_bytes + round_up(2 * rows * inputs, 2 * panel_bytes)
+    fields: Fields = c.fields(p, p.cached(("winograd", c.key), pack), grid)
+    p.emit("winograd", grid.tasks, fields, 36 * plane + 16 * panel_bytes + inputs, macs=c.macs)

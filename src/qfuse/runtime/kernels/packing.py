@@ -1,0 +1,45 @@
+"""Weights and per-channel terms in the order in which kernels read them."""
+
+import numpy as np
+
+from qfuse.ir import Array
+from qfuse.runtime.planning.arena import round_up
+
+# Winograd's weight transform times 24, but its last row times 6, so that it fits int16.
+_G = np.array([[6, 0, 0], [-4, -4, -4], [-4, 4, -4], [1, 2, 4], [1, -2, 4], [0, 0, 6]], np.float32)
+
+
+def _padded(array: Array, axis: int, multiple: int) -> Array:
+    missing = round_up(array.shape[axis], multiple) - array.shape[axis]
+    if not missing:
+        return array
+    return np.pad(array, [(0, missing if other == axis else 0) for other in range(array.ndim)])
+
+
+def panels(rows: Array, groups: int, panel: int) -> Array:
+    """One row per output channel, as [group, panel, four bytes of depth, column]."""
+    words = np.ascontiguousarray(_padded(rows, 1, 4 // rows.itemsize)).view(np.int32)
+    columns = _padded(words.reshape(groups, -1, words.shape[1]), 1, panel)
+    return columns.reshape(groups, -1, panel, words.shape[1]).swapaxes(2, 3)
+
+
+def depthwise_panels(weight: Array, panel: int) -> Array:
+    """Each line of a kernel is floats, or whole pairs of int16."""
+    taps = weight if weight.dtype == np.float32 else _padded(weight.astype(np.int16), 3, 2)
+    return panels(taps.reshape(len(weight), -1), 1, panel)
+
+
+def winograd_panels(weight: Array, panel: int) -> Array:
+    """[panel, 36 positions, pair of input channels, column]. The floats stay exact integers."""
+    outputs = _padded(weight, 0, panel).reshape(-1, panel, weight.shape[1] // 2, 2, 9)
+    transform = np.kron(_G, _G)
+    packed = np.empty((len(outputs), 36, weight.shape[1] * panel), np.int16)
+    for index, block in enumerate(outputs):
+        taps = block.transpose(3, 1, 0, 2).astype(np.float32, order="C").reshape(9, -1)
+        packed[index] = np.einsum("pt,tc->pc", transform, taps)
+    return packed.view(np.int32)
+
+
+def channel_panels(terms: list[Array], groups: int, panel: int) -> Array:
+    """Four 32-bit terms for each output channel, as [group, panel, term, column]."""
+    return panels(np.stack([term.view(np.int32) for term in terms], 1), groups, panel)

@@ -1,0 +1,164 @@
+"""What convolutions, linear layers and matrix products share: weights, epilogue, `gemm` step."""
+
+import functools
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from qfuse.ir import Array
+from qfuse.ops.matrix import output_gain, sum_scales
+from qfuse.ops.registry import require
+from qfuse.ops.weights import PAIR_LIMIT, as_rows, largest_sum, pair_peaks
+from qfuse.runtime.kernels import packing
+from qfuse.runtime.machine import Isa
+from qfuse.runtime.planning.arena import round_up
+from qfuse.runtime.planning.planner import Planner, activation, reals, written
+from qfuse.runtime.planning.steps import Fields, code
+from qfuse.runtime.planning.tasks import Grid, block_size, pieces, wanted_tasks
+from qfuse.runtime.planning.views import Ints, View
+
+DOT_BYTES = {"bytes": 1, "wide": 2, "real": 4}
+_FIRST_LEVEL, _SECOND_LEVEL = (
+    16 << 10,
+    192 << 10,
+)  # The part of each cache that an operand may fill.
+
+
+@dataclass(frozen=True)
+class Packed:
+    """A node's weights for one kernel. `dot` is what four bytes of them hold."""
+
+    weights: View
+    channels: View
+    dot: str
+
+
+def channel_terms(p: Planner, weight: Array, groups: int = 1) -> View:
+    """What the epilogue reads for each output channel of the planner's node."""
+    x, source, bias, _, gain = p.node.inputs[:5]
+    assert x is not None
+    assert source is not None
+    for term in (bias, gain):
+        require(term is None or (term.data is not None and term.is_float), "a term is no constant")
+    sums = np.zeros(len(weight), np.int32)
+    if weight.dtype == np.int8:
+        short = 255 * 128 * weight[0].size < 2**31
+        require(short or largest_sum(weight) < 2**31, "its sums could overflow: keep it float")
+        sums = weight.reshape(len(weight), -1).sum(1, dtype=np.int32)
+    terms = (
+        sum_scales(x, source),
+        bias and bias.data,
+        output_gain(p.node.output, gain and gain.data),
+    )
+    floats = [
+        np.full(len(weight), neutral if term is None else term, np.float32)
+        for term, neutral in zip(terms, (1, 0, 1), strict=True)
+    ]
+    return p.keep(packing.channel_panels([sums, *floats], groups, p.isa.panel))
+
+
+def weight_of(p: Planner, x: View) -> Array:
+    weight = p.node.operands[1]
+    require(weight.data is not None, "its weight is no constant")
+    valid = (x.dtype, weight.dtype) in (("float32", "float32"), ("uint8", "int8"))
+    require(valid and (weight.is_float or weight.quant), "its factors have the wrong dtypes")
+    assert weight.data is not None
+    return weight.data
+
+
+def pack_rows(p: Planner, weight: Array, groups: int) -> Packed:
+    """Weights for `gemm`. Those that could saturate the fastest loop go to the wide one."""
+    rows, dot = as_rows(weight), "real" if weight.dtype == np.float32 else "bytes"
+    if dot == "bytes" and p.isa.pair_limited and pair_peaks(rows).max() > PAIR_LIMIT:
+        rows, dot = rows.astype(np.int16), "wide"
+    channels = channel_terms(p, weight, groups)
+    return Packed(p.keep(packing.panels(rows, groups, p.isa.panel)), channels, dot)
+
+
+def epilogue(
+    p: Planner, packed: Packed, y: View, residual: View | None, order: Ints
+) -> dict[str, Any]:
+    """The fields that turn sums into `y`, whose channels are the last axis of `order`."""
+    return {
+        "y": written(y, y.pitch(order) or 0),
+        "residual": residual and reals(*p.rows(residual, order)),
+        "activation": activation(p.attrs),
+        "channels": packed.channels,
+        "dot": code(packed.dot),
+    }
+
+
+def pointwise(rows: int, channels: int) -> dict[str, int]:
+    """The window of a product that reads each row once."""
+    ones = ("height", "out_height", "kernel_height", "kernel_width")
+    steps = ("stride_y", "stride_x", "dilation_y", "dilation_x")
+    sizes = {"width": rows, "out_width": rows, "channels": channels, "top": 0, "left": 0}
+    return {**dict.fromkeys(ones + steps, 1), **sizes}
+
+
+def cycles(isa: Isa, dot: str, macs: int) -> float:
+    """About how long the inner loop takes for so many multiply-adds."""
+    vectors = macs * DOT_BYTES[dot] / 4 / isa.lanes
+    return vectors * ({"bytes": 1.0, "wide": 0.7, "real": 0.5}[dot] if isa.pair_limited else 0.5)
+
+
+def gemm(
+    p: Planner,
+    x: Fields,
+    packed: Packed,
+    finish: dict[str, Any],
+    window: dict[str, int],
+    shape: Ints,
+    *,
+    direct: bool,
+    **strides: int,
+) -> None:
+    """`shape` is groups, rows and columns. With `direct`, the input's rows are the windows."""
+    groups, rows, columns = shape
+    terms = window["kernel_height"] * window["kernel_width"] * window["channels"]
+    row_bytes = round_up(terms * DOT_BYTES[packed.dot], 4)
+    direct = direct and packed.dot != "wide" and row_bytes == terms * DOT_BYTES[packed.dot]
+    grid = _grid(p.isa, p.threads, packed.dot, groups, rows, columns, row_bytes, direct)
+    # Rows a large power of two apart would share cache sets.
+    gathered = 0 if direct else row_bytes + 64 * (row_bytes % 512 == 0)
+    if packed.dot == "bytes":
+        finish["code_bias"] = p.isa.code_offset - x["zero_point"]
+    fields = {
+        "x": x,
+        "weights": packed.weights,
+        "epilogue": finish,
+        "window": window,
+        "grid": grid.fields,
+        "depth": row_bytes // 4,
+        "gathered_bytes": gathered,
+        **strides,
+    }
+    scratch = grid.row_block * (4 * p.isa.panel + gathered) + gathered
+    macs = groups * rows * columns * terms
+    p.emit("gemm", groups * grid.tasks, fields, scratch, f"gemm {packed.dot}", macs)
+
+
+@functools.lru_cache(maxsize=1024)
+def _grid(
+    isa: Isa, threads: int, dot: str, groups: int, rows: int, columns: int, depth: int, direct: bool
+) -> Grid:
+    """Small weights stay in cache while blocks of rows pass; large ones pass the rows once."""
+    tile = isa.tile_rows
+    if isa.lanes == 1:  # A microcontroller has no cache to block for, and little memory.
+        return Grid(rows, columns, min(rows, 2 * tile), round_up(columns, isa.panel))
+    weights_stay = columns * depth <= _SECOND_LEVEL
+    most_rows = min(60, _FIRST_LEVEL // depth) if weights_stay else min(200, _SECOND_LEVEL // depth)
+    down = pieces(rows, max(most_rows, 4 * tile))
+    work = cycles(isa, dot, rows * columns * depth // DOT_BYTES[dot]) + rows * columns / 2
+    tasks = pieces(wanted_tasks(groups * work, threads), groups)
+    columns_first = columns > rows
+    if not columns_first:
+        down = max(down, min(tasks, rows // (4 * tile))) if weights_stay else down
+        down = round_up(down, threads) if down > 1 else down
+    row_block = min(block_size(rows, down, tile), rows)
+    # Every task gathers its rows anew, which only enough columns repay.
+    across = pieces(tasks, pieces(rows, row_block))
+    if not direct:
+        across = min(across, max(columns // 64, pieces(threads, groups * pieces(rows, row_block))))
+    return Grid(rows, columns, row_block, block_size(columns, across, isa.panel), columns_first)

@@ -1,0 +1,67 @@
+"""A graph as a callable on NumPy arrays."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from qfuse.errors import QfuseError
+from qfuse.ir import Array, Graph, Signature
+from qfuse.runtime.executor import Executor
+from qfuse.runtime.file import from_bytes, to_bytes
+from qfuse.runtime.plan import Timing
+
+
+class Input(NamedTuple):
+    """One tensor that a model takes. A free size is a string."""
+
+    name: str
+    dtype: str
+    shape: tuple[int | str, ...]
+
+
+class Model:
+    """Call it as the float model was called, with NumPy arrays for tensors."""
+
+    def __init__(self, graph: Graph, *, threads: int | None = None) -> None:
+        self.graph = graph
+        self.executor = Executor(graph, threads=threads)
+        self._threads = threads
+        names = [parameter.name for parameter in graph.signature.parameters]
+        plain = Signature.plain(names, 1).parameters == graph.signature.parameters
+        self._plain_count = len(names) if plain else -1
+
+    @property
+    def inputs(self) -> tuple[Input, ...]:
+        return tuple(
+            Input(v.name, v.dtype, tuple(n if isinstance(n, int) else str(n) for n in v.shape))
+            for v in self.graph.body.params
+        )
+
+    @property
+    def metadata(self) -> dict[str, Any]:
+        """What was saved with the model, such as its preprocessing and class names."""
+        return self.graph.metadata
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        outputs = self.executor.run(self._arrays(args, kwargs))
+        return self.graph.signature.unflatten(outputs, classes=False)
+
+    def profile(self, *args: Any, **kwargs: Any) -> list[Timing]:
+        """Runs once, and gives each step's `name`, `op`, `kernel`, `seconds` and `macs`."""
+        return self.executor.profile(self._arrays(args, kwargs))
+
+    def _arrays(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Array]:
+        plain = len(args) == self._plain_count and not kwargs
+        leaves = args if plain else self.graph.signature.flatten(args, kwargs)
+        try:
+            return [np.asarray(leaf) for leaf in leaves]
+        except (ValueError, TypeError, RuntimeError) as error:
+            raise QfuseError(f"An input is not an array ({error}). Pass NumPy arrays.") from None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _restore, (to_bytes([self.graph], {}), self._threads)
+
+
+def _restore(data: bytes, threads: int | None) -> Model:
+    (graph,), _ = from_bytes(data, custom_operators=True)
+    return Model(graph, threads=threads)

@@ -1,0 +1,194 @@
+"""What the rule for each operator works with: new tensors, changes of layout, and steps."""
+
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias, TypeVar
+
+import numpy as np
+
+from qfuse import _native
+from qfuse.ir import Array, Node, Value
+from qfuse.ops import Attrs, quant_of
+from qfuse.ops.codes import inverse
+from qfuse.ops.registry import require
+from qfuse.runtime.machine import Isa, memory_limit, too_large
+from qfuse.runtime.planning.arena import round_up
+from qfuse.runtime.planning.steps import Fields, Step, code
+from qfuse.runtime.planning.tasks import walk, wanted_tasks
+from qfuse.runtime.planning.views import Ints, View, constant_view, dense, last, row_major
+
+T = TypeVar("T")
+CACHE_LINE = 64
+_LARGEST_SLAB = 16 << 20
+
+
+@dataclass(frozen=True)
+class Target:
+    """What plans are made for. They share what is in `cache`: packed weights, above all."""
+
+    isa: Isa
+    threads: int
+    cache: dict[Hashable, Any] = field(default_factory=dict)
+
+
+def aligned_bytes(size: int) -> Array:
+    memory = np.empty(size + CACHE_LINE, np.uint8)
+    return memory[-_native.address(memory) % CACHE_LINE :][:size]
+
+
+class Planner:
+    """`node`, `attrs` and `shapes` describe the operator whose turn it is."""
+
+    node: Node
+    attrs: Attrs
+    shapes: list[Ints]
+
+    def __init__(self, target: Target, channels_last: set[Value]) -> None:
+        self.isa, self.threads, self._cache = target.isa, target.threads, target.cache
+        self.steps: list[Step] = []
+        self._channels_last = channels_last
+        self._copies: dict[tuple[View, Ints], View] = {}
+        self._slab, self._stored = aligned_bytes(0), 0
+
+    def emit(self, kernel: str, tasks: int, fields: Fields, *rest: Any, **more: Any) -> None:
+        self.steps.append(Step(self.node, kernel, tasks, fields, *rest, **more))
+
+    def tasks(self, cycles: float) -> int:
+        return wanted_tasks(cycles, self.threads)
+
+    def cached(self, key: Hashable, make: Callable[[], T]) -> T:
+        """Something of this node's that does not depend on the inputs' shapes."""
+        key = (self.node, key)
+        if key not in self._cache:
+            self._cache.setdefault(key, make())
+        found: T = self._cache[key]
+        return found
+
+    def keep(self, array: Array) -> View:
+        """A copy next to the last one, so that weights lie in order of use, in huge pages."""
+        size = round_up(array.nbytes, CACHE_LINE)
+        if size > len(self._slab):
+            self._slab = aligned_bytes(max(size, min(4 * self._stored, _LARGEST_SLAB)))
+        kept = self._slab[: array.nbytes].view(array.dtype).reshape(array.shape)
+        self._slab, self._stored = self._slab[size:], self._stored + size
+        kept[...] = array
+        return constant_view(kept)
+
+    def output(self, order: Ints | None = None, index: int = 0) -> View:
+        """A new tensor for one of the node's outputs, row-major unless told."""
+        value, shape = self.node.outputs[index], self.shapes[index]
+        return dense(value.dtype, shape, order or row_major(len(shape)), quant_of(value))
+
+    def output_like(self, *operands: View) -> View:
+        """The output in the order that its users want, or else in a whole operand's."""
+        rank = len(self.shapes[0])
+        if self.wants_channels_last:
+            return self.output(last(1, rank))
+        whole = [view for view in operands if len(view.shape) == rank and not view.is_broadcast]
+        return self.output(max(whole, key=lambda view: view.count).order if whole else None)
+
+    @property
+    def wants_channels_last(self) -> bool:
+        return self.node.output in self._channels_last
+
+    def copy(
+        self, source: View, to: View, offsets: View | None = None, table: View | None = None
+    ) -> None:
+        """Broadcasts `source` into `to`, each element read `offsets` on or through `table`."""
+        if not to.count:
+            return
+        require(to.dtype == (table or source).dtype, "it would change a dtype")
+        views = [to, source.expand(to.shape), offsets and offsets.expand(to.shape)]
+        fields, tasks = walk(
+            views, 0.2 if source.order == to.order and not table else 1, self.threads
+        )
+        tensors = {"y": tensor(to), "a": tensor(source), "b": offsets and tensor(offsets)}
+        self.emit("copy", tasks, {**tensors, "walk": fields, "table": table})
+
+    def dense(self, view: View, order: Ints | None = None) -> View:
+        """The tensor without gaps in this order, copied once however many ask."""
+        order = order or row_major(len(view.shape))
+        if view.is_dense(order):
+            return view
+        if (view, order) not in self._copies:
+            copy = dense(view.dtype, view.shape, order, view.quant)
+            check_size(copy.buffer.size)
+            if view.buffer.data is None:
+                self.copy(view, copy)
+            else:
+                copy.buffer.data = np.ascontiguousarray(view.array().transpose(order))
+            self._copies[view, order] = copy
+        return self._copies[view, order]
+
+    def rows(self, view: View, order: Ints | None = None) -> tuple[View, int]:
+        """The tensor as dense rows along the last axis of `order`, and their pitch."""
+        order = order or row_major(len(view.shape))
+        pitch = view.pitch(order)
+        if pitch is None or pitch < 0:
+            return self.dense(view, order), view.shape[order[-1]]
+        return view, pitch
+
+    def floats(self, view: View | None) -> View | None:
+        require(view is None or view.dtype == "float32", "an operand is not float32")
+        return view and self.dense(view)
+
+
+# Takes the planner and each operand's view (or None). Gives the output's view, or a list of them.
+PlanRule: TypeAlias = Callable[..., View | list[View]]
+RULES: dict[str, PlanRule] = {}
+
+
+def plans(*ops: str) -> Callable[[PlanRule], PlanRule]:
+    def register(rule: PlanRule) -> PlanRule:
+        RULES.update(dict.fromkeys(ops, rule))
+        return rule
+
+    return register
+
+
+def check_size(size: int) -> None:
+    if size > memory_limit():
+        raise too_large(size)
+
+
+def is_real(view: View) -> bool:
+    return view.dtype == "float32" or view.quant is not None
+
+
+def tensor(view: View, pitch: int = 0) -> dict[str, Any]:
+    """The fields of a tensor that a kernel reads."""
+    scale, zero_point = (view.quant.scale, view.quant.zero_point) if view.quant else (1.0, 0)
+    return {
+        "data": view,
+        "type": code(view.dtype),
+        "pitch": pitch,
+        "scale": scale,
+        "zero_point": zero_point,
+    }
+
+
+def reals(view: View, pitch: int = 0) -> dict[str, Any]:
+    """Those of a tensor that must be floats or codes."""
+    require(is_real(view), f"it takes floats, not {view.dtype}")
+    return tensor(view, pitch)
+
+
+def written(view: View, pitch: int = 0) -> dict[str, Any]:
+    """Those of floats or codes that a kernel writes."""
+    return {**reals(view, pitch), "scale": float(inverse(view.quant)) if view.quant else 1.0}
+
+
+def single(number: float) -> float:
+    """The nearest float32, which may be an infinity."""
+    return float(np.float32(number))
+
+
+def activation(attrs: Attrs) -> Fields:
+    low, high = attrs.get("clamp") or (0, 0)
+    return {
+        "function": code(attrs.get("activation") or "identity"),
+        "parameter": single(attrs.get("parameter", 1)),
+        "clamped": attrs.get("clamp") is not None,
+        "low": single(low),
+        "high": single(high),
+    }

@@ -1,0 +1,157 @@
+"""Tensors as plans see them: strided views of buffers that have no address yet."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+
+from qfuse.ir import Array, Quant
+
+Ints: TypeAlias = tuple[int, ...]
+
+ITEM_SIZES = {"float32": 4, "uint8": 1, "int8": 1, "bool": 1, "int32": 4, "int64": 8}
+_NAMES = {np.dtype(name): name for name in ITEM_SIZES}
+
+
+@dataclass(eq=False, slots=True)
+class Buffer:
+    """`size` bytes: a constant's `data`, a call's input or output, or else part of the arena."""
+
+    size: int
+    data: Array | None = None
+
+
+class View(NamedTuple):
+    """Strides and the offset count elements. An order lists axes from the slowest in memory."""
+
+    buffer: Buffer
+    dtype: str
+    shape: Ints
+    strides: Ints
+    offset: int = 0
+    quant: Quant | None = None
+
+    @property
+    def count(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def order(self) -> Ints:
+        return order_of(self.shape, self.strides)
+
+    @property
+    def is_broadcast(self) -> bool:
+        return any(n > 1 and not stride for n, stride in zip(self.shape, self.strides, strict=True))
+
+    def is_dense(self, order: Ints) -> bool:
+        step = 1
+        for axis in reversed(order):
+            if self.shape[axis] != 1 and self.strides[axis] != step:
+                return False
+            step *= self.shape[axis]
+        return True
+
+    def pitch(self, order: Ints) -> int | None:
+        """The distance between rows, if in this order the view is evenly spaced dense rows."""
+        *outer, inner = order
+        if self.shape[inner] != 1 and self.strides[inner] != 1:
+            return None
+        axes = [axis for axis in reversed(outer) if self.shape[axis] != 1]
+        step = pitch = self.strides[axes[0]] if axes else self.shape[inner]
+        for axis in axes:
+            if self.strides[axis] != step:
+                return None
+            step *= self.shape[axis]
+        return pitch
+
+    def restride(self, shape: Ints, strides: Ints, shift: int = 0) -> View:
+        return View(self.buffer, self.dtype, shape, strides, self.offset + shift, self.quant)
+
+    def permute(self, axes: Sequence[int]) -> View:
+        shape, strides = self.shape, self.strides
+        return self.restride(tuple([shape[a] for a in axes]), tuple([strides[a] for a in axes]))
+
+    def slice(self, axis: int, start: int, length: int, step: int = 1) -> View:
+        shape, strides = list(self.shape), list(self.strides)
+        shape[axis], strides[axis] = length, strides[axis] * (step if length > 1 else 1)
+        return self.restride(tuple(shape), tuple(strides), start * self.strides[axis])
+
+    def expand(self, shape: Ints) -> View:
+        if shape == self.shape:
+            return self
+        kept = [0 if n == 1 else stride for n, stride in zip(self.shape, self.strides, strict=True)]
+        return self.restride(shape, (*[0] * (len(shape) - len(kept)), *kept))
+
+    def unsqueeze(self, axis: int, times: int = 1) -> View:
+        shape, strides = list(self.shape), list(self.strides)
+        shape[axis:axis], strides[axis:axis] = [1] * times, [0] * times
+        return self.restride(tuple(shape), tuple(strides))
+
+    def reshape(self, shape: Ints) -> View | None:
+        """The same elements in another shape, if that needs no copy."""
+        runs: list[list[int]] = []  # Evenly spaced stretches of axes, as [size, stride].
+        for size, stride in zip(self.shape, self.strides, strict=True):
+            if runs and runs[-1][1] == size * stride:
+                runs[-1] = [runs[-1][0] * size, stride]
+            elif size != 1:
+                runs.append([size, stride])
+        strides = []
+        for size in reversed(shape):
+            if size == 1:
+                strides.append(1)
+                continue
+            left, stride = runs.pop()
+            if left % size:
+                return None
+            strides.append(stride)
+            if left > size:
+                runs.append([left // size, stride * size])
+        return self.restride(shape, tuple(reversed(strides)))
+
+    def array(self) -> Array:
+        """The elements of a constant."""
+        assert self.buffer.data is not None
+        size = ITEM_SIZES[self.dtype]
+        strides = [stride * size for stride in self.strides]
+        return np.ndarray(self.shape, self.dtype, self.buffer.data, self.offset * size, strides)
+
+
+def dense_strides(shape: Ints, order: Ints) -> Ints:
+    strides, step = [0] * len(shape), 1
+    for axis in reversed(order):
+        strides[axis] = step
+        step *= shape[axis]
+    return tuple(strides)
+
+
+def order_of(shape: Ints, strides: Ints) -> Ints:
+    """Axes of one element, whose strides mean nothing, keep their places."""
+    long = [axis for axis, size in enumerate(shape) if size != 1]
+    by_stride = iter(sorted(long, key=lambda axis: -abs(strides[axis])))
+    return tuple([axis if size == 1 else next(by_stride) for axis, size in enumerate(shape)])
+
+
+def row_major(rank: int) -> Ints:
+    return tuple(range(rank))
+
+
+def last(axis: int, rank: int) -> Ints:
+    """The order that has `axis` fastest. With axis 1 it is channels-last."""
+    return (*range(axis), *range(axis + 1, rank), axis)
+
+
+def dense(dtype: str, shape: Ints, order: Ints, quant: Quant | None = None) -> View:
+    """A view of a new buffer."""
+    buffer = Buffer(math.prod(shape) * ITEM_SIZES[dtype])
+    return View(buffer, dtype, shape, dense_strides(shape, order), 0, quant)
+
+
+def constant_view(array: Array, quant: Quant | None = None) -> View:
+    if not (array.flags.c_contiguous and array.flags.aligned):
+        array = array.copy()
+    strides = dense_strides(array.shape, row_major(array.ndim))
+    return View(Buffer(array.nbytes, array), _NAMES[array.dtype], array.shape, strides, 0, quant)
