@@ -17,6 +17,7 @@ from support.specimens import RELU, H, N, Sketch, T, W
 from qfuse import ops
 from qfuse.ir import ChannelQuant, Graph, Quant, constant
 from qfuse.ops import codes
+from qfuse.ops.weights import from_rows
 
 UNSIGNED, SIGNED = Quant(0.02, 0), Quant(0.04, 128)
 GAIN = constant(np.geomspace(0.1, 4, 16, dtype=np.float32))
@@ -112,6 +113,22 @@ def test_openvino_fuses(name):
     if name != "saturating":  # Its uint8 weights are exact, but OpenVINO may take them in float.
         assert openvino_precisions(compiled) in (["u8"], ["i8"])
     assert_agrees(graph, arrays, compiled(arrays).to_tuple(), min_db)
+
+
+@pytest.mark.slow
+def test_a_stem_does_not_saturate_however_its_weights_are_paired():
+    def draw(s):
+        x = s("quantize", s("abs", s.input(N, 3, H, W)), quant=Quant(0.002, 0))
+        # Safe in our order of summation, but not if each tap's red and green make a pair.
+        taps = from_rows(np.tile(np.int8([0, 0, 0, 127, 127, 0]), (16, 1)), (16, 3, 1, 2))
+        weight = constant(taps, ChannelQuant(np.full(16, 0.03, np.float32)))
+        window = {"stride": (1, 1), "padding": ((0, 0), (0, 0)), "dilation": (1, 1)}
+        return s("conv", x, weight, quant=UNSIGNED, **window)
+
+    graph = sketched(draw)
+    model, arrays = checked(graph), specimens.example(graph)
+    assert_agrees(graph, arrays, compile_in_openvino(model)(arrays).to_tuple(), 55)
+    assert_agrees(graph, arrays, run(session(model), arrays), 55)
 
 
 def test_the_residual_add_is_an_integer_kernel_too(tmp_path):

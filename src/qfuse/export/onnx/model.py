@@ -56,8 +56,8 @@ def to_onnx(graph: Graph) -> onnx.ModelProto:
         ir_version=IR_VERSION,
         producer_name="qfuse",
     )
-    own = {k: json.dumps(v) for k, v in graph.metadata.items() if not k.startswith("qfuse.")}
-    helper.set_model_props(model, own)
+    own = {str(k): v for k, v in graph.metadata.items() if not str(k).startswith("qfuse.")}
+    helper.set_model_props(model, {k: json.dumps(v, default=_listed) for k, v in own.items()})
     return model
 
 
@@ -96,6 +96,10 @@ def _described(tensors: Iterable[Tensor], values: Iterable[Value]) -> list[onnx.
         describe(tensor, [size if isinstance(size, int) else str(size) for size in value.shape])
         for tensor, value in zip(tensors, values, strict=True)
     ]
+
+
+def _listed(array: object) -> object:
+    return np.asarray(array).tolist()
 
 
 def _unique(name: str, taken: set[str]) -> str:

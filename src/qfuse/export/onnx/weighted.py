@@ -46,7 +46,7 @@ class Weights:
         """Without VNNI, runtimes add neighbouring u8 * s8 products in a saturating int16.
         Weights that could overflow it go as uint8, for which they have exact kernels."""
         codes, zero = self.codes, np.zeros(len(self.codes), np.int8)
-        if codes.shape[1] > 1 and pair_peaks(as_rows(codes)).max() > PAIR_LIMIT:
+        if codes.shape[1] > 1 and _largest_pair(codes) > PAIR_LIMIT:
             codes, zero = (array.view(np.uint8) ^ np.uint8(128) for array in (codes, zero))
         codes = codes.swapaxes(0, 1) if transposed else codes
         return scope.emit("DequantizeLinear", codes, self.scales, zero, axis=int(transposed))
@@ -57,6 +57,12 @@ class Weights:
         scales = self.scales * np.float32(quant.scale)
         codes = np.rint(self.bias / scales).astype(np.int32)
         return scope.emit("DequantizeLinear", codes, scales, np.zeros_like(codes), axis=0)
+
+
+def _largest_pair(codes: Array) -> int:
+    """With an odd number of input channels, runtimes differ in whether pairs start anew per tap."""
+    rows = as_rows(codes)
+    return int(max(pair_peaks(order).max() for order in (rows, rows.reshape(-1, codes.shape[1]))))
 
 
 def _data(node: Node, name: str) -> Array | None:
