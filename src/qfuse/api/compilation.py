@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from qfuse import passes
-from qfuse.calibration import Calibrator
+from qfuse.calibration import Calibrator, Conversion
 from qfuse.ir import Array, Graph
 from qfuse.ops import bind_inputs
 from qfuse.passes import journal
@@ -19,6 +19,7 @@ class Compilation:
         self.calibrator = Calibrator(self.fused, recipe, threads=threads)
         self.sizes: dict[str, int] = {}
         self.batches = 0
+        self.conversion: Conversion | None = None
 
     def observe(self, arrays: Sequence[Array]) -> list[Array]:
         """The float graph's flat outputs."""
@@ -30,7 +31,7 @@ class Compilation:
 
     def convert(self) -> dict[str, Graph]:
         """The graph at each stage: captured, fused, qdq and lowered."""
-        conversion = self.calibrator.convert()
+        conversion = self.conversion = self.calibrator.convert()
         lowered = passes.lower(conversion.qdq)
         lowered.metadata["qfuse.recipe"] = self.recipe.to_dict()
         journal.record_sizes(lowered, self.sizes)

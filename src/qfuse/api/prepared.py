@@ -33,6 +33,10 @@ class PreparedModule(CpuModule):
         """The fused graph with its `observe` nodes."""
         return self.compilation.calibrator.graph
 
+    @property
+    def compilations(self) -> list[Compilation]:
+        return [self.compilation]
+
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         captured, batch = self.compilation.captured, self._calls
         self._calls += 1

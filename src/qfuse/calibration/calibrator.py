@@ -13,11 +13,11 @@ from qfuse.calibration.sample import Sample
 from qfuse.calibration.statistics import Statistics
 from qfuse.calibration.survey import Survey
 from qfuse.errors import QfuseError
-from qfuse.ir import Array, Graph
-from qfuse.passes import journal
+from qfuse.ir import Array, Graph, Node
+from qfuse.passes import journal, place
 from qfuse.passes.equalize import channel_axis
 from qfuse.passes.kinds import VIEWS
-from qfuse.recipe import Recipe
+from qfuse.recipe import Recipe, Rule
 
 # Per-token scales cost a little time, so they spread to more layers only below this.
 POOR_DB = 25
@@ -38,8 +38,17 @@ class Conversion:
         """That of the worst output."""
         return min(self.snrs_db, default=None)
 
-    def error(self, recipe: Recipe) -> float:
-        """The outputs' relative squared error, were `recipe` to keep more layers in float."""
+    @property
+    def layers(self) -> list[Node]:
+        """The fused nodes that run in int8, those with weights first."""
+        graph = self._attempt.graph
+        placement = place(graph, self._attempt.recipe)
+        others = [node for node in graph.walk() if node in placement.integer]
+        return list(dict.fromkeys([*placement.modes, *others]))
+
+    def error(self, rules: Sequence[Rule]) -> float:
+        """The outputs' relative squared error, were further rules to keep layers in float."""
+        recipe = replace(self._attempt.recipe, rules=[*self._attempt.recipe.rules, *rules])
         return self._judge.score(self._attempt.qdq(recipe)).total
 
 
@@ -96,16 +105,16 @@ class _Trials:
 
     def choose(self, everything: Any) -> Methods:
         # Error feedback is slow, so what changes the weights is settled without it.
-        best = Methods(error_feedback=False)
-        for name in ("equalize", "smooth", "bias_correction"):
+        best = self._better(Methods(error_feedback=False), "equalize", False)
+        if self.survey.per_token and min(self._score(best).snrs_db, default=POOR_DB) < POOR_DB:
+            best = self._better(best, "per_token", True)
+        for name in ("smooth", "bias_correction"):
             best = self._better(best, name, False)
         # Factors have had their trial on unseen samples. From here they can learn from those too.
         self.for_factors = everything
         best = self._better(replace(best, error_feedback=True), "error_feedback", False)
         for method in ("mse", "percentile"):
             best = self._better(best, "range", method)
-        if self.survey.per_token and min(self._score(best).snrs_db, default=POOR_DB) < POOR_DB:
-            best = self._better(best, "per_token", True)
         return best
 
     def _better(self, best: Methods, name: str, value: Any) -> Methods:

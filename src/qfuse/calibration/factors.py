@@ -12,6 +12,8 @@ from qfuse.passes.equalize import Channels, by_input_channel
 LARGEST_FACTOR = 1e5
 # Unless asked for, equalisation must promise to cut the rounding noise to this share.
 WORTHWHILE = 0.5
+# A channel whose largest is so many times its usual peak has hardly been seen at all.
+RAREST = 8
 # Fewer rows than this say too little about a channel's spread to smooth it.
 FEWEST_ROWS = 16
 
@@ -51,7 +53,7 @@ def _room(observer: Observer, importance: Array) -> Array:
     largest = np.maximum(observer.highs, -observer.lows).astype(np.float64)
     # A channel that is seldom near its largest has probably not shown how large it gets.
     rarity = largest / (observer.peaks / observer.samples)
-    bound = np.where(largest > 0, largest * rarity, np.inf)
+    bound = np.where(rarity < min(RAREST, observer.samples / 2), largest * rarity, np.inf)
     # Even so, it is unlikely to weigh much more than the weightiest does.
     bound = np.fmin(bound, 2 * (largest * importance).max() / importance)
     room = largest.max() / (bound * (1 + 3 / np.sqrt(observer.samples)))
