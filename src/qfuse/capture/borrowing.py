@@ -32,7 +32,7 @@ def borrowed(model: nn.Module) -> Iterator[nn.Module]:
             ):
                 if isinstance(item, torch.Tensor):
                     if id(item) not in copies:
-                        copies[id(item)] = _private(item)
+                        copies[id(item)] = private_tensor(item)
                     holder[key] = copies[id(item)]
         model.eval()
         yield model
@@ -56,7 +56,7 @@ def _is_plain(holder: Any) -> bool:
     return type(holder).__module__ in ("builtins", "collections")
 
 
-def _private(tensor: torch.Tensor) -> torch.Tensor:
+def private_tensor(tensor: torch.Tensor) -> torch.Tensor:
     if tensor.is_meta or nn.parameter.is_lazy(tensor):
         raise QfuseError(
             "The model has weights without values. Load them, or run a lazy model once, first."

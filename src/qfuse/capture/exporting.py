@@ -1,10 +1,9 @@
 """A model as a function of flat tensors, and its export with chosen sizes free."""
 
 import contextlib
-import inspect
 import io
 import logging
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -13,8 +12,11 @@ from torch import fx, nn
 
 from qfuse.capture import trees
 from qfuse.capture.errors import NotExportable, summary
+from qfuse.capture.naming import module_names
+from qfuse.capture.recurrent import whole_recurrent_layers
+from qfuse.capture.replay import replayed_module
 from qfuse.capture.tensors import float_type
-from qfuse.capture.translator import innermost_module, translate
+from qfuse.capture.translator import functional, translate
 from qfuse.ir import Branch, Fixed, Graph, Signature, Tree
 
 # An input's position and one of its axes.
@@ -29,23 +31,34 @@ class FlatModel(nn.Module):
         model: Any,
         args: Sequence[Any],
         kwargs: Mapping[str, Any],
-        forward: inspect.Signature | None = None,
     ) -> None:
         super().__init__()
         self.model = model
         leaves: list[Any] = []
-        self.call = trees.describe_call(forward or model.forward, args, kwargs, leaves)
+        self.call = trees.describe_call(model.forward, args, kwargs, leaves)
         self.examples = tuple(torch.as_tensor(leaf).detach().cpu() for leaf in leaves)
         given = {parameter.name: parameter.tree for parameter in self.call}
         positional = Branch("tuple", tuple(given.values())[: len(args)])
         named = Branch("dict", tuple(given[name] for name in kwargs), tuple(kwargs))
         self.arguments = Signature((), Branch("tuple", (positional, named)))
+        self.names = trees.leaf_names(self.call)
+        # Models reshape or index a mask more often than they say that it is as large as its input.
+        self.masks = [
+            index
+            for index, name in enumerate(self.names)
+            if index and "attention_mask" in name
+            if self.examples[index].shape == self.examples[index - 1].shape
+        ]
         self.dtypes: set[torch.dtype] = set()
         # A closure, since export restores whatever `forward` assigns to a module.
         results: list[Tree] = [Fixed(None)]
         self.remember, self.result = results.append, lambda: results[-1]
 
     def forward(self, *tensors: torch.Tensor) -> tuple[Any, ...]:
+        for index in self.masks:
+            pairs = zip(tensors[index].shape, tensors[index - 1].shape, strict=True)
+            for ours, theirs in pairs:
+                torch._check(ours == theirs)
         args, kwargs = self.arguments.unflatten(tensors)
         leaves: list[Any] = []
         self.remember(trees.describe_result(self.model(*args, **kwargs), leaves))
@@ -85,8 +98,10 @@ def export(flat: FlatModel, tensors: Sequence[torch.Tensor], free: Collection[Ax
             )
         except Exception as error:
             raise NotExportable(f"torch.export cannot capture it ({summary(error)}).") from error
-        names = trees.leaf_names(flat.call)
-        graph = translate(program, module_name=_module_name, input_names=names, copy=False)
+        program = functional(program)
+        graph = translate(
+            program, module_name=_module_namer(program), input_names=flat.names, copy=False
+        )
     flat.dtypes |= traced_dtypes(program)
     returned = program.graph.output_node().args[0]
     graph.signature = flat.signature([n.meta["val"] for n in returned if isinstance(n, fx.Node)])  # type: ignore[union-attr]
@@ -99,8 +114,18 @@ def traced_dtypes(program: torch.export.ExportedProgram) -> set[torch.dtype]:
     return {item.dtype for item in traced if isinstance(item, torch.Tensor)}
 
 
-def _module_name(node: fx.Node) -> str:
-    return innermost_module(node).partition(".")[2]
+def _module_namer(program: torch.export.ExportedProgram) -> Callable[[fx.Node], str]:
+    targets = {spec.arg.name: spec.target for spec in program.graph_signature.input_specs}
+    inputs = program.graph.find_nodes(op="placeholder")
+    weights = {node: target for node in inputs if (target := targets[node.name])}
+    names = module_names(program.graph_module, weights)
+
+    def name(node: fx.Node) -> str:
+        replayed = replayed_module(node)
+        # Every path starts with the attribute of `FlatModel` that holds the model.
+        return names.get(node, "").partition(".")[2] if replayed is None else replayed
+
+    return name
 
 
 @contextlib.contextmanager
@@ -112,6 +137,7 @@ def tracing() -> Iterator[None]:
     try:
         with (
             torch.no_grad(),
+            whole_recurrent_layers(),
             # Otherwise every inner size gets a guard that it is not 1, for its strides' sake.
             fx_config.patch(backed_size_oblivious=True),  # type: ignore[attr-defined]
             # A failed export prints its partial graph.

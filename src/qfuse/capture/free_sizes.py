@@ -39,7 +39,7 @@ def capture_free(flat: FlatModel, export: Exporter) -> Graph:
             if _depends_on_data(error):
                 break
             continue
-        check_size_one(graph, flat, tensors)
+        _check_size_one(graph, flat, tensors)
         if _accepts(graph, flat.examples):
             return graph
     raise failure
@@ -109,33 +109,37 @@ def _accepts(graph: Graph, tensors: Tensors) -> bool:
     return True
 
 
-def check_size_one(graph: Graph, flat: FlatModel, tensors: Tensors) -> None:
+def _check_size_one(graph: Graph, flat: FlatModel, tensors: Tensors) -> None:
     """Lets the graph run at size 1 exactly where it then agrees with the float model."""
-    sizes, example = _sizes(graph, tensors), _sizes(graph, flat.examples)
-    probes = [{**example, **{n: 1}} if example[n] == 1 else {**sizes, n: 1} for n in sizes]
-    if any(len(symbols_in(guard.condition)) > 1 for guard in graph.guards):
-        probes.append(dict.fromkeys(sizes, 1))
-    checked: list[dict[str, int]] = []
-    for probe in probes:
-        ones = [name for name, size in probe.items() if size == 1]
+    sizes, executor = _sizes(graph, tensors), None
+    for ones in _doubtful(graph, sizes, _sizes(graph, flat.examples)):
+        probe = {**sizes, **dict.fromkeys(ones, 1)}
         broken = [guard for guard in graph.guards if not _holds(guard, probe)]
-        if probe in checked or any(not symbols_in(g.condition) <= set(ones) for g in broken):
-            continue
-        checked.append(probe)
-        # Only a guard against 1 alone is in doubt. Others mean that the graph is wrong there.
-        if any(not _holds(guard, {**probe, **dict.fromkeys(ones, 2)}) for guard in broken):
+        # Only a guard against 1 alone is in doubt. Any other tells that the graph is wrong there.
+        at_two = {**sizes, **dict.fromkeys(ones, 2)}
+        if not all(symbols_in(g.condition) <= set(ones) and _holds(g, at_two) for g in broken):
             continue
         shapes = [resolve(param.shape, probe) for param in graph.body.params]
-        if _agrees(graph, flat, list(map(_resized, tensors, shapes))):
-            graph.guards = tuple(
-                filter(None, (_relax(g) if g in broken else g for g in graph.guards))
-            )
+        small = list(map(_resized, tensors, shapes))
+        expected = _float_result(flat, small)
+        if expected is None:
+            continue
+        executor = executor or Executor(dataclasses.replace(graph, guards=()))
+        if _agrees(executor, small, expected[0], flat.is_coarse()):
+            relaxed = (_relax(guard) if guard in broken else guard for guard in graph.guards)
+            graph.guards = tuple(filter(None, relaxed))
         elif not broken:
-            suspects = ones if len(ones) < len(sizes) or len(ones) == 1 else []
             product = count(map(symbol, ones))
-            graph.guards += tuple(
-                Guard(call("ne", symbol(n), 1), f"{n} != 1") for n in suspects
-            ) or (Guard(call("ne", product, 1), f"{product} != 1"),)
+            graph.guards += (Guard(call("ne", product, 1), f"{product} != 1"),)
+
+
+def _doubtful(graph: Graph, sizes: Mapping[str, int], example: Mapping[str, int]) -> Any:
+    """The sets of symbols to try at 1: each alone, and those that may only be 1 together."""
+    groups = [[name] for name in sizes]
+    groups += [[name for name in sizes if sizes[name] == size] for size in sizes.values()]
+    groups += [[name for name in sizes if example[name] == 1]]
+    groups += [[name for name in sizes if name in symbols_in(g.condition)] for g in graph.guards]
+    return list(dict.fromkeys(tuple(group) for group in groups if group))
 
 
 def _sizes(graph: Graph, tensors: Tensors) -> dict[str, int]:
@@ -172,18 +176,14 @@ def _float_result(flat: FlatModel, tensors: Tensors) -> list[Any] | None:
         return None
 
 
-def _agrees(graph: Graph, flat: FlatModel, tensors: Tensors) -> bool:
-    expected = _float_result(flat, tensors)
-    if expected is None:
-        return False
+def _agrees(executor: Executor, tensors: Tensors, expected: Any, coarse: bool) -> bool:
     try:
         with torch.random.fork_rng([]):
-            executor = Executor(dataclasses.replace(graph, guards=()))
             outputs = executor.run([to_array(tensor) for tensor in tensors])
     except QfuseError:
         return False
-    tolerance = _HALF_TOLERANCE if flat.is_coarse() else _TOLERANCE
-    return _same(graph.signature.unflatten(outputs, classes=False), expected[0], tolerance)
+    result = executor.graph.signature.unflatten(outputs, classes=False)
+    return _same(result, expected, _HALF_TOLERANCE if coarse else _TOLERANCE)
 
 
 def _same(ours: Any, theirs: Any, tolerance: float) -> bool:

@@ -5,12 +5,16 @@ import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+import torch
 from torch import nn
+from torch.export import ExportedProgram
 
 from qfuse.capture.borrowing import borrowed
 from qfuse.capture.errors import NotExportable, summary
 from qfuse.capture.exporting import FlatModel, export
 from qfuse.capture.free_sizes import capture_free
+from qfuse.capture.programs import ProgramModule
+from qfuse.capture.torchscript import ScriptedModule
 from qfuse.errors import QfuseError, QfuseWarning
 from qfuse.ir import Graph
 
@@ -20,22 +24,31 @@ def capture(model: Any, args: Sequence[Any], kwargs: Mapping[str, Any] | None = 
 
     Raises `NotExportable` if the model runs, but only define-by-run can capture it.
     """
-    with _each_warning_once():
-        if not isinstance(model, nn.Module):
-            raise QfuseError(
-                f"The model is a {type(model).__name__}. Pass an nn.Module, an ExportedProgram "
-                "or a ScriptModule."
-            )
-        with borrowed(model):
-            return _capture_module(FlatModel(model, args, kwargs or {}))
+    with each_warning_once():
+        module = as_module(model)
+        with borrowed(module):
+            flat = FlatModel(module, args, kwargs or {})
+            try:
+                return capture_free(flat, export)
+            except NotExportable:
+                _require_running(flat)
+                raise
 
 
-def _capture_module(flat: FlatModel) -> Graph:
-    try:
-        return capture_free(flat, export)
-    except NotExportable:
-        _require_running(flat)
-        raise
+def as_module(model: Any) -> nn.Module:
+    """Any kind of model as a module that runs eagerly, and whose `forward` has a signature."""
+    if isinstance(model, ExportedProgram):
+        return ProgramModule(model)
+    if isinstance(model, torch.jit.ScriptModule):
+        return ScriptedModule(model)
+    if not isinstance(model, nn.Module):
+        raise QfuseError(
+            f"The model is a {type(model).__name__}. Pass an nn.Module, an ExportedProgram or a "
+            "ScriptModule."
+        )
+    # `torch.compile` only wraps a module.
+    original = model._modules.get("_orig_mod")
+    return model if original is None else original
 
 
 def _require_running(flat: FlatModel) -> None:
@@ -50,7 +63,7 @@ def _require_running(flat: FlatModel) -> None:
 
 
 @contextlib.contextmanager
-def _each_warning_once() -> Iterator[None]:
+def each_warning_once() -> Iterator[None]:
     """The model is run and traced several times, and PyTorch's notes on that are not the user's."""
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")

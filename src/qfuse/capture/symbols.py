@@ -13,7 +13,7 @@ import torch
 
 from qfuse.errors import QfuseError
 from qfuse.ir import Dim, Guard, Shape, symbol
-from qfuse.ir.sizes import call, count
+from qfuse.ir.sizes import call, count, evaluate, symbols_in
 
 _RELATIONS = {"==": "eq", "!=": "ne", "<": "lt", "<=": "le"}
 # A float factor counts as a fraction if both round alike for every size up to here.
@@ -38,6 +38,9 @@ class Symbols:
         self.conditions: list[Any] = []
         self.extra_guards: list[Guard] = []
         self.environment: Any = None
+        # Expressions that a guard shows to equal a simpler one.
+        self.equals: dict[Any, Any] = {}
+        self.example_sizes: dict[str, int] = {}
 
     def declare(self, inputs: Sequence[tuple[str, torch.Tensor]]) -> list[Shape]:
         """The inputs' shapes, in which every symbol stands bare at least once."""
@@ -54,6 +57,10 @@ class Symbols:
                 name = self._fresh(_axis_name(*inputs[index], axis))
                 self._solve(node.expr, symbol(name), node.hint)
                 derived[index, axis] = symbol(name)
+                if node.hint is not None:
+                    self.example_sizes[name] = int(node.hint)
+        for condition in list(self._assumptions()):
+            self._learn(condition)
         return [
             tuple(derived.get((index, axis)) or self.dim(n) for axis, n in enumerate(tensor.shape))
             for index, (_, tensor) in enumerate(inputs)
@@ -74,6 +81,18 @@ class Symbols:
         if factor != 1:
             whole = call("eq", (size - offset) % factor, 0)
             self.extra_guards.append(Guard(whole, f"{size - offset} is a multiple of {factor}"))
+
+    def _learn(self, condition: Any) -> None:
+        """Slicing a table of 512 positions gives `Min(512, n)`, and later a guard that it is `n`."""
+        if isinstance(condition, sympy.Eq):
+            for extreme, plain in (condition.args, condition.args[::-1]):
+                if type(extreme).__name__ == "Min" and plain in extreme.args and plain.free_symbols:
+                    self.equals[extreme] = plain
+                    self.conditions += [plain <= bound for bound in extreme.args if bound != plain]
+
+    def at_example(self, size: Dim) -> int | None:
+        known = symbols_in(size) <= self.example_sizes.keys()
+        return evaluate(size, self.example_sizes) if known else None
 
     def bind(self, size: Any) -> Dim:
         """Like `dim`, but a size that depends on data gets a new symbol, for a node to bind."""
@@ -106,7 +125,7 @@ class Symbols:
     def dim(self, size: Any) -> Dim:
         if not isinstance(size, torch.SymInt | torch.SymBool):
             return int(size)
-        expression = size.node.expr
+        expression = size.node.expr.xreplace(self.equals)
         try:
             return self._integer(expression)
         except _Inexpressible:
@@ -124,8 +143,7 @@ class Symbols:
     def guards(self) -> tuple[Guard, ...]:
         """Whatever tracing assumed about the inputs' sizes."""
         guards = list(self.extra_guards)
-        if self.environment is not None:
-            self.conditions += self._assumptions()
+        self.conditions += self._assumptions()
         for condition in self.conditions:  # Pinning appends to this list.
             if condition.free_symbols and condition.free_symbols <= self.examples.keys():
                 try:
@@ -136,6 +154,8 @@ class Symbols:
 
     def _assumptions(self) -> Iterable[Any]:
         environment = self.environment
+        if environment is None:
+            return
         for free in self.examples:
             bounds = environment.var_to_range[free]
             if bounds.lower.is_Integer and bounds.lower > 0:
@@ -144,7 +164,7 @@ class Symbols:
                 yield sympy.Le(free, bounds.upper)
         deferred = [c for group in environment.deferred_runtime_asserts.values() for c in group]
         for check in (*environment.guards, *deferred):
-            yield environment.replace(check.expr)
+            yield sympy.sympify(environment.replace(check.expr).xreplace(self.equals))
 
     def _text(self, condition: Any) -> str:
         names = {str(free): str(dim) for free, dim in self.dims.items()}

@@ -19,6 +19,8 @@ from qfuse.capture.builder import TRANSLATIONS, Builder, Translation
 from qfuse.capture.decomposition import decompose
 from qfuse.capture.errors import NotExportable, Unsupported, summary
 from qfuse.capture.mutation import is_operator, mutates_visibly, pure_twin
+from qfuse.capture.naming import innermost_module
+from qfuse.capture.simplify import simplify
 from qfuse.capture.symbols import Symbols, Unbound
 from qfuse.capture.tensors import dtype_name, to_array
 from qfuse.errors import QfuseError, QfuseWarning
@@ -38,11 +40,6 @@ _FLOAT_ARITHMETIC: dict[str, Translation] = {
     "sym_min": lambda b, x, y: b.op("minimum", b.cast(x, "float32"), b.cast(y, "float32")),
 }
 _DEEPEST_DECOMPOSITION = 4
-
-
-def innermost_module(node: fx.Node) -> str:
-    paths = [path for path, _ in node.meta.get("nn_module_stack", {}).values()]
-    return paths[-1] if paths else ""
 
 
 def translate(
@@ -144,7 +141,7 @@ class _Translator:
             if isinstance(node, fx.Node) and (outputs is None or outputs[index])
         ]
         graph = Graph.of(Block(params, self.nodes, results))
-        graph.body.prune()
+        simplify(graph.body)
         graph.guards = self.symbols.guards()
         return graph
 

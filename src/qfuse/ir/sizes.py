@@ -110,7 +110,24 @@ def call(function: str, left: Dim, right: Dim) -> Dim:
         return left
     if function in ("floordiv", "mod") and (quotient := _divide(left, right)) is not None:
         return quotient if function == "floordiv" else 0
-    return Size((((Call(function, left, right),), 1),))
+    if function == "floordiv" and isinstance(right, int) and right > 1:
+        return _quotient(left, right)
+    return _atom(Call(function, left, right))
+
+
+def _atom(atom: Call) -> Size:
+    return Size((((atom,), 1),))
+
+
+def _quotient(left: Dim, right: int) -> Dim:
+    """`left // right` in a normal form, so that a size halved twice equals the size quartered."""
+    whole = _collect((p, n // right) for p, n in _terms(left) if not p or n % right == 0)
+    rest = left - whole * right
+    for product, factor in _terms(rest):
+        match product, factor:
+            case (Call("floordiv", inner, int(divisor)) as atom,), 1 if divisor > 0:
+                return whole + (inner + (rest - _atom(atom)) * divisor) // (divisor * right)
+    return whole if isinstance(rest, int) else whole + _atom(Call("floordiv", rest, right))
 
 
 def count(shape: Iterable[Dim]) -> Dim:

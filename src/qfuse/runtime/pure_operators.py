@@ -7,22 +7,23 @@ sparse constructors, the `native_` and backward kernels).
 """
 
 _ELEMENTWISE = """
-abs acos acosh add addcdiv addcmul angle asin asinh atan atan2 atanh bitwise_and
-bitwise_left_shift bitwise_not bitwise_or bitwise_right_shift bitwise_xor __and__ __lshift__ __or__
-__rshift__ __xor__ ceil celu clamp clamp_max clamp_min clip complex conj conj_physical _conj copysign
-cos cosh deg2rad digamma div elu eq erf erfc erfinv exp exp2 expm1 fix floor floor_divide fmax fmin
-fmod frac ge gelu gt hardshrink hardsigmoid hardswish hardtanh heaviside hypot imag isclose isfinite
-isin isinf isnan le leaky_relu lerp lgamma log log10 log1p log2 log_sigmoid logaddexp logical_and
-logical_not logical_or logical_xor logit lt masked_fill maximum minimum mish mul nan_to_num ne neg
-polar pow prelu rad2deg real reciprocal relu relu6 remainder round rsqrt rsub selu sgn sigmoid sign
-signbit silu sin sinc sinh softplus softshrink special_erfc special_expm1 special_log1p sqrt square
-sub tan tanh threshold trunc where xlogy
+abs acos acosh add addcdiv addcmul angle asin asinh atan atan2 atanh bitwise_and bitwise_left_shift
+bitwise_not bitwise_or bitwise_right_shift bitwise_xor __and__ __lshift__ __or__ __rshift__ __xor__
+ceil celu clamp clamp_max clamp_min clip complex conj conj_physical _conj copysign cos cosh deg2rad
+digamma div elu eq erf erfc erfinv exp exp2 expm1 fix floor floor_divide fmax fmin fmod frac ge gelu
+gt hardshrink hardsigmoid hardswish hardtanh heaviside hypot imag isclose isfinite isin isinf isnan
+le leaky_relu lerp lgamma log log10 log1p log2 log_sigmoid logaddexp logical_and logical_not
+logical_or logical_xor logit lt masked_fill maximum minimum mish mul nan_to_num ne neg polar pow
+prelu rad2deg real reciprocal relu relu6 remainder round rsqrt rsub selu sgn sigmoid sign signbit
+silu sin sinc sinh softplus softshrink special_erfc special_expm1 special_log1p sqrt square sub tan
+tanh threshold trunc where xlogy
 """
 _REDUCTIONS = """
 all amax amin aminmax any argmax argmin argsort bincount bucketize count_nonzero cummax cummin
 cumprod cumsum histc kthvalue linalg_norm linalg_vector_norm log_softmax _log_softmax logcumsumexp
 logsumexp max mean median min mode msort nanmean nanmedian nansum norm prod quantile searchsorted
-softmax _softmax sort std std_mean sum topk trace unique_consecutive unique_dim _unique2 var var_mean
+softmax _softmax sort std std_mean sum topk trace unique_consecutive unique_dim _unique2 var
+var_mean
 """
 _MOVEMENT = """
 alias argwhere cat chunk clone col2im constant_pad_nd contiguous copy diag diag_embed diagonal
@@ -40,15 +41,16 @@ multinomial new_full new_ones new_zeros normal ones ones_like rand rand_like ran
 randn_like randperm scalar_tensor tril_indices triu_indices zeros zeros_like
 """
 _LAYERS = """
-adaptive_avg_pool3d adaptive_max_pool1d adaptive_max_pool2d adaptive_max_pool3d affine_grid_generator
-alpha_dropout avg_pool1d avg_pool2d avg_pool3d batch_norm bilinear conv1d conv2d conv3d
-conv_transpose1d conv_transpose2d conv_transpose3d convolution cosine_similarity cross_entropy_loss
-dropout feature_dropout grid_sampler group_norm gru gru_cell instance_norm l1_loss layer_norm linear
-lstm lstm_cell max_pool1d max_pool1d_with_indices max_pool2d max_pool2d_with_indices max_pool3d
-max_pool3d_with_indices max_unpool2d max_unpool3d mse_loss pairwise_distance rnn_relu rnn_relu_cell
-rnn_tanh rnn_tanh_cell scaled_dot_product_attention upsample_bicubic2d _upsample_bicubic2d_aa
-upsample_bilinear2d _upsample_bilinear2d_aa upsample_linear1d upsample_nearest1d upsample_nearest2d
-upsample_nearest3d _upsample_nearest_exact3d upsample_trilinear3d
+adaptive_avg_pool3d adaptive_max_pool1d adaptive_max_pool2d adaptive_max_pool3d
+affine_grid_generator alpha_dropout avg_pool1d avg_pool2d avg_pool3d batch_norm bilinear conv1d
+conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d convolution cosine_similarity
+cross_entropy_loss dropout feature_dropout grid_sampler group_norm gru gru_cell instance_norm
+l1_loss layer_norm linear lstm lstm_cell max_pool1d max_pool1d_with_indices max_pool2d
+max_pool2d_with_indices max_pool3d max_pool3d_with_indices max_unpool2d max_unpool3d mse_loss
+pairwise_distance rnn_relu rnn_relu_cell rnn_tanh rnn_tanh_cell scaled_dot_product_attention
+upsample_bicubic2d _upsample_bicubic2d_aa upsample_bilinear2d _upsample_bilinear2d_aa
+upsample_linear1d upsample_nearest1d upsample_nearest2d upsample_nearest3d _upsample_nearest_exact3d
+upsample_trilinear3d
 """
 _ALGEBRA = """
 addmm baddbmm bmm cdist cross det dot einsum fft_fft fft_fft2 fft_fftn fft_fftshift fft_ifft

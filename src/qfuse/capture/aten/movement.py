@@ -5,7 +5,7 @@ from typing import Any
 from qfuse.capture.builder import Builder, axis_of, number, translates
 from qfuse.capture.errors import need
 from qfuse.capture.tensors import narrow
-from qfuse.ir import Dim, Value
+from qfuse.ir import Dim, Guard, Value
 from qfuse.ir.sizes import call, count
 
 _PAD_MODES = {"reflection": "reflect", "replication": "replicate"}
@@ -132,14 +132,10 @@ def channel_shuffle(b: Builder, x: Value, groups: Dim) -> Value:
 @translates("pad")
 def pad(b: Builder, x: Value, sides: list[Dim], mode: str, value: Any = None) -> Value:
     """PyTorch lists the last axis first, and crops where a side is negative."""
-    pairs = [(0, 0)] * (x.rank - len(sides) // 2) + [*zip(sides[::2], sides[1::2], strict=True)][
-        ::-1
-    ]  # type: ignore[operator]
-    padding = tuple((_positive(before), _positive(after)) for before, after in pairs)
-    if mode != "constant":
-        negative = any(isinstance(side, int) and side < 0 for side in sides)
-        need(not negative, "it crops and pads at once")
-        padding = tuple(pairs)
+    pairs: list[tuple[Dim, Dim]] = [(0, 0)] * (x.rank - len(sides) // 2)
+    pairs += reversed(list(zip(sides[::2], sides[1::2], strict=True)))
+    padding = tuple((_added(b, before), _added(b, after)) for before, after in pairs)
+    need(mode == "constant" or list(padding) == pairs, "it crops and pads at once")
     if any(side != 0 for pair in padding for side in pair):
         fill = narrow(number(value or 0, "fill value"), x.dtype).item()
         x = b.op("pad", x, padding=padding, mode=mode, value=fill)
@@ -149,8 +145,14 @@ def pad(b: Builder, x: Value, sides: list[Dim], mode: str, value: Any = None) ->
     return x
 
 
-def _positive(side: Dim) -> Dim:
-    return call("max", side, 0)
+def _added(b: Builder, side: Dim) -> Dim:
+    """What a side adds. One that pads the example stays a plain pad, which convolutions absorb."""
+    example = b.symbols.at_example(side)
+    if example is None or example < 0:
+        return call("max", side, 0)
+    if not isinstance(side, int):
+        b.symbols.extra_guards.append(Guard(call("le", 0, side), f"the padding {side} >= 0"))
+    return side
 
 
 @translates("constant_pad_nd")
