@@ -85,10 +85,10 @@ def calibrate(
 def _prepare(model: Any, call: Call, recipe: Recipe, threads: int | None) -> Any:
     try:
         captured = capture(model, *call)
-    except NotExportable:
-        from qfuse.api.define_by_run import PreparedStretches
+    except NotExportable as error:
+        from qfuse.api.define_by_run import prepare_stretches
 
-        return PreparedStretches(model, call.args, call.kwargs, recipe)
+        return prepare_stretches(model, call, recipe, threads, error)
     return PreparedModule(captured, recipe, threads, config_of(model))
 
 

@@ -1,0 +1,65 @@
+"""What the prepared and the quantized module share: their arguments, errors and graphs."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils._pytree import tree_map
+
+from qfuse.api.diagnosis import warn
+from qfuse.capture.errors import summary
+from qfuse.capture.stretches import Host, Run, Runner
+from qfuse.errors import QfuseError
+from qfuse.ir import Graph, Node
+
+
+class Graphs(tuple[Graph, ...]):
+    """One graph for each stretch."""
+
+    def walk(self) -> Iterator[Node]:
+        return (node for graph in self for node in graph.walk())
+
+    def __str__(self) -> str:
+        return "\n\n".join(f"# graph {number}\n{graph}" for number, graph in enumerate(self, 1))
+
+
+class Caller:
+    """Calls a host, and turns what goes wrong into our errors and warnings."""
+
+    def __init__(self, host: Host) -> None:
+        self.host = host
+        self._warned = False
+
+    def arguments(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        """The arguments with tensors for arrays."""
+        return tree_map(self._tensor, (tuple(args), dict(kwargs)))
+
+    def _tensor(self, item: Any) -> Any:
+        if isinstance(item, np.ndarray) and item.dtype.kind in "biuf":
+            item = torch.from_numpy(np.array(item, order="C"))
+        expected = self.host.float_type
+        is_float = isinstance(item, torch.Tensor) and item.is_floating_point()
+        if is_float and item.dtype not in (expected, torch.float32):
+            raise QfuseError(
+                f"An input is {item.dtype}, but the model was quantized for {expected}. "
+                f"Convert it to {expected}."
+            )
+        return item
+
+    def call(
+        self, args: Sequence[Any], kwargs: Mapping[str, Any], runner: Runner | None = None
+    ) -> Run:
+        try:
+            run = self.host.call(args, kwargs, runner)
+        except QfuseError:
+            raise
+        except Exception as error:
+            raise QfuseError(
+                f"The model fails on this input: {summary(error)}. Pass arguments that the float "
+                "model accepts."
+            ) from error
+        if run.changed_arguments and not self._warned:
+            self._warned = True
+            warn("The model changes its arguments in place. The quantized model does not.")
+        return run
