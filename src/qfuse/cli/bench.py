@@ -74,7 +74,7 @@ def bench(
     print(f"{summary.format_map(result)} ({len(times)} calls)")
 
 
-def _layers(model: Any, batch: dict[str, np.ndarray]) -> list[dict[str, Any]]:
+def _layers(model: runtime.Model, batch: dict[str, np.ndarray]) -> list[dict[str, Any]]:
     profiles = [model.profile(**batch) for _ in range(_PROFILES)]
     return [
         {

@@ -17,6 +17,7 @@ from qfuse.cli.messages import foreign
 from qfuse.cli.preprocessing import image_settings, text_settings
 from qfuse.errors import QfuseError
 
+SAMPLES, BATCH_SIZE = 100, 8
 _SUFFIXES = photos.SUFFIXES | arrays.SUFFIXES | texts.SUFFIXES
 _TO_CONVERT = {".xlsx": "CSV", ".xls": "CSV", ".ods": "CSV", ".parquet": "CSV", ".heic": "JPEG"}
 

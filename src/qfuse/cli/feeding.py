@@ -2,26 +2,28 @@
 
 import re
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
 from qfuse.cli.arrays import Arrays
 from qfuse.cli.data import Data, Samples
 from qfuse.errors import QfuseError
+from qfuse.ir.sizes import evaluate, symbols_in
+from qfuse.passes import journal
+from qfuse.runtime import Model
 
 
-def samples_for(model: Any, data: Data) -> Samples:
+def samples_for(model: Model, data: Data) -> Samples:
     names = [spec.name for spec in model.inputs]
     return data.samples(model.metadata, names, len(model.inputs[0].shape))
 
 
-def fixed_batch_size(model: Any) -> int | None:
+def fixed_batch_size(model: Model) -> int | None:
     first = model.inputs[0].shape[:1]
     return first[0] if first and isinstance(first[0], int) else None
 
 
-def arguments(model: Any, batch: Arrays) -> dict[str, np.ndarray]:
+def arguments(model: Model, batch: Arrays) -> dict[str, np.ndarray]:
     """By name. An integer array takes the model's integer type, if its values fit."""
     types = {spec.name: np.dtype(spec.dtype) for spec in model.inputs}
     named = batch if isinstance(batch, dict) else dict(zip(types, batch, strict=False))
@@ -33,7 +35,7 @@ def arguments(model: Any, batch: Arrays) -> dict[str, np.ndarray]:
     return result
 
 
-def made_up(model: Any, shapes: Sequence[str], batch_size: int = 1) -> dict[str, np.ndarray]:
+def made_up(model: Model, shapes: Sequence[str], batch_size: int = 1) -> dict[str, np.ndarray]:
     """Seeded noise for float inputs and ones for the others, in the shapes that `--shape` gives."""
     rng, batch = np.random.default_rng(0), {}
     if len(shapes) not in (0, 1, len(model.inputs)):
@@ -43,7 +45,7 @@ def made_up(model: Any, shapes: Sequence[str], batch_size: int = 1) -> dict[str,
         if shapes:
             shape = parse_sizes(shapes[index % len(shapes)], "--shape", "1x3x224x224")
         else:
-            shape = _usual_shape(model, spec, batch_size)
+            shape = _usual_shape(model, index, batch_size)
         dtype = np.dtype(spec.dtype)
         try:
             array = rng.standard_normal(shape) if dtype.kind == "f" else np.ones(shape)
@@ -60,19 +62,14 @@ def parse_sizes(text: str, option: str, example: str) -> list[int]:
     return [int(size) for size in sizes]
 
 
-def _usual_shape(model: Any, spec: Any, batch_size: int) -> list[int]:
-    """Free sizes are those of the first calibration batch, if the file has them."""
-    saved = model.metadata.get("shapes")
-    seen = saved.get(spec.name) if isinstance(saved, dict) else None
-    if not isinstance(seen, list) or len(seen) != len(spec.shape):
-        seen = spec.shape
-    shape = [
-        size if isinstance(size, int) else batch_size if axis == 0 else seen[axis]
-        for axis, size in enumerate(spec.shape)
-    ]
-    if not all(isinstance(size, int) for size in shape):
+def _usual_shape(model: Model, index: int, batch_size: int) -> list[int]:
+    """Free sizes other than the batch's are those of calibration, if the file has them."""
+    shape, seen = model.graph.body.params[index].shape, dict(journal.read(model.graph, "sizes"))
+    if not symbols_in(shape[1:]) <= seen.keys():
+        spec = model.inputs[index]
         raise QfuseError(
             f"The input {spec.name} has free sizes, {list(spec.shape)}. Choose them with --shape, "
             "such as --shape 1x3x224x224."
         )
-    return shape
+    first = [size if isinstance(size, int) else batch_size for size in shape[:1]]
+    return first + [evaluate(size, seen) for size in shape[1:]]

@@ -1,7 +1,6 @@
 """`qfuse quantize`."""
 
 import time
-from collections.abc import Iterator
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Annotated, Any
@@ -10,7 +9,7 @@ import typer
 
 import qfuse
 from qfuse.cli import hubs
-from qfuse.cli.data import Data, Samples, mapped
+from qfuse.cli.data import BATCH_SIZE, SAMPLES, Data
 from qfuse.cli.feeding import parse_sizes
 from qfuse.cli.messages import note, print_json
 from qfuse.cli.options import Columns, Encoding, Json, Threads, check_output
@@ -19,7 +18,6 @@ from qfuse.cli.texts import read_texts
 from qfuse.errors import QfuseError
 
 _OWN = "Preprocessing, for a model that does not bring its own"
-SAMPLES, BATCH_SIZE = 100, 8
 
 
 def quantize(
@@ -85,17 +83,12 @@ def quantize(
             f"Photos become {'×'.join(map(str, image.size))}, less {image.mean}, over {image.std}."
         )
         metadata["image"] = asdict(image)
-    found = data.samples(metadata, source.parameters, len(source.shape) if source.shape else None)
-    count = min(samples, len(found.names))
-    note(f"Calibrating on {count} of the {len(found.names)} samples in {calibration}.")
+    batches = source.batches(data, metadata, samples, batch_size)
+    count = batches.count
+    note(f"Calibrating on {count} of the {len(batches.samples.names)} samples in {calibration}.")
 
     start = time.perf_counter()
-    fixed = source.shape[0] if source.shape else None
-    batches = TensorBatches(found, count, fixed or batch_size, whole=bool(fixed))
     quantized = qfuse.quantize(source.model, batches, recipe=settings, threads=threads)
-    first = next(iter(batches))
-    named = first if isinstance(first, dict) else dict(zip(source.parameters, first, strict=False))
-    metadata["shapes"] = {name: list(tensor.shape) for name, tensor in named.items()}
     quantized.metadata.update(metadata)
     quantized.save(output)
 
@@ -117,22 +110,6 @@ def quantize(
             f"{result['torch_steps']} need PyTorch; {result['int8_mac_share']:.1%} of the "
             "multiply-adds are int8."
         )
-
-
-class TensorBatches:
-    """Batches that are read as they are needed. Their number lets a progress bar show an end."""
-
-    def __init__(self, samples: Samples, count: int, size: int, whole: bool) -> None:
-        self._samples, self._count, self._size, self._whole = samples, count, size, whole
-
-    def __len__(self) -> int:
-        return -(-min(self._count, len(self._samples.names)) // self._size)
-
-    def __iter__(self) -> Iterator[Any]:
-        import torch
-
-        for batch in self._samples.batches(self._size, self._count, self._whole):
-            yield mapped(torch.from_numpy, batch)
 
 
 def _image_settings(

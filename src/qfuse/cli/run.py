@@ -61,7 +61,7 @@ def run(
         print_json(results)
 
 
-def _evaluate(model: Any, samples: Samples) -> Iterator[tuple[str, Outputs]]:
+def _evaluate(model: runtime.Model, samples: Samples) -> Iterator[tuple[str, Outputs]]:
     """One sample at a time if the model allows, so that none is padded to another's length."""
     size, count = feeding.fixed_batch_size(model) or 1, len(samples.names)
     for start in progress(range(0, count, size), "Running"):

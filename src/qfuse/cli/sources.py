@@ -8,6 +8,7 @@ import re
 import runpy
 import sys
 import zipfile
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -15,10 +16,28 @@ from typing import Any
 import torch
 
 from qfuse.cli import hubs
+from qfuse.cli.data import Data, Samples, mapped
 from qfuse.cli.messages import foreign
 from qfuse.errors import QfuseError
 
 _FORMS = "timm:NAME, hf:NAME, package.module:factory, a .pt2 file or a TorchScript file"
+
+
+@dataclass(frozen=True)
+class TensorBatches:
+    """Batches that are read as they are needed. Their number lets a progress bar show an end."""
+
+    samples: Samples
+    count: int
+    size: int
+    whole: bool
+
+    def __len__(self) -> int:
+        return -(-self.count // self.size)
+
+    def __iter__(self) -> Iterator[Any]:
+        for batch in self.samples.batches(self.size, self.count, self.whole):
+            yield mapped(torch.from_numpy, batch)
 
 
 @dataclass
@@ -28,6 +47,12 @@ class Source:
     metadata: dict[str, Any] = field(default_factory=dict)
     shape: tuple[int | None, ...] | None = None
     """Of the first input, if the model states it. A free size is None."""
+
+    def batches(self, data: Data, metadata: dict[str, Any], limit: int, size: int) -> TensorBatches:
+        """At most `limit` samples, in batches of `size` unless the model's is fixed."""
+        samples = data.samples(metadata, self.parameters, len(self.shape) if self.shape else None)
+        fixed = self.shape[0] if self.shape else None
+        return TensorBatches(samples, min(limit, len(samples.names)), fixed or size, bool(fixed))
 
 
 def load_source(name: str) -> Source:
