@@ -184,7 +184,7 @@ def integers(s):
     return [chosen, negative, s("argmax", x, axes=(1,)), s("cast", chosen, dtype="float32")]
 
 
-def _nested(s, operands, draw):
+def nested(s, operands, draw):
     inner = Sketch(s.rng, s.codes)
     results = draw(inner, *[inner.input(*v.shape, dtype=v.dtype, quant=v.quant) for v in operands])
     return inner.block(results)
@@ -194,7 +194,7 @@ def _nested(s, operands, draw):
 def branch(s):
     x = s.conv(s.activation(N, 2, H, W), 4, 3)
     test = s("lt", s("mean", s.params[0], axes=(0, 1, 2, 3)), constant(np.float32(0)))
-    blocks = [_nested(s, [x], lambda b, x, k=k: [b.conv(x, 3, k)]) for k in (1, 3)]
+    blocks = [nested(s, [x], lambda b, x, k=k: [b.conv(x, 3, k)]) for k in (1, 3)]
     return [s("tanh", s.add(Node("if", [test, x], [blocks[0].results[0].like()], {}, blocks)))]
 
 
@@ -206,8 +206,8 @@ def loop(s):
         return [b("add", count, constant(np.int64(1))), x]
 
     operands = [constant(np.int64(0)), s.input(N, 6), s.input(dtype="int64")]
-    test = _nested(s, operands, lambda b, count, x, last: [b("lt", count, last)])
-    blocks, outputs = [test, _nested(s, operands, step)], [v.like() for v in operands[:2]]
+    test = nested(s, operands, lambda b, count, x, last: [b("lt", count, last)])
+    blocks, outputs = [test, nested(s, operands, step)], [v.like() for v in operands[:2]]
     return list(s.add(Node("while", operands, outputs, {"carried": 2}, blocks)))
 
 

@@ -48,7 +48,7 @@ def bind_inputs(graph: Graph, arrays: Sequence[Array]) -> Symbols:
     if len(arrays) != len(params):
         raise QfuseError(f"The model takes {len(params)} tensors, but got {len(arrays)}.")
     symbols: Symbols = {}
-    _bind(params, arrays, symbols)
+    bind_sizes(params, arrays, symbols)
     for param, array in zip(params, arrays, strict=True):
         if array.dtype != param.dtype:
             raise QfuseError(
@@ -77,7 +77,8 @@ def bind_inputs(graph: Graph, arrays: Sequence[Array]) -> Symbols:
     return symbols
 
 
-def _bind(values: Sequence[Value], arrays: Sequence[Array], symbols: Symbols) -> None:
+def bind_sizes(values: Sequence[Value], arrays: Sequence[Any], symbols: Symbols) -> None:
+    """Gives each symbol that is a whole dimension of a value the size in its array's shape."""
     for value, array in zip(values, arrays, strict=True):
         for size, actual in zip(value.shape, array.shape, strict=False):
             if isinstance(size, Size) and (name := size.symbol):
@@ -100,13 +101,13 @@ class Interpreter:
         return self.run_block(self.graph.body, arrays, bind_inputs(self.graph, arrays))
 
     def run_block(self, block: Block, arrays: Sequence[Array], symbols: Symbols) -> list[Array]:
-        _bind(block.params, arrays, symbols)
+        bind_sizes(block.params, arrays, symbols)
         known = dict(zip(block.params, arrays, strict=True))
         for nodes, finished in self.schedules[block]:
             if nodes[0].op in CONTROL:
                 (node,) = nodes
                 results = self.run_control(node, [_read(v, known) for v in node.operands], symbols)
-                _bind(node.outputs, results, symbols)
+                bind_sizes(node.outputs, results, symbols)
                 known.update(zip(node.outputs, results, strict=True))
             else:
                 self.run_nodes(nodes, known, symbols)

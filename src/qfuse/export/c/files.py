@@ -1,0 +1,108 @@
+"""The text of each exported file."""
+
+import posixpath
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from string import Template
+from typing import NamedTuple
+
+from qfuse import _native
+from qfuse.export.c import syntax
+from qfuse.export.c.source import Source
+from qfuse.ir import Array, Quant
+from qfuse.runtime.planning.steps import code
+
+KERNELS = "qfuse_kernels"
+
+
+class Call(NamedTuple):
+    """An entry point, inputs for it, and the outputs that qfuse gives for those."""
+
+    function: str
+    inputs: list[Array]
+    outputs: list[Array]
+
+    @property
+    def prototype(self) -> str:
+        dtypes = ([array.dtype.name for array in arrays] for arrays in (self.inputs, self.outputs))
+        return syntax.prototype(self.function, *dtypes)
+
+
+def _render(template: str, name: str, **parts: object) -> str:
+    text = (Path(__file__).parent / "templates" / f"{template}.in").read_text()
+    return Template(text).substitute(parts, banner=syntax.BANNER, name=name, NAME=name.upper())
+
+
+def header(name: str, calls: Sequence[Call], quants: Sequence[Quant | None], **figures: int) -> str:
+    def describe(stem: str, arrays: list[Array], quants: Sequence[Quant | None]) -> Iterator[str]:
+        names = syntax.numbered(f"{name}_{stem}".upper(), len(arrays))
+        for macro, array, quant in zip(names, arrays, quants, strict=True):
+            yield f"#define {macro}_SIZE {array.size} /* {array.dtype.name}{list(array.shape)} */"
+            if quant:
+                yield f"#define {macro}_SCALE {syntax.real(quant.scale)}"
+                yield f"#define {macro}_ZERO_POINT {quant.zero_point}"
+
+    plain, quantized = calls
+    tensors = [
+        *describe("input", plain.inputs, quants),
+        *describe("output", plain.outputs, [None] * len(plain.outputs)),
+    ]
+    return _render(
+        "model.h",
+        name,
+        tensors="\n".join(tensors),
+        run=plain.prototype,
+        run_quantized=quantized.prototype,
+        bad_index=code("bad_index"),
+        zero_divisor=code("zero_divisor"),
+        nan_input=code("status_count"),
+        **figures,
+    )
+
+
+def _headers(source: Source) -> list[str]:
+    return ["isa/portable.h", *(f"kernels/{k}.h" for k in ["common", *sorted(source.kernels)])]
+
+
+def model(name: str, source: Source) -> str:
+    includes = "\n".join(f'#include "{KERNELS}/{path}"' for path in _headers(source))
+    return _render("model.c", name, includes=includes, definitions="\n\n".join(source.definitions))
+
+
+def kernels(source: Source) -> dict[str, str]:
+    """The runtime's own sources of the kernels that are used, and of what those include."""
+    installed = Path(_native.__file__).parent / "csrc"
+    root = installed if installed.is_dir() else Path(__file__).parents[4] / "csrc"
+    texts: dict[str, str] = {}
+
+    def add(paths: Iterable[str]) -> None:
+        for path in paths:
+            if path not in texts:
+                texts[path] = (root / path).read_text()
+                included = re.findall(r'^#include "(.+)"', texts[path], re.MULTILINE)
+                add(posixpath.normpath(f"{path}/../{other}") for other in included)
+
+    add(_headers(source))
+    return {f"{KERNELS}/{path}": text for path, text in texts.items()}
+
+
+def self_test(name: str, calls: Sequence[Call]) -> str:
+    definitions, checks = [], []
+
+    def stored(array: Array) -> str:
+        definitions.append(syntax.table(f"data{len(definitions)}", array))
+        return f"data{len(definitions) - 1}"
+
+    outputs = syntax.numbered("output", len(calls[0].outputs))
+    for call in calls:
+        inputs = [f"(const {syntax.TYPES[a.dtype.name]} *){stored(a)}" for a in call.inputs]
+        checks.append(f"{call.function}({', '.join(inputs + outputs)});")
+        checks.append(f"failures += {name}_status() != {name.upper()}_OK;")
+        for output, a in zip(outputs, call.outputs, strict=True):
+            floats = int(a.dtype == "float32")
+            checks.append(f"failures += differs({output}, {stored(a)}, {a.nbytes}, {floats});")
+    for output, array in zip(outputs, calls[0].outputs, strict=True):
+        definitions.append(f"static {syntax.TYPES[array.dtype.name]} {output}[{array.size or 1}];")
+    body = "\n".join(f"  {line}" for line in checks)
+    return _render("self_test.c", name, definitions="\n\n".join(definitions), checks=body)

@@ -1,0 +1,34 @@
+"""Packs a program's tensors into as small an arena as a short search finds."""
+
+import itertools
+from collections.abc import Mapping
+
+from qfuse.runtime.planning.arena import place, round_up
+from qfuse.runtime.planning.views import Buffer
+
+ALIGNMENT = 8
+_ATTEMPTS = 200
+
+
+def peak(lifetimes: Mapping[Buffer, range]) -> int:
+    """The bytes of the largest set of tensors that are alive at once. No arena is smaller."""
+    changes = sorted(
+        (step, sign * round_up(buffer.size, ALIGNMENT))
+        for buffer, life in lifetimes.items()
+        for step, sign in ((life.start, 1), (life.stop, -1))
+    )
+    return max(itertools.accumulate((change for _, change in changes), initial=0))
+
+
+def pack(lifetimes: Mapping[Buffer, range]) -> tuple[dict[Buffer, int], int]:
+    """Each tensor's offset, and the size. One that sticks out goes first on the next attempt."""
+    order, least = sorted(lifetimes, key=lambda buffer: -buffer.size), peak(lifetimes)
+    best = offsets, size = place(lifetimes, ALIGNMENT, order)
+    for _ in range(_ATTEMPTS):
+        if size == least:
+            break
+        order.sort(key=lambda buffer: offsets[buffer] + buffer.size <= least)
+        offsets, size = place(lifetimes, ALIGNMENT, order)
+        if size < best[1]:
+            best = offsets, size
+    return best

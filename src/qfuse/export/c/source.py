@@ -1,0 +1,140 @@
+"""Writes `<name>.c`: the constants, the steps as constant structs, and the entry points."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from qfuse import _native
+from qfuse.export.c import syntax
+from qfuse.export.c.program import Jump, Program, unsupported
+from qfuse.ir import Array
+from qfuse.runtime.planning.steps import Step
+from qfuse.runtime.planning.views import ITEM_SIZES, Buffer, View
+
+_JUMPS = {
+    "if": "if (!status && {}) {{",
+    "else": "}} else {{",
+    "loop": "for (;;) {{",
+    "until": "if (status || !{}) break;",
+    "end": "}}",
+}
+
+
+def _struct_bytes(name: str) -> int:
+    """On a 32-bit target every field takes four bytes."""
+    fields = _native.STRUCTS[name][1]
+    return sum(
+        _struct_bytes(kind) if kind in _native.STRUCTS else 4 * n for _, kind, _, n in fields
+    )
+
+
+class Source:
+    """Entry points share equal constants and equal steps."""
+
+    def __init__(self) -> None:
+        self.definitions: list[str] = []
+        self.kernels: set[str] = set()
+        self.constant_bytes = self.step_bytes = 0
+        self._constants: dict[tuple[int, bytes], str] = {}
+        self._steps: dict[tuple[str, str], str] = {}
+        # Of the entry point being written.
+        self._offsets: Mapping[Buffer, int] = {}
+        self._pointers: dict[Buffer, str] = {}
+
+    def add_entry_point(self, name: str, program: Program, offsets: Mapping[Buffer, int]) -> None:
+        self._offsets, self._pointers = offsets, {}
+        for stem, views in (("input", program.inputs), ("output", program.outputs)):
+            names = syntax.numbered(stem, len(views))
+            self._pointers.update(zip((view.buffer for view in views), names, strict=True))
+        lines, depth = [], 1
+        for line in self._body(program):
+            depth -= line.startswith("}")
+            lines.append("  " * depth + line)
+            depth += line.endswith("{")
+        dtypes = ([view.dtype for view in views] for views in (program.inputs, program.outputs))
+        self.definitions.append("\n".join([syntax.prototype(name, *dtypes) + " {", *lines, "}"]))
+
+    def _body(self, program: Program) -> Iterator[str]:
+        yield "status = QF_OK;"
+        for view in program.inputs:
+            pointer, floats = self._pointers[view.buffer], view.dtype == "float32"
+            yield f"refuse_nan({pointer}, {view.count});" if floats else f"(void){pointer};"
+        for instruction in program.code:
+            yield (
+                self._jump(instruction)
+                if isinstance(instruction, Jump)
+                else self._call(instruction)
+            )
+        for view in program.outputs:
+            yield f"if (status) fill_bytes({self._pointers[view.buffer]}, 255, {view.buffer.size});"
+
+    def _jump(self, jump: Jump) -> str:
+        view = jump.condition
+        test = view and f"holds({self._address(view)}, QF_{view.dtype.upper()})"
+        return _JUMPS[jump.kind].format(test)
+
+    def _call(self, step: Step) -> str:
+        patches: list[str] = []
+        key = step.kernel, self._initializer(step, step.kernel, step.fields, "step", patches)
+        if key not in self._steps:
+            self._steps[key] = f"step{len(self._steps)}"
+            definition = f"static const qf_{step.kernel} {self._steps[key]} = {key[1]};"
+            self.definitions.append(syntax.wrapped(definition))
+            self.kernels.add(step.kernel)
+            self.step_bytes += _struct_bytes(step.kernel)
+        call = (
+            f"run(qf_run_{step.kernel}, &{'step' if patches else self._steps[key]}, {step.tasks});"
+        )
+        if patches:
+            return " ".join(
+                [f"{{ qf_{step.kernel} step = {self._steps[key]};", *patches, call, "}"]
+            )
+        return call
+
+    def _initializer(
+        self, step: Step, struct: str, fields: Any, path: str, patches: list[str]
+    ) -> str:
+        """Only the call knows where its arguments are, so `patches` sets those fields then."""
+        parts = []
+        for name, kind, _, _ in _native.STRUCTS[struct][1]:
+            value, text = fields.get(name), ""
+            if value is None:
+                continue
+            if isinstance(value, View) and value.buffer in self._pointers:
+                patches.append(f"{path}.{name} = {self._address(value)};")
+            elif isinstance(value, View):
+                text = self._address(value)
+            elif isinstance(value, dict):
+                text = self._initializer(step, kind, value, f"{path}.{name}", patches)
+            elif kind == "float":
+                text = syntax.real(value)
+            elif isinstance(value, list):
+                text = "{" + ", ".join(_integer(step, item) for item in value or [0]) + "}"
+            elif value:
+                text = _integer(step, value)
+            if text not in ("", "{}"):
+                parts.append(f".{name}={text}")
+        return "{" + ", ".join(parts) + "}"
+
+    def _address(self, view: View) -> str:
+        buffer, offset = view.buffer, view.offset * ITEM_SIZES[view.dtype]
+        if buffer.data is not None:
+            base = self._constant(buffer.data)
+        elif buffer in self._pointers:
+            base = self._pointers[buffer]
+        else:
+            base, offset = "arena", self._offsets[buffer] + offset
+        return f"AT({base},{offset})"
+
+    def _constant(self, array: Array) -> str:
+        key = max(array.itemsize, 4), array.tobytes()
+        if key not in self._constants:
+            self._constants[key] = f"constant{len(self._constants)}"
+            self.definitions.append(syntax.table(self._constants[key], array))
+            self.constant_bytes += syntax.words(array).nbytes
+        return self._constants[key]
+
+
+def _integer(step: Step, number: int) -> str:
+    if abs(number) >= 2**31:
+        raise unsupported(step.node, f"{number} does not fit 32 bits", "Use smaller sizes.")
+    return str(int(number))
