@@ -24,16 +24,22 @@ _GROWS_CONTAINER = ("aten::append", "aten::extend", "aten::insert", "aten::_set_
 
 
 class ScriptedModule(Replay):
-    def __init__(self, script: torch.jit.ScriptModule) -> None:
+    """`frame` may be a subclass that gives some steps another meaning."""
+
+    def __init__(self, script: torch.jit.ScriptModule, frame: type[Frame] | None = None) -> None:
         root = Submodule(script)
         parameters = script.named_parameters(remove_duplicate=False)
         super().__init__(
             root.signature(), [*parameters, *script.named_buffers(remove_duplicate=False)]
         )
-        self.root = root
+        self.root, self.frame = root, frame or Frame
         self.recorded_training = any(getattr(m, "training", False) for m in script.modules())
         if self.recorded_training:
             warn_of_training()
+
+    def operate(self, step: Step, args: list[Any]) -> Any:
+        """The result of one operator. A subclass may know more of them."""
+        return operators.apply(step, args, self.recorded_training)
 
     def replay(self, arguments: Mapping[str, Any]) -> Any:
         state, args = dict(self.tensors()), tuple(arguments.values())
@@ -41,7 +47,7 @@ class ScriptedModule(Replay):
         def run(code: Any, *operands: Any) -> Any:
             if not isinstance(code, Body):
                 return code(self, *operands)
-            frame = _Frame(self.root, {}, state, self.recorded_training)
+            frame = self.frame(self.root, {}, state, self.operate)
             (result,) = frame.run(code, [self.root, *operands])
             return _as_declared(result, code.results[0].type)
 
@@ -92,16 +98,16 @@ def _fresh(item: Any) -> Any:
     return as_tensor(item).clone(memory_format=torch.contiguous_format)
 
 
-class _Frame:
+class Frame:
     """One call of a method. `state` has the modules' attributes, by qualified name."""
 
     def __init__(
-        self, module: Submodule, variables: dict[int, Any], state: dict[str, Any], training: bool
+        self, module: Submodule, variables: dict[int, Any], state: dict[str, Any], operate: Callable[[Step, list[Any]], Any]
     ) -> None:
         self.module = module
         self.variables = variables
         self.state = state
-        self.training = training
+        self.operate = operate
 
     def run(self, body: Body, arguments: Sequence[Any] = ()) -> list[Any]:
         self.assign(body.params, arguments)
@@ -143,10 +149,10 @@ class _Frame:
             case "prim::Loop":
                 return self.loop(step, *args)
             case kind if kind in (METHOD_CALL, "prim::CallMethod"):
-                callee = _Frame(args[0], {}, self.state, self.training)
+                callee = type(self)(args[0], {}, self.state, self.operate)
                 return callee.run(args[0].method(step.attrs["name"]), args)
             case _:
-                result = operators.apply(step, args, self.training)
+                result = self.operate(step, args)
                 return result if len(step.outputs) > 1 else [result]
         return []
 
@@ -159,16 +165,16 @@ class _Frame:
             return self.state[owner.qualified(name)]
         return tree_map(_private, owner.attribute(name))
 
-    def enclosed(self, bodies: Sequence[Body]) -> tuple[list[Any], Callable[..., _Frame]]:
+    def enclosed(self, bodies: Sequence[Body]) -> tuple[list[Any], Callable[..., Frame]]:
         """The traced things that nested blocks may read, and a way to a frame with new ones."""
         read = set().union(*(body.reads() for body in bodies)) & self.variables.keys()
         leaves, structure = tree_flatten(({i: self.variables[i] for i in sorted(read)}, self.state))
         operands = {id(leaf): leaf for leaf in leaves if _is_traced(leaf)}
 
-        def frame(*given: Any) -> _Frame:
+        def frame(*given: Any) -> Frame:
             inner = dict(zip(operands, given, strict=True))
             copies = tree_unflatten([inner.get(id(leaf), leaf) for leaf in leaves], structure)
-            return _Frame(self.module, *copies, self.training)
+            return type(self)(self.module, *copies, self.operate)
 
         return list(operands.values()), frame
 
@@ -263,7 +269,7 @@ class _Trial:
     """A block's results, and which operands it changes in place, from a run on copies."""
 
     def __init__(
-        self, body: Body, operands: list[Any], enter: Callable[..., _Frame], params: Any = ()
+        self, body: Body, operands: list[Any], enter: Callable[..., Frame], params: Any = ()
     ) -> None:
         copies = [item.clone() if torch.is_tensor(item) else item for item in operands]
         params = [item.clone() if torch.is_tensor(item) else item for item in params]
