@@ -134,8 +134,9 @@ class Node:
 
     @property
     def module(self) -> str:
-        """The qualified name of the module that ran the first source operator."""
-        return self.sources[0].module if self.sources else ""
+        """The qualified name of the module that ran the first source operator, padding aside."""
+        sources = [source for source in self.sources if source.op != "pad"] or self.sources
+        return sources[0].module if sources else ""
 
     @property
     def name(self) -> str:
