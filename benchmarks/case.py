@@ -84,15 +84,9 @@ class Case:
         """The float model with static shapes, which every peer starts from."""
 
         def write(path: Path) -> None:
-            import onnx
-            import torch
+            from benchmarks.float_onnx import export
 
-            inputs = tensors(self.example(batch))
-            program = torch.onnx.export(self.model, kwargs=inputs, dynamo=True, verbose=False)
-            assert program is not None
-            model = program.model_proto
-            del model.graph.value_info[:]  # ONNX Runtime's quantizer trips over the exporter's.
-            onnx.save(model, path)
+            export(self.model, tensors(self.example(batch)), path)
 
         return self.file(f"float-b{batch}.onnx", write)
 
