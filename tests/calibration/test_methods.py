@@ -182,10 +182,14 @@ def test_a_rule_sets_one_layers_range(equalize):
 
 def test_a_gain_must_exceed_the_luck_of_the_samples():
     errors = np.random.default_rng(0).lognormal(0, 1, (2, 1, 16))
-    old, luckier = Score(errors[0]), Score(errors[1] * errors[0].sum() / errors[1].sum() * 0.9)
+    old = Score(errors[0], 1000)
+    luckier = Score(errors[1] * errors[0].sum() / errors[1].sum() * 0.9, 1000)
     assert not luckier.beats(old)
-    assert Score(0.9 * errors[0]).beats(old)
+    assert Score(0.9 * errors[0], 1000).beats(old)
     assert not old.beats(old)
+    ruined = errors[0] + 3 * errors[0].sum() * (np.arange(16) == 0)
+    assert old.beats(Score(ruined, 1000))
+    assert not Score(errors[0], 2).beats(Score(ruined, 2))
 
 
 def test_a_layer_called_twice_keeps_one_weight():

@@ -76,9 +76,7 @@ class Calibrator:
         if not fitted:
             raise QfuseError("Calibration saw no samples. Run the model on some before converting.")
         progress("Measuring the layers' inputs")
-        fit = Statistics(
-            survey.graph, survey.axes | survey.smoothed_axes, threads, survey.moments()
-        )
+        fit = Statistics(survey.graph, survey.axes, threads, survey.moments())
         fit.gather(fitted)
         converter = Converter(survey, fit, fitted, threads)
         judge = Judge(held_out or fitted, self._stream.run, threads)

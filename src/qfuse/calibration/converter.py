@@ -127,9 +127,7 @@ class Converter:
             if wanted and x not in attempt.factors and all(n in self.fit.moments for n in readers):
                 key, moments = tuple(readers), self.fit.moments[readers[0]]
                 if key not in self._smoothing:
-                    self._smoothing[key] = smoothing_factors(
-                        readers, self.fit.observers[x], moments
-                    )
+                    self._smoothing[key] = smoothing_factors(readers, moments)
                 if factors := self._smoothing[key]:
                     attempt.smoothing[x] = factors
 

@@ -25,7 +25,8 @@ def equalizing_factors(
 
     `later` has the factors already chosen for the outputs of layers.
     """
-    importance = np.sqrt(sum(_column_energy(node, channels, later) for node in channels.readers))
+    energies = [_column_energy(node, later.get(node)) for node in channels.readers]
+    importance = np.sqrt(sum(energy.reshape(channels.count, -1).sum(1) for energy in energies))
     repeats = {o: channels.values[value].repeat for value, o in observers.items()}
     limits = [_room(o, importance.repeat(n)).reshape(-1, n).min(1) for o, n in repeats.items()]
     factors = np.clip(np.min(limits, 0), 1, LARGEST_FACTOR).astype(np.float32)
@@ -35,12 +36,13 @@ def equalizing_factors(
     return factors, float(noise)
 
 
-def _column_energy(reader: Node, channels: Channels, later: Mapping[Node, Array]) -> Array:
+def _column_energy(reader: Node, output_factors: Array | None = None) -> Array:
+    """For each input channel, the sum of the squares of the weights that read it."""
     weight = by_input_channel(reader)
-    energy = np.einsum("goit,goit->goi", weight, weight, dtype=np.float64)
-    if reader in later:
-        energy *= later[reader].reshape(len(weight), -1, 1) ** 2
-    return np.asarray(energy.sum(1).reshape(channels.count, -1).sum(1))
+    rows = (
+        np.ones(weight.shape[:2]) if output_factors is None else output_factors.astype(float) ** 2
+    )
+    return np.ravel(np.einsum("goit,goit,go->gi", weight, weight, rows.reshape(weight.shape[:2])))
 
 
 def _span(observer: Observer) -> float:
@@ -60,15 +62,12 @@ def _room(observer: Observer, importance: Array) -> Array:
     return np.where(bound > 0, room, 1)
 
 
-def smoothing_factors(
-    readers: Sequence[Node], observer: Observer, moments: Moments
-) -> tuple[Array, Array] | None:
-    """A gain and a shift that centre each channel, and share its size out with the weights."""
-    if moments.count < FEWEST_ROWS or not observer.usable:
+def smoothing_factors(readers: Sequence[Node], moments: Moments) -> tuple[Array, Array] | None:
+    """A gain and a shift that centre each channel, and share its spread out with the weights."""
+    if moments.count < FEWEST_ROWS:
         return None
-    mean = moments.mean[0]
-    spread = _floored(np.maximum(observer.highs - mean, mean - observer.lows))
-    weight = _floored(np.max([np.abs(by_input_channel(n)).max((0, 1, 3)) for n in readers], 0))
+    mean, spread = moments.mean[0], _floored(np.sqrt(moments.variance[0]))
+    weight = _floored(np.sqrt(sum(_column_energy(node) for node in readers)))
     gain = np.sqrt(weight / spread)
     gain /= np.median(gain)
     return gain.astype(np.float32), (-mean * gain).astype(np.float32)
@@ -76,5 +75,4 @@ def smoothing_factors(
 
 def _floored(sizes: Array) -> Array:
     """A channel that calibration found quiet may not stay so."""
-    sizes = sizes.astype(np.float64)
     return np.maximum(sizes, max(np.median(sizes) / 4, sizes.max() * 1e-4) or 1)

@@ -10,15 +10,19 @@ from qfuse.ir import Array, Graph
 from qfuse.passes import lower
 from qfuse.runtime.executor import Executor
 
-# A gain counts when it is so many standard errors over the samples, or halves the error.
-CONFIDENCE = 1.5
+# A gain counts when it is so many standard errors over the samples.
+CONFIDENCE = 2
 LIMIT_DB = 200
 
 
 class Score(NamedTuple):
-    """`errors[output, sample]` is a squared error, as a share of that output's whole signal."""
+    """`errors[output, sample]` is a squared error, as a share of that output's whole signal.
+
+    `width` is the number of output elements that a sample has.
+    """
 
     errors: Array
+    width: float
 
     @property
     def total(self) -> float:
@@ -33,7 +37,8 @@ class Score(NamedTuple):
     def beats(self, other: "Score") -> bool:
         """Whether its error is lower by more than the luck of the samples would explain."""
         gains = (other.errors - self.errors).sum(0)
-        if self.total < other.total / 2:
+        # Clipping may ruin one sample alone. But a few logits also differ severalfold by chance.
+        if self.total * (2 + 16 / self.width) < other.total:
             return True
         luck = gains.std(ddof=1) * np.sqrt(len(gains)) if len(gains) > 2 else np.inf
         return bool(gains.sum() > CONFIDENCE * luck)
@@ -54,13 +59,15 @@ class Judge:
         ]
         self.signals = np.sum(signals, 0).reshape(-1, 1)
         self.signals[self.signals == 0] = 1
+        elements = sum(output.size for outputs in self.expected for output in outputs)
+        self.width = max(elements / sum(piece.size for piece in pieces), 1)
 
     def score(self, qdq: Graph) -> Score:
         executor, errors = Executor(lower(qdq), threads=self.threads), []
         for piece, expected in zip(self.pieces, self.expected, strict=True):
             pairs = zip(expected, executor.run(piece.arrays), strict=True)
             errors.append(np.reshape([_errors(*p, piece.size) for p in pairs], (-1, piece.size)))
-        return Score(np.concatenate(errors, 1) / self.signals)
+        return Score(np.concatenate(errors, 1) / self.signals, self.width)
 
 
 def _by_sample(output: Array, size: int) -> Array:

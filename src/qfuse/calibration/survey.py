@@ -46,7 +46,6 @@ class Survey:
                 self.per_token = replace(recipe, per_token=True)
                 placements.append(wider)
         self.axes = self._axes(placements)
-        self.smoothed_axes = {x: x.rank - 1 for p in placements for x in self.smoothable(p)}
 
     def inner(self, placement: Placement) -> list[Node]:
         """The layers whose result before the residual needs a range."""
