@@ -11,12 +11,17 @@
 
 extern "C" {
 #include "executor/program.h"
+#include "executor/runs.h"
 #include "executor/threads.h"
 }
 
 namespace nb = nanobind;
 
 namespace {
+
+void require(bool condition) {
+  if (!condition) throw std::invalid_argument("the arguments are malformed");
+}
 
 // Borrows the memory of Python objects for as long as it lives.
 class Borrowed {
@@ -88,10 +93,6 @@ public:
   }
 
 private:
-  static void require(bool condition) {
-    if (!condition) throw std::invalid_argument("the program is malformed");
-  }
-
   std::vector<qf_step> steps;
   size_t slot_count;
   qf_int scratch_bytes;
@@ -109,6 +110,21 @@ bool has_nan(nb::handle array) {
   for (Py_ssize_t i = 0; i < half; i++)
     found |= -__builtin_isunordered(values[i], values[half + i]);
   return found;
+}
+
+// All three are dense: [panels, depth, 16] words twice, and [panels, LONGEST_RUN + depth] uint16.
+void find_runs(nb::handle panels, nb::handle reordered, nb::handle orders) {
+  Borrowed borrowed(3);
+  const Py_buffer &from = borrowed.add(panels), &to = borrowed.add(reordered);
+  const Py_buffer &order = borrowed.add(orders);
+  require(from.ndim == 3 && from.shape[1] < 65536 && to.len == from.len);
+  const qf_int count = from.shape[0], depth = from.shape[1], bytes = depth * QF_RUN_STEP_BYTES;
+  require(from.len == count * bytes && order.len == 2 * count * (QF_LONGEST_RUN + depth));
+  nb::gil_scoped_release released;
+  for (qf_int i = 0; i < count; i++)
+    qf_find_runs(static_cast<const int8_t *>(from.buf) + i * bytes, depth,
+                 static_cast<int8_t *>(to.buf) + i * bytes,
+                 static_cast<uint16_t *>(order.buf) + i * (QF_LONGEST_RUN + depth));
 }
 
 uintptr_t address(nb::handle array) {
@@ -144,6 +160,7 @@ nb::dict constants() {
   QF_TYPES(CONSTANT) QF_DOTS(CONSTANT) QF_FUNCTIONS(CONSTANT) QF_OPERATIONS(CONSTANT);
   QF_STATUSES(CONSTANT)
   QF_KERNELS(KERNEL) CONSTANT(STATUS_COUNT) CONSTANT(RANK) CONSTANT(MAX_THREADS);
+  CONSTANT(LONGEST_RUN) CONSTANT(RUN_ROWS);
   return all;
 }
 
@@ -164,6 +181,7 @@ NB_MODULE(_native, module) {
           nb::init<const std::string &, const std::vector<StepSpec> &, size_t, qf_int, int, bool>())
       .def("run", &Program::run, nb::arg("slots"), nb::arg("seconds").none());
   module.def("has_nan", has_nan).def("address", address).def("isas", isas);
+  module.def("find_runs", find_runs);
   module.attr("STRUCTS") = structs();
   module.attr("CONSTANTS") = constants();
 }

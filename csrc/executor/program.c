@@ -6,29 +6,31 @@
 #include <string.h>
 
 /* Each thread owns a range of every step's tasks, so that it tends to read what it wrote in the
- * step before. When that is done it takes from the others. A step ends when its tasks have, not
- * when all threads arrive, so a late or sleeping thread holds nobody up. */
+ * step before. When that is done it takes from the ends of the others'. A step ends when its tasks
+ * have, not when all threads arrive, so a late or sleeping thread holds nobody up. */
 typedef struct {
   _Alignas(64) atomic_uint_least64_t value;
 } counter;
 
+/* Each holds a step's number, then in 32 bits a count of tasks. */
+typedef struct {
+  _Alignas(64) atomic_uint_least64_t taken, stolen;
+} range;
+
 typedef struct {
   const qf_call *call;
   counter finished, failure;
-  counter claims[QF_MAX_THREADS]; /* A step's number, then in 32 bits how many are taken. */
+  range ranges[QF_MAX_THREADS];
 } job;
 
-static qf_int claim(job *j, qf_int step, int owner) {
-  const qf_int tasks = j->call->steps[step].tasks, threads = j->call->threads;
-  const qf_int first = (tasks * owner + threads - 1) / threads;
-  const uint64_t owned = (uint64_t)((tasks * (owner + 1) + threads - 1) / threads - first);
+/* Adds one to this step's count and returns what it was, or -1 once that has reached `limit`. */
+static qf_int count_up(atomic_uint_least64_t *count, qf_int step, qf_int limit) {
   const uint64_t base = (uint64_t)step << 32;
-  uint_least64_t seen = atomic_load_explicit(&j->claims[owner].value, memory_order_relaxed);
+  uint_least64_t seen = atomic_load_explicit(count, memory_order_relaxed);
   for (;;) {
-    const uint64_t taken = seen < base ? 0 : seen - base;
-    if (taken >= owned) return -1;
-    if (atomic_compare_exchange_weak(&j->claims[owner].value, &seen, base + taken + 1))
-      return first + (qf_int)taken;
+    const uint64_t before = seen < base ? 0 : seen - base;
+    if (before >= (uint64_t)limit) return -1;
+    if (atomic_compare_exchange_weak(count, &seen, base + before + 1)) return (qf_int)before;
   }
 }
 
@@ -46,15 +48,23 @@ static void relocate(const qf_step *step, char *const *slots, qf_arguments *argu
 static void run_tasks(job *j, qf_int index, int thread) {
   const qf_call *call = j->call;
   const qf_step *step = &call->steps[index];
-  char *scratch = call->scratch + thread * call->scratch_bytes;
+  const int threads = call->threads;
+  qf_task task = {-1, -1, call->scratch + thread * call->scratch_bytes};
   uint64_t done = 0;
   qf_arguments arguments;
   relocate(step, call->slots, &arguments);
-  for (int turn = 0; turn < call->threads; turn++)
-    for (qf_int task; (task = claim(j, index, (thread + turn) % call->threads)) >= 0; done++) {
-      const int status = step->kernel(&arguments, task, scratch);
+  for (int turn = 0; turn < threads; turn++) {
+    const int owner = (thread + turn) % threads;
+    const qf_int first = (step->tasks * owner + threads - 1) / threads;
+    const qf_int size = (step->tasks * (owner + 1) + threads - 1) / threads - first;
+    range *r = &j->ranges[owner];
+    for (qf_int next = first; count_up(&r->taken, index, size) >= 0; next++, done++) {
+      task.previous = task.index;
+      task.index = turn ? first + size - 1 - count_up(&r->stolen, index, size) : next;
+      const int status = step->kernel(&arguments, task);
       if (status != QF_OK) j->failure.value = (uint64_t)(index * QF_STATUS_COUNT + status);
     }
+  }
   if (done) j->finished.value += done;
 }
 
@@ -82,7 +92,10 @@ qf_int qf_execute(const qf_call *call) {
   j.call = call;
   atomic_init(&j.finished.value, 0);
   atomic_init(&j.failure.value, 0);
-  for (int thread = 0; thread < call->threads; thread++) atomic_init(&j.claims[thread].value, 0);
+  for (int thread = 0; thread < call->threads; thread++) {
+    atomic_init(&j.ranges[thread].taken, 0);
+    atomic_init(&j.ranges[thread].stolen, 0);
+  }
   qf_share(work, &j, call->threads, call->linger);
   return (qf_int)j.failure.value;
 }

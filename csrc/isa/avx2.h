@@ -53,6 +53,26 @@ INLINE vi vi_dot8(vi sum, vi a, vi b) {
           : "x"(a), "x"(b), "x"(_mm256_set1_epi16(1)));
   return sum;
 }
+/* For runs: each pair of codes times its weights as an int16, and two int16 into a lane. */
+INLINE vi vs_products(vi a, vi b) {
+  vi products;
+  __asm__ volatile("vpmaddubsw %2, %1, %0" : "=x"(products) : "x"(a), "x"(b));
+  return products;
+}
+INLINE void vs_add_products(vi sums[VECTORS], vi a, const vi b[VECTORS]) {
+  vi products;
+  __asm__ volatile("vpmaddubsw %4, %2, %3\n\tvpmaddubsw %5, %2, %2\n\t"
+                   "vpaddw %3, %0, %0\n\tvpaddw %2, %1, %1"
+                   : "+x"(sums[0]), "+x"(sums[1]), "+x"(a), "=&x"(products)
+                   : "x"(b[0]), "x"(b[1]));
+}
+INLINE vi vi_add_halves(vi sum, vi halves) {
+  static const vi ones = {0x1000100010001, 0x1000100010001, 0x1000100010001, 0x1000100010001};
+  __asm__ volatile("vpmaddwd %2, %1, %1\n\tvpaddd %1, %0, %0"
+                   : "+x"(sum), "+x"(halves)
+                   : "m"(ones));
+  return sum;
+}
 #endif
 
 INLINE void vi_store_codes(void *p, const vi a[VECTORS], int32_t zero_point) {

@@ -69,20 +69,22 @@ INLINE panel attention_weights(const qf_attention *p, const float *mask, qf_int 
   return total;
 }
 
-static int qf_run_attention(const void *arguments, qf_int task, char *scratch) {
+static int qf_run_attention(const void *arguments, qf_task task) {
   const qf_attention *p = (const qf_attention *)arguments;
-  const block b = block_of(&p->grid, task);
+  const block b = block_of(&p->grid, task.index);
   const qf_int key_size = p->key_size, value_size = p->value_size;
   qf_int first[5];
   for (int i = 0; i < 5; i++)
     first[i] = b.group / p->heads * p->batch_strides[i] + b.group % p->heads * p->head_strides[i];
-  float *const keys = (float *)scratch, *const values = keys + p->keys * head_pitch(key_size);
+  float *const keys = (float *)task.scratch, *const values = keys + p->keys * head_pitch(key_size);
   float *const queries = values + p->keys * head_pitch(value_size);
   float *const scores = queries + round_up(key_size, PANEL) * PANEL;
   float *const results = scores + p->keys * PANEL;
   const float *mask = p->mask.data ? (const float *)p->mask.data + first[MASK] : 0;
-  load_head(&p->key, first[KEY], p->keys, key_size, keys);
-  load_head(&p->value, first[VALUE], p->keys, value_size, values);
+  if (!has_rows(&p->grid, task, &b)) {
+    load_head(&p->key, first[KEY], p->keys, key_size, keys);
+    load_head(&p->value, first[VALUE], p->keys, value_size, values);
+  }
 
   for (qf_int query = b.column; query < b.column + b.columns; query += PANEL) {
     const qf_int n = least(PANEL, p->grid.columns - query);

@@ -54,6 +54,13 @@ INLINE block block_of(const qf_grid *grid, qf_int task) {
   return b;
 }
 
+/* Whether the thread's previous task had the rows of `b`, so that what it made of them serves. */
+INLINE int has_rows(const qf_grid *grid, qf_task task, const block *b) {
+  if (task.previous < 0) return 0;
+  const block before = block_of(grid, task.previous);
+  return before.group == b->group && before.row == b->row;
+}
+
 INLINE qf_int size_of(qf_int type) {
   return type == QF_INT64 ? 8 : type == QF_FLOAT32 || type == QF_INT32 ? 4 : 1;
 }

@@ -6,14 +6,13 @@
   for (qf_int i = 0; i < c.n; i++) \
   ((type *)to)[i * c.step[0]] = ((const type *)table)[((const uint8_t *)from)[i * c.step[1]]]
 
-static int qf_run_copy(const void *arguments, qf_int task, char *scratch) {
+static int qf_run_copy(const void *arguments, qf_task task) {
   const qf_copy *p = (const qf_copy *)arguments;
   const qf_int size = size_of(p->y.type);
   const int64_t *const offsets = (const int64_t *)p->b.data;
   const void *const table = p->table;
   cursor c;
-  (void)scratch;
-  for (start_walk(&p->walk, task, &c); c.rows; next_row(&p->walk, &c)) {
+  for (start_walk(&p->walk, task.index, &c); c.rows; next_row(&p->walk, &c)) {
     char *to = element(&p->y, c.at[0]);
     const char *from = element(&p->a, c.at[1]);
     if (table && size == 1)

@@ -117,12 +117,12 @@ OUTLINED void depthwise_sums(const qf_epilogue *e, const spread_layout *layout, 
   }
 }
 
-static int qf_run_depthwise(const void *arguments, qf_int task, char *scratch) {
+static int qf_run_depthwise(const void *arguments, qf_task task) {
   const qf_depthwise *p = (const qf_depthwise *)arguments;
   const qf_window *w = &p->window;
-  const block b = block_of(&p->grid, task);
+  const block b = block_of(&p->grid, task.index);
   const qf_int taps_per_lane = p->epilogue.dot == QF_REAL ? 1 : 2;
-  char *const inputs = scratch + p->grid.row_block * p->span * PANEL_BYTES;
+  char *const inputs = task.scratch + p->grid.row_block * p->span * PANEL_BYTES;
   spread_layout s;
   s.taps_y = w->kernel_height, s.taps_x = pieces(w->kernel_width, taps_per_lane);
   s.pixel = w->stride_x / p->spacing * PANEL_BYTES;
@@ -138,7 +138,7 @@ static int qf_run_depthwise(const void *arguments, qf_int task, char *scratch) {
     for (r.channel = b.column; r.channel < b.column + b.columns; r.channel += PANEL) {
       const qf_int index = r.channel / PANEL;
       r.width = least(PANEL, w->channels - r.channel);
-      const patch at = {scratch,
+      const patch at = {task.scratch,
                         channels_of(&p->epilogue, index),
                         (b.group * w->out_height + b.row) * w->out_width + x,
                         pixels,

@@ -1,10 +1,9 @@
 /* Rows of a table, float or int8 with a scale each. The grid is ids by a row's elements. */
 #include "common.h"
 
-static int qf_run_embedding(const void *arguments, qf_int task, char *scratch) {
+static int qf_run_embedding(const void *arguments, qf_task task) {
   const qf_embedding p = *(const qf_embedding *)arguments;
-  const block b = block_of(&p.grid, task);
-  (void)scratch;
+  const block b = block_of(&p.grid, task.index);
   for (qf_int row = b.row; row < b.row + b.rows; row++) {
     const int64_t id = ((const int64_t *)p.ids)[row];
     if (id < 0 || id >= p.entries) return QF_BAD_INDEX;

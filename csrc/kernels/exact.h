@@ -44,11 +44,10 @@ INLINE float real_result(qf_int operation, float a, float b) {
   }
 }
 
-static int qf_run_exact(const void *arguments, qf_int task, char *scratch) {
+static int qf_run_exact(const void *arguments, qf_task task) {
   const qf_exact p = *(const qf_exact *)arguments;
   cursor c;
-  (void)scratch;
-  for (start_walk(&p.walk, task, &c); c.rows; next_row(&p.walk, &c))
+  for (start_walk(&p.walk, task.index, &c); c.rows; next_row(&p.walk, &c))
     for (qf_int i = 0; i < c.n; i++) {
       const qf_int out = c.at[0] + i * c.step[0], b = c.at[2] + i * c.step[2];
       const int second = p.c.data && !integer_at(&p.c, c.at[3] + i * c.step[3]);

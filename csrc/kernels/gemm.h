@@ -3,7 +3,7 @@
  * that pitch; without, the input's own rows serve.
  * Scratch: a panel of sums for each row of a block, then the gathered rows, and one more. */
 #include "epilogue.h"
-#include "product.h"
+#include "runs.h"
 
 /* Writes the window with the corner (y, x), where it reaches outside the image too. */
 OUTLINED void gather_edge(const qf_gemm *p, const char *image, qf_int y, qf_int x, char *to) {
@@ -54,17 +54,17 @@ OUTLINED void gather_rows(const qf_gemm *p, const char *input, const block *b, c
   }
 }
 
-static int qf_run_gemm(const void *arguments, qf_int task, char *scratch) {
+static int qf_run_gemm(const void *arguments, qf_task task) {
   const qf_gemm *p = (const qf_gemm *)arguments;
   const qf_epilogue *e = &p->epilogue;
-  const block b = block_of(&p->grid, task);
+  const block b = block_of(&p->grid, task.index);
   const qf_int panels = pieces(p->grid.columns, PANEL);
   const char *input = element(&p->x, b.group * p->group_inputs);
   product m;
-  m.count = b.rows, m.step_bytes = 4, m.depth = p->depth, m.sums = scratch;
+  m.count = b.rows, m.step_bytes = 4, m.depth = p->depth, m.sums = task.scratch;
   if (p->gathered_bytes) {
-    char *rows = scratch + p->grid.row_block * PANEL_BYTES;
-    gather_rows(p, input, &b, rows);
+    char *rows = task.scratch + p->grid.row_block * PANEL_BYTES;
+    if (!has_rows(&p->grid, task, &b)) gather_rows(p, input, &b, rows);
     m.rows = rows, m.pitch_bytes = p->gathered_bytes;
   } else {
     m.pitch_bytes = p->x.pitch * size_of(p->x.type), m.rows = input + b.row * m.pitch_bytes;
@@ -72,7 +72,7 @@ static int qf_run_gemm(const void *arguments, qf_int task, char *scratch) {
   for (qf_int column = b.column; column < b.column + b.columns; column += PANEL) {
     const qf_int index = b.group * panels + column / PANEL;
     /* The matrices of a batch lie below each other, and share their scales. */
-    const patch at = {scratch,
+    const patch at = {task.scratch,
                       channels_of(e, p->group_rows ? column / PANEL : index),
                       b.group * p->group_rows + b.row,
                       b.rows,
@@ -82,7 +82,9 @@ static int qf_run_gemm(const void *arguments, qf_int task, char *scratch) {
                       least(PANEL, p->grid.columns - column)};
     m.panel = (const char *)p->weights + index * p->depth * PANEL_BYTES;
     starting_sums(e, at.channels, m.start);
-    if (e->dot == QF_BYTES)
+    if (p->order)
+      multiply_runs(&m, (const uint16_t *)p->order + index * (QF_LONGEST_RUN + p->depth));
+    else if (e->dot == QF_BYTES)
       multiply_bytes(&m);
     else if (e->dot == QF_WIDE)
       multiply_wide(&m);

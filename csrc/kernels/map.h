@@ -47,16 +47,16 @@ INLINE void combine(const qf_map *p, const float *const operands[3], float *out,
 
 #undef COMBINE
 
-static int qf_run_map(const void *arguments, qf_int task, char *scratch) {
+static int qf_run_map(const void *arguments, qf_task task) {
   const qf_map *p = (const qf_map *)arguments;
   const qf_tensor *const tensors[3] = {&p->a, &p->b, &p->c};
   const qf_activation activation = p->activation;
   const int computes = p->operation != QF_CAST || activation.function != QF_IDENTITY;
-  float *const buffers = (float *)scratch, *const out = buffers + 3 * CHUNK;
+  float *const buffers = (float *)task.scratch, *const out = buffers + 3 * CHUNK;
   const float *operands[3] = {buffers, buffers, buffers};
   qf_int loaded[3] = {-1, -1, -1};
   cursor c;
-  for (start_walk(&p->walk, task, &c); c.rows; next_row(&p->walk, &c))
+  for (start_walk(&p->walk, task.index, &c); c.rows; next_row(&p->walk, &c))
     for (qf_int first = 0; first < c.n; first += CHUNK) {
       const qf_int n = least(CHUNK, c.n - first), at = c.at[0] + first * c.step[0];
       for (int t = 0; t < 3 && tensors[t]->data; t++) {

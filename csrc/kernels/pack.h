@@ -2,14 +2,13 @@
  * int16 without their zero point. A task is one panel of one matrix. */
 #include "common.h"
 
-static int qf_run_pack(const void *arguments, qf_int task, char *scratch) {
+static int qf_run_pack(const void *arguments, qf_task task) {
   const qf_pack p = *(const qf_pack *)arguments;
-  const qf_int panels = pieces(p.columns, PANEL), column = task % panels * PANEL;
+  const qf_int panels = pieces(p.columns, PANEL), column = task.index % panels * PANEL;
   const qf_int width = least(PANEL, p.columns - column);
-  const qf_int first = task / panels * p.matrix_stride + column * p.column_stride;
+  const qf_int first = task.index / panels * p.matrix_stride + column * p.column_stride;
   const qf_int bytes = (p.x.type == QF_FLOAT32 ? p.depth : pieces(p.depth, 2)) * PANEL_BYTES;
-  char *const to = (char *)p.packed + task * bytes;
-  (void)scratch;
+  char *const to = (char *)p.packed + task.index * bytes;
   fill_bytes(to, 0, bytes);
   for (qf_int k = 0; k < p.depth; k++) {
     const char *row = element(&p.x, first + k * p.x.pitch);

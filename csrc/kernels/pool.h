@@ -53,13 +53,12 @@ INLINE panel summed(const qf_tensor *x, const pool_area area, qf_int n) {
   return sum;
 }
 
-static int qf_run_pool(const void *arguments, qf_int task, char *scratch) {
+static int qf_run_pool(const void *arguments, qf_task task) {
   const qf_pool p = *(const qf_pool *)arguments;
   const qf_window w = p.window;
-  const block b = block_of(&p.grid, task);
+  const block b = block_of(&p.grid, task.index);
   qf_int x = b.row % w.out_width, y = b.row / w.out_width % w.out_height;
   qf_int image = b.row / w.out_width / w.out_height;
-  (void)scratch;
   for (qf_int pixel = b.row; pixel < b.row + b.rows; pixel++) {
     const pool_window down = ((const pool_window *)p.row_windows)[y];
     const pool_window across = ((const pool_window *)p.column_windows)[x];

@@ -42,7 +42,8 @@ INLINE void product_tile(const product *p, int dot, int rows, qf_int first, uint
 }
 
 /* Panels are used in the order of their addresses, so each tile fetches its share of the next. */
-INLINE void product_tiles(const product *p, int dot) {
+INLINE void product_tiles(const product *given, int dot) {
+  const product copy = *given, *p = &copy; /* The stores of sums cannot change a copy. */
   const qf_int step = (int)(PANEL_BYTES * TILE_ROWS + p->count - 1) / (int)p->count;
   uintptr_t ahead = (uintptr_t)p->panel + (uintptr_t)(p->depth * PANEL_BYTES);
   qf_int row = 0;

@@ -18,12 +18,11 @@ INLINE panel blend_across(const qf_tensor *x, qf_int line, resize_source s, qf_i
                load_reals(x, line + s.second * x->pitch, n), s.weight);
 }
 
-static int qf_run_resize(const void *arguments, qf_int task, char *scratch) {
+static int qf_run_resize(const void *arguments, qf_task task) {
   const qf_resize p = *(const qf_resize *)arguments;
   const qf_window w = p.window;
-  const block b = block_of(&p.grid, task);
+  const block b = block_of(&p.grid, task.index);
   const qf_int end = b.column + b.columns;
-  (void)scratch;
   for (qf_int line = b.row; line < b.row + b.rows; line++) {
     const resize_source down = ((const resize_source *)p.row_sources)[line % w.out_height];
     const qf_int top = line / w.out_height * w.height, pitch = w.width * p.x.pitch;

@@ -94,13 +94,13 @@ OUTLINED void quantize_row(const qf_rows *p, float *row, qf_int n, qf_int index)
     store_reals(&codes, index * n + i, n - i, load_panel(row + i));
 }
 
-static int qf_run_rows(const void *arguments, qf_int task, char *scratch) {
+static int qf_run_rows(const void *arguments, qf_task task) {
   const qf_rows *p = (const qf_rows *)arguments;
-  const block b = block_of(&p->grid, task);
+  const block b = block_of(&p->grid, task.index);
   const qf_int n = p->grid.columns;
   const qf_tensor y = p->y;
   qf_tensor x = p->x;
-  float *const row = (float *)scratch;
+  float *const row = (float *)task.scratch;
   /* Codes are summed unscaled, which is exact for the lengths that plans allow. */
   if (p->operation == QF_SUM) x.scale = 1;
   for (qf_int r = b.row; r < b.row + b.rows; r++) {

@@ -33,10 +33,9 @@ INLINE void scan_sum(const qf_scan *p, qf_int first, qf_int out) {
   }
 }
 
-static int qf_run_scan(const void *arguments, qf_int task, char *scratch) {
+static int qf_run_scan(const void *arguments, qf_task task) {
   const qf_scan p = *(const qf_scan *)arguments;
-  const block b = block_of(&p.grid, task);
-  (void)scratch;
+  const block b = block_of(&p.grid, task.index);
   for (qf_int row = b.row; row < b.row + b.rows; row++)
     for (qf_int column = b.column; column < b.column + b.columns; column++) {
       const qf_int first = row * p.length * p.grid.columns + column;

@@ -10,6 +10,8 @@
 typedef ptrdiff_t qf_int;
 
 #define QF_RANK 8
+#define QF_LONGEST_RUN 4 /* See runs.h. */
+#define QF_RUN_ROWS 3
 
 /* clang-format off */
 #define QF_TYPES(X) X(FLOAT32) X(UINT8) X(INT8) X(BOOL) X(INT32) X(INT64)
@@ -57,7 +59,8 @@ typedef ptrdiff_t qf_int;
 
 #define QF_FIELDS_gemm(PTR, INT, INTS, REAL, PART) \
   PART(tensor, x) PTR(weights) PART(epilogue, epilogue) PART(window, window) PART(grid, grid) \
-  INT(depth) INT(gathered_bytes) INT(group_inputs) INT(group_rows) INT(group_columns)
+  INT(depth) INT(gathered_bytes) INT(group_inputs) INT(group_rows) INT(group_columns) \
+  PTR(order)
 
 #define QF_FIELDS_depthwise(PTR, INT, INTS, REAL, PART) \
   PART(tensor, x) PTR(weights) PART(epilogue, epilogue) PART(window, window) PART(grid, grid) \
@@ -128,7 +131,14 @@ QF_PARTS(QF_STRUCT)
 QF_KERNELS(QF_STRUCT)
 /* clang-format on */
 
-/* Runs one task with the thread's own scratch memory, and returns a status. */
-typedef int qf_kernel(const void *arguments, qf_int task, char *scratch);
+/* `scratch` is the thread's own memory, as the thread's `previous` task of this step left it.
+ * That is -1 if there was none. */
+typedef struct {
+  qf_int index, previous;
+  char *scratch;
+} qf_task;
+
+/* Runs one task, and returns a status. */
+typedef int qf_kernel(const void *arguments, qf_task task);
 
 #endif

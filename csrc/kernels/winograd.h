@@ -92,19 +92,21 @@ OUTLINED void winograd_outputs(const char *sums, qf_int plane, const vi start[VE
   }
 }
 
-static int qf_run_winograd(const void *arguments, qf_int task, char *scratch) {
+static int qf_run_winograd(const void *arguments, qf_task task) {
   const qf_winograd *p = (const qf_winograd *)arguments;
   const qf_window *w = &p->window;
-  const block b = block_of(&p->grid, task);
+  const block b = block_of(&p->grid, task.index);
   const qf_int sum_plane = (b.rows | 1) * PANEL_BYTES;
   const qf_int input_plane = round_up(b.rows * 2 * w->channels, 2 * PANEL_BYTES) + PANEL_BYTES;
-  char *const inputs = scratch + 36 * sum_plane, *const outputs = inputs + 36 * input_plane;
+  char *const inputs = task.scratch + 36 * sum_plane, *const outputs = inputs + 36 * input_plane;
   char *const padding = outputs + 16 * PANEL_BYTES;
   const corner first = corner_of(w, b.row);
   corner c = first;
-  fill_bytes(padding, p->x.zero_point, w->channels);
-  for (qf_int tile = 0; tile < b.rows; tile++, next_corner(w, &c))
-    winograd_inputs(p, c, padding, inputs + tile * 2 * w->channels, input_plane);
+  if (!has_rows(&p->grid, task, &b)) {
+    fill_bytes(padding, p->x.zero_point, w->channels);
+    for (qf_int tile = 0; tile < b.rows; tile++, next_corner(w, &c))
+      winograd_inputs(p, c, padding, inputs + tile * 2 * w->channels, input_plane);
+  }
 
   product m;
   m.count = b.rows, m.pitch_bytes = 2 * w->channels, m.step_bytes = 4, m.depth = w->channels / 2;
@@ -112,7 +114,7 @@ static int qf_run_winograd(const void *arguments, qf_int task, char *scratch) {
   m.panel = (const char *)p->weights + b.column / PANEL * 36 * m.depth * PANEL_BYTES;
   for (qf_int column = b.column; column < b.column + b.columns; column += PANEL) {
     for (int i = 0; i < 36; i++, m.panel += m.depth * PANEL_BYTES) {
-      m.rows = inputs + i * input_plane, m.sums = scratch + i * sum_plane;
+      m.rows = inputs + i * input_plane, m.sums = task.scratch + i * sum_plane;
       multiply_wide(&m);
     }
     const char *channels = channels_of(&p->epilogue, column / PANEL);
@@ -128,7 +130,7 @@ static int qf_run_winograd(const void *arguments, qf_int task, char *scratch) {
                         w->out_width,
                         column,
                         least(PANEL, p->grid.columns - column)};
-      winograd_outputs(scratch + tile * PANEL_BYTES, sum_plane, start, &at);
+      winograd_outputs(task.scratch + tile * PANEL_BYTES, sum_plane, start, &at);
       finish(&p->epilogue, &at);
     }
   }

@@ -15,7 +15,7 @@ from qfuse.ops.interpreter import Observer, Symbols
 from qfuse.runtime import kernels as kernels  # Registers the operators' rules.
 from qfuse.runtime.machine import Isa, choose_isa, choose_threads
 from qfuse.runtime.plan import Plan, Timing
-from qfuse.runtime.planning.planner import Target
+from qfuse.runtime.planning.planner import Target, check_size
 from qfuse.runtime.planning.stretch import Stretch
 from qfuse.runtime.planning.views import Ints, order_of, row_major
 
@@ -75,11 +75,17 @@ class Executor(Interpreter):
         plan = self._shortcuts.get(key)
         if plan is None:
             symbols = bind_inputs(self.graph, arrays)
-            given, arrays = arrays, [_densified(array) for array in arrays]
-            if self._whole is None:
-                self._refuse_nan(arrays)
-                return self._unshared(self.run_block(self.graph.body, arrays, symbols))
-            plan = self._plan(self._whole, [arrays[index] for index in self._reads], symbols)
+            check_size(sum([array.nbytes for array in arrays]))
+            try:
+                given, arrays = arrays, [_densified(array) for array in arrays]
+                if self._whole is None:
+                    self._refuse_nan(arrays)
+                    return self._unshared(self.run_block(self.graph.body, arrays, symbols))
+                plan = self._plan(self._whole, [arrays[index] for index in self._reads], symbols)
+            except MemoryError:
+                raise QfuseError(
+                    "This input needs more memory than is free. Use a smaller batch or input."
+                ) from None
             if all(a is b for a, b in zip(given, arrays, strict=True)):
                 _remember(self._shortcuts, key, plan)
         self._refuse_nan(arrays)

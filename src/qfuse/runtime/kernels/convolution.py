@@ -205,8 +205,7 @@ def _winograd(p: Planner, c: Convolution) -> None:
     (outputs, inputs), tiles, tile = c.weight.shape[:2], _winograd_tiles(c), p.isa.tile_rows
     down = pieces(tiles, min(max(_WINOGRAD_INPUTS // (72 * inputs), 4 * tile), 5 * tile))
     rows = min(block_size(tiles, round_up(down, p.threads) if down > 1 else 1, tile), tiles)
-    down = pieces(tiles, rows)
-    across = p.threads // math.gcd(down, p.threads) if down < 4 * p.threads else 1
+    across = pieces(p.tasks(c.macs / 100), pieces(tiles, rows))
     grid = Grid(tiles, outputs, rows, block_size(outputs, across, p.isa.panel))
     panel_bytes = 4 * p.isa.panel
     plane = ((rows | 1) + 1) * panel_bytes + round_up(2 * rows * inputs, 2 * panel_bytes)

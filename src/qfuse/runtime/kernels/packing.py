@@ -2,11 +2,14 @@
 
 import numpy as np
 
+from qfuse import _native
 from qfuse.ir import Array
 from qfuse.runtime.planning.arena import round_up
 
 # Winograd's weight transform times 24, but its last row times 6, so that it fits int16.
 _G = np.array([[6, 0, 0], [-4, -4, -4], [-4, 4, -4], [1, 2, 4], [1, -2, 4], [0, 0, 6]], np.float32)
+# What runs cost over the plain loop, in widenings: for each step of depth, and for each tile.
+_RUN_STEP_COST, _RUN_TILE_COST = 0.2, 8
 
 
 def _padded(array: Array, axis: int, multiple: int) -> Array:
@@ -21,6 +24,18 @@ def panels(rows: Array, groups: int, panel: int) -> Array:
     words = np.ascontiguousarray(_padded(rows, 1, 4 // rows.itemsize)).view(np.int32)
     columns = _padded(words.reshape(groups, -1, words.shape[1]), 1, panel)
     return columns.reshape(groups, -1, panel, words.shape[1]).swapaxes(2, 3)
+
+
+def in_runs(packed: Array) -> tuple[Array, Array] | None:
+    """Panels of int8 sorted into runs, and their orders, if the runs are long enough to pay."""
+    longest, depth = _native.CONSTANTS["LONGEST_RUN"], packed.shape[2]
+    if not 2 * _RUN_TILE_COST < depth < 2**16:
+        return None
+    plain = np.ascontiguousarray(packed).reshape(-1, *packed.shape[2:])
+    reordered, orders = np.empty_like(plain), np.empty((len(plain), longest + depth), np.uint16)
+    _native.find_runs(plain, reordered, orders)
+    saved = depth - orders[:, :longest].sum() / len(plain)
+    return (reordered, orders) if saved > _RUN_STEP_COST * depth + _RUN_TILE_COST else None
 
 
 def depthwise_panels(weight: Array, panel: int) -> Array:

@@ -16,22 +16,31 @@ from qfuse.runtime.planning.arena import round_up
 from qfuse.runtime.planning.planner import Planner, activation, reals, written
 from qfuse.runtime.planning.steps import Fields, code
 from qfuse.runtime.planning.tasks import Grid, block_size, pieces, wanted_tasks
-from qfuse.runtime.planning.views import Ints, View
+from qfuse.runtime.planning.views import Ints, View, constant_view
 
 DOT_BYTES = {"bytes": 1, "wide": 2, "real": 4}
-_FIRST_LEVEL, _SECOND_LEVEL = (
-    16 << 10,
-    192 << 10,
-)  # The part of each cache that an operand may fill.
+# A vector's multiply-add, where it is not one instruction of two a cycle. Arm's are not timed but
+# counted from the loops, for a core with two vector units.
+_VECTOR_CYCLES = {
+    "avx2": {"bytes": 1.0, "wide": 0.7},
+    "neon": {"bytes": 2.2, "wide": 1.6},
+    "neondot": {"bytes": 0.7, "wide": 1.6},
+}
+# The part of each cache that an operand may fill.
+_FIRST_LEVEL, _SECOND_LEVEL = 16 << 10, 256 << 10
 
 
 @dataclass(frozen=True)
 class Packed:
-    """A node's weights for one kernel. `dot` is what four bytes of them hold."""
+    """A node's weights for one kernel. `dot` is what four bytes of them hold.
+
+    With `order`, their steps are sorted into runs, as `csrc/kernels/runs.h` describes.
+    """
 
     weights: View
     channels: View
     dot: str
+    order: View | None = None
 
 
 def channel_terms(p: Planner, weight: Array, groups: int = 1) -> View:
@@ -72,8 +81,10 @@ def pack_rows(p: Planner, weight: Array, groups: int) -> Packed:
     rows, dot = as_rows(weight), "real" if weight.dtype == np.float32 else "bytes"
     if dot == "bytes" and p.isa.pair_limited and pair_peaks(rows).max() > PAIR_LIMIT:
         rows, dot = rows.astype(np.int16), "wide"
-    channels = channel_terms(p, weight, groups)
-    return Packed(p.keep(packing.panels(rows, groups, p.isa.panel)), channels, dot)
+    channels, panels = channel_terms(p, weight, groups), packing.panels(rows, groups, p.isa.panel)
+    if dot == "bytes" and p.isa.pair_limited and (runs := packing.in_runs(panels)):
+        return Packed(p.keep(runs[0]), channels, dot, constant_view(runs[1].view(np.uint8)))
+    return Packed(p.keep(panels), channels, dot)
 
 
 def epilogue(
@@ -100,7 +111,7 @@ def pointwise(rows: int, channels: int) -> dict[str, int]:
 def cycles(isa: Isa, dot: str, macs: int) -> float:
     """About how long the inner loop takes for so many multiply-adds."""
     vectors = macs * DOT_BYTES[dot] / 4 / isa.lanes
-    return vectors * ({"bytes": 1.0, "wide": 0.7, "real": 0.5}[dot] if isa.pair_limited else 0.5)
+    return vectors * _VECTOR_CYCLES.get(isa.name, {}).get(dot, 0.5)
 
 
 def gemm(
@@ -119,7 +130,8 @@ def gemm(
     terms = window["kernel_height"] * window["kernel_width"] * window["channels"]
     row_bytes = round_up(terms * DOT_BYTES[packed.dot], 4)
     direct = direct and packed.dot != "wide" and row_bytes == terms * DOT_BYTES[packed.dot]
-    grid = _grid(p.isa, p.threads, packed.dot, groups, rows, columns, row_bytes, direct)
+    isa = p.isa._replace(tile_rows=code("run_rows")) if packed.order else p.isa
+    grid = _grid(isa, p.threads, packed.dot, groups, rows, columns, row_bytes, direct)
     # Rows a large power of two apart would share cache sets.
     gathered = 0 if direct else row_bytes + 64 * (row_bytes % 512 == 0)
     if packed.dot == "bytes":
@@ -127,6 +139,7 @@ def gemm(
     fields = {
         "x": x,
         "weights": packed.weights,
+        "order": packed.order,
         "epilogue": finish,
         "window": window,
         "grid": grid.fields,
@@ -136,7 +149,8 @@ def gemm(
     }
     scratch = grid.row_block * (4 * p.isa.panel + gathered) + gathered
     macs = groups * rows * columns * terms
-    p.emit("gemm", groups * grid.tasks, fields, scratch, f"gemm {packed.dot}", macs)
+    variant = "gemm runs" if packed.order else f"gemm {packed.dot}"
+    p.emit("gemm", groups * grid.tasks, fields, scratch, variant, macs)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -152,13 +166,10 @@ def _grid(
     down = pieces(rows, max(most_rows, 4 * tile))
     work = cycles(isa, dot, rows * columns * depth // DOT_BYTES[dot]) + rows * columns / 2
     tasks = pieces(wanted_tasks(groups * work, threads), groups)
-    columns_first = columns > rows
-    if not columns_first:
-        down = max(down, min(tasks, rows // (4 * tile))) if weights_stay else down
-        down = round_up(down, threads) if down > 1 else down
+    if rows >= columns and down * groups > 1:
+        down = round_up(down, threads)
     row_block = min(block_size(rows, down, tile), rows)
-    # Every task gathers its rows anew, which only enough columns repay.
     across = pieces(tasks, pieces(rows, row_block))
-    if not direct:
-        across = min(across, max(columns // 64, pieces(threads, groups * pieces(rows, row_block))))
+    # Threads share out the larger operand. Gathered rows serve neighbouring tasks, if they can.
+    columns_first = direct and columns > rows
     return Grid(rows, columns, row_block, block_size(columns, across, isa.panel), columns_first)

@@ -87,8 +87,7 @@ def attention(p: Planner, query: View, key: View, value: View, mask: View | None
     mask = mask and _mask(p, mask, (batch, heads, queries, keys))
     y = p.output((0, 2, 1, 3))  # Models go on to join the heads of each token.
     macs = math.prod(query.shape[:3]) * keys * (key_size + value_size)
-    # Each task copies its head's keys and values, so heads are cut only to balance the threads.
-    cuts = pieces(min(p.tasks(macs / 10), 4 * p.threads), batch * heads)
+    cuts = pieces(p.tasks(macs / 10), batch * heads)
     grid = Grid(1, queries, 1, block_size(queries, cuts, panel))
     tensors = (query, key, value, mask, y)
     fields = {

@@ -13,7 +13,7 @@ from qfuse.runtime.planning.views import Ints, View
 # Handing a task to another core costs about a tenth of this.
 TASK_CYCLES = 8_000
 # Small tasks let a quick thread take over from one that is slowed.
-TASKS_PER_THREAD = 16
+TASKS_PER_THREAD = 32
 _SHORT_ROW = 8
 
 

@@ -1,0 +1,91 @@
+/* A 16-bit lane can hold 255 times 128 of either sign. Steps may thus share a run while, in every
+ * lane, their positive weights add up to at most 128, and so do their negative ones. That is bin
+ * packing, done here by first fit with the heaviest steps first. */
+#include "runs.h"
+
+#include <string.h>
+
+#define LANES (QF_RUN_STEP_BYTES / 2)
+#define LIMIT 128
+#define WINDOW 256 /* Steps packed at a time. More choice would gain little. */
+
+typedef struct {
+  uint8_t sums[2 * LANES]; /* Each lane's positive weights, then each one's negative. */
+} load;
+
+typedef struct {
+  load load;
+  int length, steps[QF_LONGEST_RUN];
+} run;
+
+/* Returns the step's weight among the others, from 0 to 255. */
+static int weigh(const int8_t *step, load *l) {
+  int squares = 0;
+  for (int i = 0; i < LANES; i++) {
+    const int16_t a = step[2 * i], b = step[2 * i + 1];
+    const int16_t up = (int16_t)((a > 0 ? a : 0) + (b > 0 ? b : 0)), down = (int16_t)(up - a - b);
+    l->sums[i] = (uint8_t)up, l->sums[LANES + i] = (uint8_t)down;
+    squares += up * up + down * down;
+  }
+  return squares < 255 * 1024 ? squares / 1024 : 255;
+}
+
+static int fits(const load *a, const load *b) {
+  /* Sixteen lanes at a time, since most attempts fail early. */
+  for (int i = 0; i < 2 * LANES; i += 16) {
+    uint8_t over[16];
+    uint64_t words[2];
+    for (int j = 0; j < 16; j++) over[j] = a->sums[i + j] > (uint8_t)(LIMIT - b->sums[i + j]);
+    memcpy(words, over, sizeof words);
+    if (words[0] | words[1]) return 0;
+  }
+  return 1;
+}
+
+static int pack_window(const int8_t *steps, int count, run *runs) {
+  load loads[WINDOW];
+  int weights[WINDOW], starts[257] = {0}, sorted[WINDOW], open[WINDOW], opened = 0, total = 0;
+  for (int i = 0; i < count; i++)
+    starts[(weights[i] = 255 - weigh(steps + i * QF_RUN_STEP_BYTES, &loads[i])) + 1]++;
+  for (int i = 0; i < 256; i++) starts[i + 1] += starts[i];
+  for (int i = 0; i < count; i++) sorted[starts[weights[i]]++] = i;
+  for (int i = 0; i < count; i++) {
+    const load *l = &loads[sorted[i]];
+    int at = 0;
+    while (at < opened && !fits(&runs[open[at]].load, l)) at++;
+    if (at == opened) memset(&runs[open[opened++] = total++], 0, sizeof(run));
+    run *r = &runs[open[at]];
+    for (int j = 0; j < 2 * LANES; j++) r->load.sums[j] += l->sums[j];
+    r->steps[r->length++] = sorted[i];
+    if (r->length == QF_LONGEST_RUN)
+      memmove(open + at, open + at + 1, sizeof(int) * (--opened - at));
+  }
+  return total;
+}
+
+void qf_find_runs(const int8_t *panel, qf_int depth, int8_t *reordered, uint16_t *order) {
+  /* Until all runs are known, `reordered` holds a list of steps for each length. */
+  uint16_t *lists[QF_LONGEST_RUN], *steps = order + QF_LONGEST_RUN;
+  for (int kind = 0; kind < QF_LONGEST_RUN; kind++)
+    lists[kind] = (uint16_t *)reordered + kind * depth, order[kind] = 0;
+  const qf_int windows = (depth + WINDOW - 1) / WINDOW;
+  for (qf_int window = 0; window < windows; window++) {
+    const qf_int first = depth * window / windows, count = depth * (window + 1) / windows - first;
+    run runs[WINDOW];
+    const int total = pack_window(panel + first * QF_RUN_STEP_BYTES, (int)count, runs);
+    for (const run *r = runs; r < runs + total; r++) {
+      const int kind = QF_LONGEST_RUN - r->length;
+      for (int k = 0; k < r->length; k++)
+        lists[kind][order[kind] * r->length + k] = (uint16_t)(first + r->steps[k]);
+      order[kind]++;
+    }
+  }
+  for (int kind = 0, done = 0; kind < QF_LONGEST_RUN; kind++) {
+    const int count = order[kind] * (QF_LONGEST_RUN - kind);
+    memcpy(steps + done, lists[kind], sizeof(uint16_t) * (size_t)count);
+    done += count;
+  }
+  for (qf_int i = 0; i < depth; i++)
+    memcpy(reordered + i * QF_RUN_STEP_BYTES, panel + steps[i] * QF_RUN_STEP_BYTES,
+           QF_RUN_STEP_BYTES);
+}

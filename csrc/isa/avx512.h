@@ -1,0 +1,79 @@
+/* The vector layer on AVX-512 with VNNI. portable.h says what each operation means. */
+#include <immintrin.h>
+#include <stdint.h>
+#include <string.h>
+
+#define LANES 16
+#define VECTORS 2
+#define TILE_ROWS 8 /* More would fit the vector registers, but their addresses not the others. */
+#define CODE_OFFSET 0
+#define PAIR_LIMITED 0
+#define WINOGRAD 1
+#define INLINE static inline __attribute__((always_inline))
+
+typedef __m512i vi;
+typedef __m512 vf;
+typedef __mmask16 vmask;
+
+INLINE vi vi_load(const void *p) { return _mm512_loadu_si512(p); }
+INLINE void vi_store(void *p, vi a) { _mm512_storeu_si512(p, a); }
+INLINE vi vi_load_u8(const void *p) { return _mm512_cvtepu8_epi32(_mm_loadu_si128(p)); }
+INLINE vi vi_set(int32_t a) { return _mm512_set1_epi32(a); }
+INLINE vi vi_splat(const void *p) {
+  int32_t word;
+  memcpy(&word, p, 4);
+  return vi_set(word);
+}
+INLINE vi vi_splat_codes(const void *p) { return vi_splat(p); }
+INLINE vi vi_add(vi a, vi b) { return _mm512_add_epi32(a, b); }
+INLINE vi vi_sub(vi a, vi b) { return _mm512_sub_epi32(a, b); }
+INLINE vi vi_mul(vi a, vi b) { return _mm512_mullo_epi32(a, b); }
+INLINE vi vi_and(vi a, vi b) { return _mm512_and_si512(a, b); }
+INLINE vi vi_or(vi a, vi b) { return _mm512_or_si512(a, b); }
+INLINE vi vi_left(vi a, int n) { return _mm512_slli_epi32(a, n); }
+INLINE vi vi_right(vi a, int n) { return _mm512_srai_epi32(a, n); }
+INLINE vi vi_dot8(vi sum, vi a, vi b) { return _mm512_dpbusd_epi32(sum, a, b); }
+INLINE vi vi_dot16(vi sum, vi a, vi b) { return _mm512_dpwssd_epi32(sum, a, b); }
+
+INLINE void vi_store_codes(void *p, const vi a[VECTORS], int32_t zero_point) {
+  const vi halves =
+      _mm512_adds_epi16(_mm512_packs_epi32(a[0], a[1]), _mm512_set1_epi16((int16_t)zero_point));
+  const vi order = _mm512_setr_epi32(0, 4, 8, 12, 1, 5, 9, 13, 0, 0, 0, 0, 0, 0, 0, 0);
+  const vi bytes = _mm512_permutexvar_epi32(order, _mm512_packus_epi16(halves, halves));
+  _mm256_storeu_si256(p, _mm512_castsi512_si256(bytes));
+}
+
+INLINE vi vs_load_u8(const void *p) { return _mm512_cvtepu8_epi16(_mm256_loadu_si256(p)); }
+INLINE vi vs_add(vi a, vi b) { return _mm512_add_epi16(a, b); }
+INLINE vi vs_sub(vi a, vi b) { return _mm512_sub_epi16(a, b); }
+INLINE vi vs_left(vi a, int n) { return _mm512_slli_epi16(a, n); }
+
+INLINE vi vf_bits(vf a) { return _mm512_castps_si512(a); }
+INLINE vf vf_from_bits(vi a) { return _mm512_castsi512_ps(a); }
+INLINE vf vf_set(float a) { return _mm512_set1_ps(a); }
+INLINE vf vf_from_int(vi a) { return _mm512_cvtepi32_ps(a); }
+INLINE vf vf_add(vf a, vf b) { return _mm512_add_ps(a, b); }
+INLINE vf vf_sub(vf a, vf b) { return _mm512_sub_ps(a, b); }
+INLINE vf vf_mul(vf a, vf b) { return _mm512_mul_ps(a, b); }
+INLINE vf vf_div(vf a, vf b) { return _mm512_div_ps(a, b); }
+INLINE vf vf_min(vf a, vf b) { return _mm512_min_ps(a, b); }
+INLINE vf vf_max(vf a, vf b) { return _mm512_max_ps(a, b); }
+INLINE vmask vf_less(vf a, vf b) { return _mm512_cmp_ps_mask(a, b, _CMP_LT_OQ); }
+INLINE vf vf_select(vmask mask, vf a, vf b) { return _mm512_mask_blend_ps(mask, b, a); }
+INLINE vi vf_round(vf a) { return _mm512_cvtps_epi32(a); }
+INLINE vf vf_fma(vf a, vf b, vf c) { return _mm512_fmadd_ps(a, b, c); }
+INLINE vf vf_sqrt(vf a) { return _mm512_sqrt_ps(a); }
+
+/* Interleaving the two halves moves one bit of the row's number into the column's. */
+INLINE void vf_transpose(vf square[LANES]) {
+  const vi low = _mm512_setr_epi32(0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23);
+  const vi high = vi_add(low, vi_set(8));
+  for (int bit = 0; bit < 4; bit++) {
+    vf mixed[16];
+    for (int i = 0; i < 8; i++) {
+      mixed[2 * i] = _mm512_permutex2var_ps(square[i], low, square[i + 8]);
+      mixed[2 * i + 1] = _mm512_permutex2var_ps(square[i], high, square[i + 8]);
+    }
+    for (int i = 0; i < 16; i++) square[i] = mixed[i];
+  }
+}
