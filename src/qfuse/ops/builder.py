@@ -8,6 +8,7 @@ from qfuse.ir.sizes import Dim, Shape
 from qfuse.ir.verify import verify_structure
 from qfuse.ops.codes import quant_of
 from qfuse.ops.control import CONTROL
+from qfuse.ops.dtypes import DTYPES, real_dtype, verify_dtypes
 from qfuse.ops.matrix import WEIGHTED
 from qfuse.ops.registry import (
     OPERATORS,
@@ -19,9 +20,6 @@ from qfuse.ops.registry import (
     require,
     require_shape,
 )
-
-# What native operators compute on. Other dtypes exist only between PyTorch's operators.
-DTYPES = ("float32", "bool", "uint8", "int32", "int64")
 
 
 def build(
@@ -61,10 +59,6 @@ def macs(node: Node) -> Dim:
     """A node's multiply-adds: zero for all but sums of products."""
     rule = OPERATORS[node.op].macs
     return rule(node.output.shape, *_shapes(node.inputs)) if rule else 0
-
-
-def real_dtype(value: Value) -> str:
-    return value.dtype if value.quant is None else "float32"
 
 
 def _shapes(inputs: Sequence[Value | None]) -> list[Shape | None]:
@@ -118,9 +112,14 @@ def _verify_control(node: Node) -> None:
         require(all(_same_types(r, node.outputs) for r in results), "a block gives other types")
     if node.op == "while":
         carried, (test, body) = operands[: node.attrs["carried"]], node.blocks
+        require(len(carried) == node.attrs["carried"], "it carries operands that it lacks")
         require(len(test.results) == 1, "the condition is not one value")
         require(_same_types(body.results, carried), "the body gives other types")
         require(_same_types(node.outputs, carried), "the outputs have other types")
+    if node.op == "bind":
+        require(operands[0].dtype in DTYPES[1:] and not node.outputs, "it takes an integer")
+    if node.op == "observe":
+        require(_same_types(operands, node.outputs), "its output has another type")
     if node.op == "torch":
         require(all(v.quant is None for v in (*operands, *node.outputs)), "it has codes")
 
@@ -141,7 +140,6 @@ def _verify_types(node: Node, declared: Operator) -> None:
             allowed = name == "weight" and node.op in (*WEIGHTED, "embedding")
             require(allowed or node.op == "dequantize", f"{name} cannot be int8")
         elif value is not None:
-            require(value.dtype in DTYPES, f"{name} cannot be {value.dtype}")
             require(value.quant is None or name in declared.codes, f"{name} cannot be codes")
     if declared.scales is Scales.SHARED:
         require(node.output.quant == node.operands[0].quant, "it changes the scale")
@@ -153,9 +151,7 @@ def _verify_types(node: Node, declared: Operator) -> None:
     if node.op in ("quantize", "requantize", "dequantize"):
         require((node.operands[0].quant is None) == (node.op == "quantize"), "its input is wrong")
         require((node.output.quant is None) == (node.op == "dequantize"), "its output is wrong")
-    if declared.operands[:2] == ("a", "b"):
-        a, b = node.operands[:2]
-        require(real_dtype(a) == real_dtype(b), f"it mixes {a.dtype} and {b.dtype}")
+    verify_dtypes(node)
 
 
 _MAKE_CODES = ("quantize", "requantize", "lookup")
