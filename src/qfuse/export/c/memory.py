@@ -1,6 +1,7 @@
 """Packs a program's tensors into as small an arena as a short search finds."""
 
 import itertools
+import random
 from collections.abc import Mapping
 
 from qfuse.runtime.planning.arena import place, round_up
@@ -21,13 +22,16 @@ def peak(lifetimes: Mapping[Buffer, range]) -> int:
 
 
 def pack(lifetimes: Mapping[Buffer, range]) -> tuple[dict[Buffer, int], int]:
-    """Each tensor's offset, and the size. One that sticks out goes first on the next attempt."""
+    """Each tensor's offset, and the size. Those that stick out go earlier in the next attempt."""
     order, least = sorted(lifetimes, key=lambda buffer: -buffer.size), peak(lifetimes)
     best = offsets, size = place(lifetimes, ALIGNMENT, order)
+    rng = random.Random(0)
     for _ in range(_ATTEMPTS):
         if size == least:
             break
-        order.sort(key=lambda buffer: offsets[buffer] + buffer.size <= least)
+        for index, buffer in enumerate(list(order)):
+            if offsets[buffer] + buffer.size > least:
+                order.insert(rng.randint(0, index), order.pop(index))
         offsets, size = place(lifetimes, ALIGNMENT, order)
         if size < best[1]:
             best = offsets, size
