@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+import functools
 import os
 import tomllib
 from collections.abc import Iterable, Mapping, Sequence
@@ -88,7 +89,7 @@ class Rule:
 
     def selects(self, node: Node) -> bool:
         """A fused step answers to each module in it, and to the kind of its first operator."""
-        kinds = (node.op, *(source.op for source in node.sources[:1]))
+        kinds = [node.op, *[source.op for source in node.sources if source.op != "pad"][:1]]
         if self.op is not None and self.op not in kinds:
             return False
         modules = {node.name, *(source.module for source in node.sources)}
@@ -131,7 +132,7 @@ class Recipe(_Methods):
     def settings(self, node: Node) -> Settings:
         """What holds for one node of a graph."""
         settings = Settings(**{field.name: getattr(self, field.name) for field in fields(_Methods)})
-        for rule in self._all_rules():
+        for rule in self._all_rules:
             if rule.selects(node):
                 settings = replace(settings, **dict(rule.settings))
         return settings
@@ -139,7 +140,7 @@ class Recipe(_Methods):
     def check_matches(self, nodes: Iterable[Node]) -> None:
         """Raises unless each rule selects one of the nodes: a typo must not pass for a choice."""
         nodes = list(nodes)
-        for rule in self._all_rules():
+        for rule in self._all_rules:
             if any(rule.selects(node) for node in nodes):
                 continue
             sources = [source for node in nodes for source in node.sources]
@@ -152,6 +153,7 @@ class Recipe(_Methods):
                 f"it. The nearest {'kinds' if rule.name is None else 'names'} are {near}."
             )
 
+    @functools.cached_property
     def _all_rules(self) -> list[Rule]:
         return [*(Rule(name, keep_float=True) for name in self.keep_float), *self.rules]
 

@@ -6,13 +6,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import nn
 
+from qfuse.capture import as_module
 from qfuse.errors import QfuseError
 
 _LABELS = ("labels", "label")
-_Parameter = inspect.Parameter
-_VARIADIC = (_Parameter.VAR_POSITIONAL, _Parameter.VAR_KEYWORD)
+_VARIADIC = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
 
 
 class Call(NamedTuple):
@@ -34,11 +33,6 @@ def batches_of(data: Any) -> Iterable[Any]:
     return batches
 
 
-def calls(model: Any, data: Any, inputs: Callable[[Any], Any] | None = None) -> Iterator[Call]:
-    """The model's arguments for each batch that is not empty."""
-    return Feeder(model, inputs).calls(data)
-
-
 class Feeder:
     """Fits batches to one model's `forward`. `notes` tells what it dropped from them."""
 
@@ -46,7 +40,8 @@ class Feeder:
         if inputs is not None and not callable(inputs):
             raise QfuseError("`inputs` must be a function from a batch to the model's arguments.")
         self.inputs = inputs
-        self.parameters = _forward_parameters(model)
+        model = as_module(model)
+        self.parameters = list(inspect.signature(model.forward).parameters.values())
         self.required = [
             p for p in self.parameters if p.default is p.empty and p.kind not in _VARIADIC
         ]
@@ -134,30 +129,6 @@ class Feeder:
         if type(item) in (tuple, list):
             return type(item)(map(self._on_cpu, item))
         return {k: self._on_cpu(v) for k, v in item.items()} if type(item) is dict else item
-
-
-def _forward_parameters(model: Any) -> list[inspect.Parameter]:
-    if isinstance(model, torch.export.ExportedProgram):
-        model = model.module()
-    if isinstance(model, torch.jit.ScriptModule):
-        return [
-            _Parameter(
-                argument.name,
-                _Parameter.KEYWORD_ONLY
-                if argument.kwarg_only
-                else _Parameter.POSITIONAL_OR_KEYWORD,
-                default=argument.default_value
-                if argument.has_default_value()
-                else _Parameter.empty,
-            )
-            for argument in model.forward.schema.arguments[1:]
-        ]
-    if not isinstance(model, nn.Module):
-        raise QfuseError(
-            f"The model is of type {type(model).__name__}. Pass an nn.Module, an ExportedProgram "
-            "or a ScriptModule."
-        )
-    return list(inspect.signature(model.forward).parameters.values())
 
 
 def _is_text(item: Any) -> bool:

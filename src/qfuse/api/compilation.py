@@ -1,6 +1,6 @@
 """One captured graph on its way to int8."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from qfuse import passes
 from qfuse.calibration import Calibrator, Conversion
@@ -19,6 +19,7 @@ class Compilation:
         self.calibrator = Calibrator(self.fused, recipe, threads=threads)
         self.sizes: dict[str, int] = {}
         self.batches = 0
+        self.on_stage: Callable[[str], None] = lambda title: None
         self.conversion: Conversion | None = None
 
     def observe(self, arrays: Sequence[Array]) -> list[Array]:
@@ -31,7 +32,7 @@ class Compilation:
 
     def convert(self) -> dict[str, Graph]:
         """The graph at each stage: captured, fused, qdq and lowered."""
-        conversion = self.conversion = self.calibrator.convert()
+        conversion = self.conversion = self.calibrator.convert(self.on_stage)
         lowered = passes.lower(conversion.qdq)
         lowered.metadata["qfuse.recipe"] = self.recipe.to_dict()
         journal.record_sizes(lowered, self.sizes)
@@ -39,7 +40,7 @@ class Compilation:
         for index, snr_db in enumerate(conversion.snrs_db):
             journal.record_error(lowered, names.get(index, f"output_{index}"), snr_db)
         for block in list(lowered.body.blocks())[1:]:
-            skipped = [node for node in block.nodes if "never reached" in node.reason]
+            skipped = [node for node in block.nodes if node.reason == passes.NEVER_REACHED]
             if skipped:
                 journal.record_uncalibrated(lowered, skipped[0].name)
         stages = {"captured": self.captured, "fused": self.fused, "qdq": conversion.qdq}

@@ -1,7 +1,7 @@
 """Reads a saved model back as a module."""
 
 import os
-from typing import Any
+from typing import Any, cast
 
 from qfuse.api.module import QuantizedModule
 from qfuse.api.quantize import check_threads, config_of
@@ -18,8 +18,7 @@ def load(
     if "stretches" in extra:
         from qfuse.api.define_by_run import restore
 
-        restored: Any = restore(graphs, extra, model, threads)
-        return restored  # type: ignore[no-any-return]
+        return cast(QuantizedModule, restore(graphs, extra, model, threads))
     if len(graphs) != 1:
         raise QfuseError(f"{path} holds {len(graphs)} graphs, not one. Save the model again.")
     return QuantizedModule(graphs[0], threads=threads, config=config_of(model))

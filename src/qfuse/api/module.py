@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import copy
 import json
 import os
@@ -19,7 +18,7 @@ from qfuse import passes
 from qfuse.api.batches import Feeder
 from qfuse.api.diagnosis import warn
 from qfuse.api.tensors import flat_inputs, structured_outputs
-from qfuse.capture import borrowed, capture
+from qfuse.capture import as_module, borrowed, capture
 from qfuse.errors import QfuseError
 from qfuse.extras import require
 from qfuse.ir import Graph, Record
@@ -144,7 +143,7 @@ class QuantizedModule(CpuModule):
             return build_report([self.graph])
         if model is None or data is None:
             raise QfuseError("To measure each layer, the report needs both model= and data=.")
-        comparison, seconds = None, 0.0
+        model, comparison, seconds = as_module(model), None, 0.0
         for args, kwargs in Feeder(model, inputs).calls(data):
             if comparison is None:
                 fused = passes.fuse(capture(model, args, kwargs), self.recipe)
@@ -204,13 +203,11 @@ def _saved_config(graph: Graph) -> Record | None:
 
 def float_seconds(model: Any, args: Any, kwargs: Any, *, warm_up: bool) -> float:
     """How long the float model takes for one call, which leaves it and its arguments alone."""
-    if isinstance(model, torch.export.ExportedProgram):
-        lent: Any = contextlib.nullcontext(copy.deepcopy(model.module()))
-    elif isinstance(model, torch.jit.ScriptModule):
-        lent = contextlib.nullcontext(copy.deepcopy(model).eval())
-    else:
-        lent = borrowed(model)
-    with warnings.catch_warnings(action="ignore"), lent as module, torch.no_grad():
+    with (
+        warnings.catch_warnings(action="ignore"),
+        borrowed(as_module(model)) as module,
+        torch.no_grad(),
+    ):
         for _ in range(1 + warm_up):
             private_args, private_kwargs = copy.deepcopy((args, kwargs))
             start = time.perf_counter()

@@ -9,7 +9,7 @@ from qfuse.api.batches import Call, Feeder, batches_of, refuse_non_finite
 from qfuse.api.module import CpuModule, QuantizedModule
 from qfuse.api.prepared import PreparedModule
 from qfuse.api.progress import Stages, stages
-from qfuse.capture import NotExportable, capture
+from qfuse.capture import NotExportable, as_module, capture
 from qfuse.errors import QfuseError
 from qfuse.recipe import Recipe
 
@@ -26,15 +26,16 @@ def quantize(
     """The model in int8, with ranges from the calibration batches. `model` is left as it was."""
     with stages(progress) as shown:
         prepared = calibrate(model, calibration, recipe, inputs, threads, shown)
-        shown.begin("Choosing scales")
+        for compilation in getattr(prepared, "compilations", ()):
+            compilation.on_stage = shown.begin
         return convert(prepared, threads=threads)
 
 
 def prepare(model: Any, example: Any, *, recipe: Recipe | None = None) -> Any:
     """A module that gives the float result and observes. `example` is one batch, not observed."""
     _check_arguments(model, recipe, None)
-    feeder = Feeder(model)
-    call = next(feeder.calls([example]), None)
+    model = as_module(model)
+    call = next(Feeder(model).calls([example]), None)
     if call is None:
         raise QfuseError("The example is empty. Pass one batch of real inputs.")
     return _prepare(model, call, recipe or Recipe(), None)
@@ -63,6 +64,7 @@ def calibrate(
 ) -> Any:
     """A prepared module that has seen every batch."""
     _check_arguments(model, recipe, threads)
+    model = as_module(model)
     feeder, batches = Feeder(model, inputs), batches_of(calibration)
     calls = feeder.calls(batches)
     first = next(calls, None)

@@ -33,6 +33,8 @@ def _array(graph: Graph, index: int, leaf: Any) -> Array:
             f"The input {param.name!r} is of type {type(leaf).__name__}. Pass a tensor, as in "
             "calibration."
         )
+    if leaf.is_quantized:
+        return _dequantized(graph, index, leaf)
     dtype = str(leaf.dtype).removeprefix("torch.")
     if leaf.is_floating_point() and dtype not in (float_type, "float32"):
         expected = float_type if param.is_float else param.dtype
@@ -41,6 +43,20 @@ def _array(graph: Graph, index: int, leaf: Any) -> Array:
             f"Convert it to {expected}."
         )
     return to_array(leaf)
+
+
+def _dequantized(graph: Graph, index: int, leaf: torch.Tensor) -> Array:
+    """An imported model may take quantized tensors, but only with the scales of its example."""
+    grids = graph.metadata.get("qfuse.input_grids")
+    grid = None
+    if leaf.qscheme() is torch.per_tensor_affine:
+        grid = [leaf.q_scale(), leaf.q_zero_point() + 128 * (leaf.dtype is torch.qint8)]
+    if not (isinstance(grids, list) and grid and grids[index : index + 1] == [grid]):
+        raise QfuseError(
+            f"The input {graph.body.params[index].name!r} is quantized with a scale that the "
+            "model was not made for. Pass floats, or import the model again on this example."
+        )
+    return to_array(leaf.dequantize())
 
 
 def structured_outputs(graph: Graph, arrays: Sequence[Array]) -> Any:

@@ -22,6 +22,7 @@ PHASES: list[list[Rule]] = [
     canonical.RULES,
     activations.RULES,
     [*norms.RULES, *attention.RULES, *canonical.RULES],
+    attention.SCALES,
     [*folding.RULES, norms.ABSORB, hoisting.AFFINE],
     [folding.JOIN, *canonical.RULES],
     [*epilogues.RULES, hoisting.ACTIVATION],

@@ -13,6 +13,10 @@ AVERAGES = frozenset({"avg_pool", "adaptive_avg_pool", "mean", "sum"})
 LIGHT = (ELEMENTWISE - {"div"}) | AVERAGES | {"batch_norm", "resize_linear"}
 
 
+def is_light(node: Node) -> bool:
+    return node.op in LIGHT or (node.op == "div" and node.operands[1].data is not None)
+
+
 def variables(node: Node) -> list[Value]:
     """The float operands that are not constants."""
     return [value for value in node.operands if value.is_float and value.data is None]

@@ -26,7 +26,7 @@ def tabulate_chains(block: Block) -> None:
     members = {chain[-1] for _, chain in chains.values() if chain}
     for value, (codes, chain) in chains.items():
         # A lone add, product or clamp has a kernel of its own.
-        worthwhile = len(chain) > 1 or any(node.op in FUNCTIONS for node in chain)
+        worthwhile = len(chain) > 1 or any(node.op in (*FUNCTIONS, "div") for node in chain)
         if worthwhile and not members.issuperset(value.users):
             last = chain[-1]
             sources = [source for node in chain for source in node.sources]

@@ -5,7 +5,7 @@ import numpy as np
 from qfuse.ir import Block, Graph, Node, Quant, Value, constant
 from qfuse.ops import OPERATORS, WEIGHTED, Scales, build, operand, quant_of
 from qfuse.ops.codes import dequantize, quantize
-from qfuse.passes.kinds import MOVES, VIEWS
+from qfuse.passes.kinds import MOVES, VIEWS, is_light
 from qfuse.passes.lookup import tabulate_chains
 
 CONVERSIONS = frozenset(
@@ -180,7 +180,8 @@ def is_int8(node: Node) -> bool:
     """Whether a lowered node computes on codes."""
     if node.op in (*WEIGHTED, "embedding"):
         return any(value.dtype == "int8" for value in node.operands)
-    return node.op not in _FLOAT_BY_DESIGN and any(quant_of(value) for value in node.operands)
+    on_codes = any(quant_of(value) for value in node.operands)
+    return on_codes and (is_light(node) or node.op not in _FLOAT_BY_DESIGN)
 
 
 def _reason(node: Node) -> str:

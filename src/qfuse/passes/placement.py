@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from qfuse.ir import Graph, Node, Value
 from qfuse.ops import CONTROL, OPERATORS, WEIGHTED, Scales, operand
-from qfuse.passes.kinds import LIGHT, MOVES, VIEWS, is_pointwise, variables
+from qfuse.passes.kinds import MOVES, VIEWS, is_light, is_pointwise, variables
 from qfuse.passes.regions import Regions
 from qfuse.passes.sites import Site, find_sites
 from qfuse.recipe import Recipe
@@ -92,7 +92,7 @@ class _Placer:
             return
         if reason := self._objection(node):
             self.reasons[node] = reason
-        elif node.op in (*WEIGHTED, "embedding", "matmul") or node.op in LIGHT:
+        elif node.op in (*WEIGHTED, "embedding", "matmul") or is_light(node):
             per_token = node in self.regions.per_token
             if node.op in (*WEIGHTED, "embedding"):
                 self.modes[node] = "per_token" if per_token else "static"
@@ -120,11 +120,11 @@ class _Placer:
             if node in self.regions.attention:
                 return "part of an attention, whose weights are too small for 8 bits"
             needed = node.operands
-        elif node.op in LIGHT or node.op in MOVES or node.op == "cat":
+        elif is_light(node) or node.op in MOVES or node.op == "cat":
             if node.output in self.regions.floats:
                 return self.regions.floats[node.output]
             needed = [value for value in node.operands if value in self.coded_lineage]
-            if node.op in LIGHT and not needed:
+            if is_light(node) and not needed:
                 return "it stands among float steps, so quantizing would only add a step and error"
         items: list[Value | Node] = [*needed, node]
         return next((self.refused[item] for item in items if item in self.refused), None)
@@ -163,7 +163,7 @@ class _Placer:
             return {Use.FLOAT if value in self.regions.floats else Use.PREFERS}
         if value in self.roots and node.output in self.roots:
             return set()  # The chain becomes one table, so its links are never stored.
-        return {Use.NEEDS if node.op not in LIGHT or value in self.coded_lineage else Use.TAKES}
+        return {Use.NEEDS if not is_light(node) or value in self.coded_lineage else Use.TAKES}
 
     def _choose_form(self, value: Value) -> None:
         uses = {use: wishes for use, wishes in reversed(self.uses[value].items()) if wishes}

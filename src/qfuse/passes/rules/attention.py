@@ -146,7 +146,9 @@ _SCALING = Op("mul|div", "x", Const("c"), name="scaling")
 RULES = [
     Rule(
         "attention", Op("matmul", Op("softmax", name="softmax"), "v"), _attention, _is_no_attention
-    ),
+    )
+]
+SCALES = [
     Rule("query's scale", Op("attention", _SCALING), _take_scale, _is_no_scale),
     Rule("key's scale", Op("attention", "query", _SCALING), _take_scale, _is_no_scale),
 ]

@@ -7,6 +7,8 @@ import numpy as np
 from qfuse.ir import Array, Node, Shape, Value, constant
 from qfuse.ops import build, operand
 
+AFFINE = frozenset({"add", "mul", "div", "batch_norm"})
+
 
 class Affine(NamedTuple):
     """`x * scale + shift`, where both broadcast against `x` and have its rank."""
@@ -30,7 +32,7 @@ class Affine(NamedTuple):
 def affine(node: Node) -> Affine | None:
     """A batch norm, or a sum, product or quotient with finite constants, before its epilogue."""
     variable = [index for index, value in enumerate(node.operands) if value.data is None]
-    if len(variable) != 1 or not node.output.is_float:
+    if len(variable) != 1 or node.op not in AFFINE or not node.output.is_float:
         return None
     (index,) = variable
     x = node.operands[index]

@@ -5,10 +5,18 @@ import numpy as np
 from qfuse.ir import Array, Match, Node, Op, Rule, Value
 from qfuse.ops import WEIGHTED, build, operand, rebuild
 from qfuse.ops.epilogue import EPILOGUE
-from qfuse.passes.rules.common import affine, all_constant, data, floats, has_epilogue, unless
+from qfuse.passes.rules.common import (
+    AFFINE,
+    affine,
+    all_constant,
+    data,
+    floats,
+    has_epilogue,
+    unless,
+)
 
 LAYER = Op("|".join(WEIGHTED), name="layer")
-_AFFINE = "mul|div|add|batch_norm"
+_AFFINE = "|".join(AFFINE)
 
 
 def channel_axis(layer: Node) -> int:

@@ -1,0 +1,169 @@
+"""The quantized module, fresh and loaded."""
+
+import copy
+import io
+import pickle
+from typing import NamedTuple
+
+import pytest
+import torch
+from support.checks import Net, assert_close, noise
+from torch import nn
+
+import qfuse
+from qfuse import QfuseError, QfuseWarning
+
+X, Y = noise(2, 16, 8)
+
+
+class Result(NamedTuple):
+    logits: torch.Tensor
+    extras: dict
+
+
+class Model(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.linear = nn.Linear(8, 8)
+
+    def forward(self, x, y, scale=2.0):
+        return Result((self.linear(x) + y).relu() * scale, {"none": None, "count": (y > 0).sum(1)})
+
+
+@pytest.fixture(scope="module")
+def model():
+    torch.manual_seed(0)
+    return Model().eval()
+
+
+@pytest.fixture(scope="module")
+def quantized(model):
+    return qfuse.quantize(model, [(X, Y)], recipe=qfuse.Recipe(seed=3))
+
+
+def assert_same(left, right):
+    torch.testing.assert_close(tuple(left), tuple(right), rtol=0, atol=0)
+
+
+def test_arguments_and_results_keep_their_structure(model, quantized):
+    result = quantized(X, Y)
+    assert type(result) is Result
+    assert result.extras["none"] is None
+    assert torch.equal(result.extras["count"], model(X, Y).extras["count"])
+    assert_same(result, quantized(y=Y.numpy(), x=X.clone().requires_grad_(), scale=2.0))
+    assert_same(result, quantized.reference(X, y=Y))
+
+
+@pytest.mark.parametrize(
+    ("args", "cause"),
+    [
+        ((X,), "'y' is missing"),
+        ((X, Y, 2.0, 1), "4 positional"),
+        ((X, Y, 3.0), "fixed at 2.0"),
+        ((X[:, :7], Y), r"'x' has shape \[16, 7\]"),
+        ((X[0], Y), r"'x' has shape \[8\]"),
+        ((X, Y[:5]), "shape"),
+        ((X.double(), Y), "'x' is float64"),
+        ((X.bfloat16(), Y), "'x' is bfloat16"),
+        ((X, Y.long()), "'y' is int64"),
+        ((X, Y.tolist()), "'y' is of type list"),
+        ((X, Y * torch.nan), "'y'.*NaN"),
+    ],
+)
+def test_a_wrong_call_names_its_fault(quantized, args, cause):
+    for run in (quantized, quantized.reference):
+        with pytest.raises(QfuseError, match=cause):
+            run(*args)
+
+
+def test_every_stage_can_be_printed(quantized):
+    assert list(quantized.graphs) == ["captured", "fused", "qdq", "lowered"]
+    assert quantized.graphs["lowered"] is quantized.graph
+    texts = [str(graph) for graph in quantized.graphs.values()]
+    assert ["clamp(" in text for text in texts] == [True, False, False, False]
+    assert ["dequantize(" in text for text in texts] == [False, False, True, False]
+
+
+def test_it_answers_like_a_module(quantized):
+    assert quantized.eval().to("cpu").to(device=torch.device("cpu")).cpu() is quantized
+    assert (quantized.device, quantized.training) == (torch.device("cpu"), False)
+    assert torch.equal(quantized.to(torch.float32)(X, Y)[0], quantized(X, Y)[0])
+    for move in (quantized.cuda, lambda: quantized.to("cuda:1"), lambda: quantized.to(0)):
+        with pytest.raises(QfuseError, match="runs on the CPU"):
+            move()
+
+
+def through_torch_save(module):
+    stream = io.BytesIO()
+    torch.save(module, stream)
+    return torch.load(io.BytesIO(stream.getvalue()), weights_only=False)
+
+
+@pytest.mark.parametrize(
+    "duplicate", [copy.deepcopy, lambda q: pickle.loads(pickle.dumps(q)), through_torch_save]
+)
+def test_copies_are_equal_and_independent(quantized, duplicate):
+    twin = duplicate(quantized)
+    assert type(twin(X, Y)) is Result
+    assert_same(twin(X, Y), quantized(X, Y))
+    twin.metadata["changed"] = True
+    assert "changed" not in quantized.metadata
+
+
+def test_a_loaded_model_is_the_saved_one(quantized, tmp_path):
+    quantized = copy.deepcopy(quantized)
+    quantized.metadata["classes"] = ["cat", "dog"]
+    quantized.save(tmp_path / "model.qf")
+    loaded = qfuse.load(tmp_path / "model.qf", threads=1)
+    result = loaded(X, Y)
+    assert torch.equal(result.logits, quantized(X, Y).logits)
+    assert result["logits"] is result[0] is result.logits
+    assert (loaded.recipe.seed, loaded.metadata["classes"]) == (3, ["cat", "dog"])
+    assert loaded.report().to_dict() == quantized.report().to_dict()
+    assert list(loaded.graphs) == ["lowered"]
+    with pytest.raises(QfuseError, match=r"absent\.qf"):
+        qfuse.load(tmp_path / "absent.qf")
+
+
+def test_the_report_measures_when_it_has_both_the_model_and_data(model, quantized):
+    plain, measured = quantized.report(), quantized.report(model=model, data=[(X, Y)])
+    assert plain.float_seconds is None
+    assert measured.float_seconds > 0
+    for arguments, cause in [({}, "both"), ({"data": []}, "no batches")]:
+        with pytest.raises(QfuseError, match=cause):
+            quantized.report(model=model, **arguments)
+
+
+def test_exports(quantized, tmp_path):
+    quantized.export_onnx(tmp_path / "model.onnx")
+    assert (tmp_path / "model.onnx").stat().st_size
+    for name, example in [("a", None), ("b", (X[:1], Y[:1])), ("c", {"x": X, "y": Y})]:
+        quantized.export_c(tmp_path / name, name=name, example=example)
+        assert f"{name}_run" in (tmp_path / name / f"{name}.h").read_text()
+
+
+def test_results_are_the_callers_own():
+    model = Net(lambda m, x: (x, m.table, m.linear(x)), table=noise(3), linear=nn.Linear(8, 8))
+    quantized, x = qfuse.quantize(model, X), X.clone()
+    for run in (quantized, quantized.reference):
+        for result in run(x):
+            result.zero_()
+        assert torch.equal(x, X)
+        assert_close(model, quantized, x)
+
+
+@torch.library.custom_op("qfuse_module_test::double", mutates_args=())
+def double(x: torch.Tensor) -> torch.Tensor:
+    return x * 2
+
+
+double.register_fake(torch.empty_like)
+
+
+def test_a_custom_operator_needs_the_model_to_load(tmp_path):
+    model = Net(lambda m, x: double(m.linear(x)), linear=nn.Linear(8, 8))
+    with pytest.warns(QfuseWarning, match="model="):
+        qfuse.quantize(model, X).save(tmp_path / "model.qf")
+    with pytest.raises(QfuseError, match="model="):
+        qfuse.load(tmp_path / "model.qf")
+    assert_close(model, qfuse.load(tmp_path / "model.qf", model=model), X)

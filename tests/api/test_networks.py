@@ -1,0 +1,89 @@
+"""Published architectures, unmodified, with random weights and small inputs."""
+
+import pytest
+import torch
+from support.checks import fusions, is_all_int8, layers, noise, snr_db
+
+import qfuse
+
+RESNETS = {
+    "torchvision-18": ("torchvision.models", lambda library: library.resnet18()),
+    "torchvision-50": ("torchvision.models", lambda library: library.resnet50()),
+    "timm-18": ("timm", lambda library: library.create_model("resnet18", zero_init_last=False)),
+    "timm-50": ("timm", lambda library: library.create_model("resnet50", zero_init_last=False)),
+    "transformers-50": (
+        "transformers",
+        lambda library: library.ResNetForImageClassification(library.ResNetConfig()),
+    ),
+}
+# The methods that improve accuracy are slow, and have no bearing on structure.
+QUICK = qfuse.Recipe(range="minmax", equalize=False, error_feedback=False, bias_correction=False)
+
+
+def logits(result):
+    return getattr(result, "logits", result)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", RESNETS)
+def test_a_resnet_is_wholly_fused_int8_at_any_size(name, tmp_path):
+    library, create = RESNETS[name]
+    torch.manual_seed(0)
+    model = create(pytest.importorskip(library)).eval()
+    quantized = qfuse.quantize(model, noise(1, 3, 64, 64), recipe=QUICK)
+    assert is_all_int8(quantized)
+    assert not {step["ops"][0] for step in layers(quantized)} & {"relu", "batch_norm", "add"}
+    blocks = 8 if name.endswith("18") else 16
+    assert fusions(quantized).count("conv2d+batch_norm+add+relu") == blocks
+    assert [node.op for node in quantized.graph.walk() if "quantize" in node.op] == ["quantize"]
+
+    x = noise(2, 3, 48, 70, seed=1)
+    with torch.no_grad():
+        assert snr_db(logits(model(x)), logits(quantized(x))) > 20
+    quantized.save(tmp_path / "model.qf")
+    float_size = sum(weight.nbytes for weight in model.parameters())
+    assert (tmp_path / "model.qf").stat().st_size <= 0.27 * float_size
+
+
+@pytest.mark.slow
+def test_a_mobile_network_passes_codes_between_all_its_steps():
+    torch.manual_seed(0)
+    model = pytest.importorskip("torchvision.models").mobilenet_v3_small()
+    x = noise(8, 3, 32, 32)
+    for _ in range(20):
+        model(x)  # Without statistics of their own, the batch norms let the signal die out.
+    quantized = qfuse.quantize(model.eval(), x, recipe=qfuse.Recipe(per_token=False))
+    assert is_all_int8(quantized)
+    firsts = {step["ops"][0] for step in layers(quantized)}
+    assert firsts == {"conv2d", "adaptive_avg_pool2d", "mul", "linear"}
+    assert [node.op for node in quantized.graph.walk() if "quantize" in node.op] == ["quantize"]
+
+
+@pytest.mark.parametrize("attention", ["eager", pytest.param("sdpa", marks=pytest.mark.slow)])
+def test_a_hugging_face_encoder_as_it_comes(attention, tmp_path):
+    import transformers
+
+    torch.manual_seed(0)
+    sizes = {"vocab_size": 50, "hidden_size": 32, "intermediate_size": 64}
+    config = transformers.BertConfig(
+        **sizes, num_hidden_layers=1, num_attention_heads=2, attn_implementation=attention
+    )
+    model = transformers.BertForSequenceClassification(config).eval()
+
+    def batch(size, length):
+        mask = torch.arange(length) < torch.randint(1, length + 1, (size, 1))
+        return {"input_ids": torch.randint(50, (size, length)), "attention_mask": mask.long()}
+
+    quantized = qfuse.quantize(model, [{**batch(4, n), "labels": torch.ones(4)} for n in (6, 9)])
+    assert {step["engine"] for step in layers(quantized)} == {"native"}
+    kinds = [node.op for node in quantized.graph.walk()]
+    assert (kinds.count("linear"), kinds.count("attention")) == (6, 1)
+    assert not {"quantize", "dequantize", "softmax"} & set(kinds)
+
+    quantized.save(tmp_path / "model.qf")
+    loaded, inputs = qfuse.load(tmp_path / "model.qf"), batch(3, 13)
+    expected, result = model(**inputs), quantized(**inputs)
+    assert type(result) is type(expected)
+    assert snr_db(expected.logits, result.logits) > 25
+    assert torch.equal(loaded(**inputs).logits, result.logits)
+    assert loaded.config.id2label == quantized.config.id2label == config.id2label
