@@ -121,7 +121,7 @@ MUTATION = {
 }
 REDUCTION = {
     "mean sum": lambda x, y: (x.mean(), x.mean((3, -2), True), x.sum(1), (x > 0).sum()),
-    "extreme": lambda x, y: (x.amax((1, 2)), x.min(), x.max(1), x.min(-1, True)),
+    "extreme": lambda x, y: (x.amax((1, 2)), x.min(), *x.max(1), *x.min(-1, True)),
     "arg": lambda x, y: (x.argmax(), x.argmin(2), x.argmax(1, True)),
     "any all": lambda x, y: ((x > 2).any(1), (x > -2).all(), (x > 0).any()),
     "cumsum": lambda x, y: (x.cumsum(2), (x > 0).cumsum(-1)),
@@ -189,7 +189,7 @@ POOLING = {
 FALLBACK = {
     "sin": lambda x, y: x.sin(),
     "odd power": lambda x, y: x.abs() ** 0.3,
-    "topk": lambda x, y: x.topk(2, 1),
+    "topk": lambda x, y: tuple(x.topk(2, 1)),
     "3-D conv": nn.Conv3d(1, 2, 2),
     "live kernel": lambda x, y: F.conv2d(x, y[:1, :, :2, :2]),
     "pool indices": lambda x, y: F.max_pool2d(x, 2, return_indices=True),

@@ -16,12 +16,14 @@ _KEPT_WHOLE = frozenset({"gru", "lstm", "rnn_relu", "rnn_tanh", "upsample_bicubi
 
 @functools.cache
 def _table() -> Any:
-    return torch.export.default_decompositions()
+    return dict(torch.export.default_decompositions().items())
 
 
 def decompose(op: Any, args: Any, kwargs: Any) -> tuple[fx.GraphModule, list[fx.Node]] | None:
     """A pure graph of the call, and the nodes among its arguments that it takes as inputs."""
-    if op.overloadpacket.__name__ in _KEPT_WHOLE or op not in _table():
+    # Tracing takes a composite operator apart by itself.
+    function = op if op._can_decompose() else _table().get(op)
+    if function is None or op.overloadpacket.__name__ in _KEPT_WHOLE:
         return None
     leaves, structure = tree_flatten((args, kwargs))
     inputs = list({leaf: None for leaf in leaves if isinstance(leaf, fx.Node)})
@@ -30,12 +32,12 @@ def decompose(op: Any, args: Any, kwargs: Any) -> tuple[fx.GraphModule, list[fx.
         given = dict(zip(inputs, traced, strict=True))
         filled = [given[leaf] if isinstance(leaf, fx.Node) else leaf for leaf in leaves]
         args, kwargs = tree_unflatten(filled, structure)
-        return _table()[op](*args, **kwargs)
+        return function(*args, **kwargs)
 
     try:
         examples = [node.meta["val"] for node in inputs]
         with torch._guards.detect_fake_mode(examples):  # type: ignore[union-attr]
-            module = make_fx(run, pre_dispatch=True)(*examples)
+            module = make_fx(run)(*examples)
     except Exception:
         # Whatever the cause, the operator can still run whole.
         return None

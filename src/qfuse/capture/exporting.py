@@ -12,8 +12,8 @@ from torch import fx, nn
 
 from qfuse.capture import trees
 from qfuse.capture.errors import NotExportable, summary
+from qfuse.capture.loosening import PlainSizes, whole_recurrent_layers
 from qfuse.capture.naming import module_names
-from qfuse.capture.recurrent import whole_recurrent_layers
 from qfuse.capture.replay import replayed_module
 from qfuse.capture.tensors import float_type
 from qfuse.capture.translator import functional, translate
@@ -61,7 +61,9 @@ class FlatModel(nn.Module):
                 torch._check(ours == theirs)
         args, kwargs = self.arguments.unflatten(tensors)
         leaves: list[Any] = []
-        self.remember(trees.describe_result(self.model(*args, **kwargs), leaves))
+        with PlainSizes() if torch.compiler.is_exporting() else contextlib.nullcontext():
+            result = self.model(*args, **kwargs)
+        self.remember(trees.describe_result(result, leaves))
         return tuple(leaves)
 
     def run(self, tensors: Sequence[torch.Tensor]) -> Any:

@@ -83,7 +83,7 @@ class Symbols:
             self.extra_guards.append(Guard(whole, f"{size - offset} is a multiple of {factor}"))
 
     def _learn(self, condition: Any) -> None:
-        """Slicing a table of 512 positions gives `Min(512, n)`, and later a guard that it is `n`."""
+        """A slice of 512 positions has length `Min(512, n)`, which a later guard makes `n`."""
         if isinstance(condition, sympy.Eq):
             for extreme, plain in (condition.args, condition.args[::-1]):
                 if type(extreme).__name__ == "Min" and plain in extreme.args and plain.free_symbols:

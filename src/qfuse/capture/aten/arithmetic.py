@@ -120,6 +120,13 @@ def absolute(b: Builder, x: Value) -> Value:
     return b.op("abs", x) if x.is_float else _binary(b, "maximum", x, neg(b, x))
 
 
+@translates("sign sgn")
+def sign(b: Builder, x: Value) -> Value:
+    zero = b.cast(0, x.dtype)
+    above, below = (b.cast(b.op("lt", *pair), b.dtype) for pair in ((zero, x), (x, zero)))
+    return sub(b, above, below)
+
+
 @translates("gelu")
 def gelu(b: Builder, x: Value, approximate: str = "none") -> Value:
     return b.op("gelu" if approximate == "none" else "gelu_tanh", x)

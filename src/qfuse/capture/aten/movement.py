@@ -5,7 +5,7 @@ from typing import Any
 from qfuse.capture.builder import Builder, axis_of, number, translates
 from qfuse.capture.errors import need
 from qfuse.capture.tensors import narrow
-from qfuse.ir import Dim, Guard, Value
+from qfuse.ir import Dim, Value
 from qfuse.ir.sizes import call, count
 
 _PAD_MODES = {"reflection": "reflect", "replication": "replicate"}
@@ -146,13 +146,9 @@ def pad(b: Builder, x: Value, sides: list[Dim], mode: str, value: Any = None) ->
 
 
 def _added(b: Builder, side: Dim) -> Dim:
-    """What a side adds. One that pads the example stays a plain pad, which convolutions absorb."""
+    """What a side adds. One that pads the example stays a plain pad, which refuses to crop."""
     example = b.symbols.at_example(side)
-    if example is None or example < 0:
-        return call("max", side, 0)
-    if not isinstance(side, int):
-        b.symbols.extra_guards.append(Guard(call("le", 0, side), f"the padding {side} >= 0"))
-    return side
+    return call("max", side, 0) if example is None or example < 0 else side
 
 
 @translates("constant_pad_nd")

@@ -102,7 +102,11 @@ class Frame:
     """One call of a method. `state` has the modules' attributes, by qualified name."""
 
     def __init__(
-        self, module: Submodule, variables: dict[int, Any], state: dict[str, Any], operate: Callable[[Step, list[Any]], Any]
+        self,
+        module: Submodule,
+        variables: dict[int, Any],
+        state: dict[str, Any],
+        operate: Callable[[Step, list[Any]], Any],
     ) -> None:
         self.module = module
         self.variables = variables

@@ -1,0 +1,120 @@
+"""Keeps sizes free that tracing would fix for no good reason, and their expressions short."""
+
+import contextlib
+import functools
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import sympy
+import torch
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+
+_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+_MOST_TERMS = 80
+_SAMPLE_SIZES = (224, 225, 243, 299, 320, 341, 389, 448, 513, 601, 678, 757, 911, 1000)
+_POOLS = frozenset({"avg_pool1d", "avg_pool2d", "max_pool1d", "max_pool2d"})
+
+
+class SizesTooComplex(Exception):
+    """SymPy would take minutes over the rest of the model. It is traced with fewer sizes free."""
+
+
+class PlainSizes(TorchFunctionMode):
+    """Respells the calls that would fix a size, or make its expression grow layer by layer."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if torch.compiler.is_dynamo_compiling():
+            return func(*args, **kwargs)
+        name = getattr(func, "__name__", "").partition(".")[0]
+        # A kernel size must be a plain number, which `avg_pool2d(x, x.shape[2:])` would make it.
+        if name in _POOLS and _spans_map(int(name[-2]), *args, **kwargs):
+            return getattr(functional, f"adaptive_{name}")(args[0], 1)
+        if name == "pad" and len(args) > 1:
+            args = (args[0], _plain_padding(args[0].shape, list(args[1])), *args[2:])
+        result = func(*args, **kwargs)
+        if isinstance(result, torch.Tensor):
+            for size in result.shape:
+                if isinstance(size, torch.SymInt) and _terms(size.node.expr) > _MOST_TERMS:
+                    raise SizesTooComplex
+        return result
+
+
+@functools.lru_cache(maxsize=1024)
+def _terms(expression: Any) -> int:
+    return 1 + sum(map(_terms, expression.args))
+
+
+def _plain_padding(shape: Sequence[Any], sides: list[Any]) -> list[Any]:
+    """Padding up to a multiple, as TensorFlow's "same" is, spelt so that the old size cancels."""
+    for index, size in zip(range(0, len(sides) - 1, 2), reversed(shape), strict=False):
+        padded = size + sides[index] + sides[index + 1]
+        if isinstance(sides[index + 1], torch.SymInt) and (found := _rounding(size, padded)):
+            multiple, extra = found
+            plain = multiple * ((size + multiple - 1) // multiple) + extra
+            # The second comparison becomes a guard, so a wrong guess cannot give a wrong result.
+            if plain.node.hint == padded.node.hint and plain == padded:
+                sides[index + 1] = plain - size - sides[index]
+    return sides
+
+
+def _rounding(size: Any, padded: Any) -> tuple[int, int] | None:
+    """Guesses `m` and `c` in `padded = m * ceil(size / m) + c`, from a few samples."""
+    if not isinstance(size, torch.SymInt) or not isinstance(padded, torch.SymInt):
+        return None
+    symbols = padded.node.expr.free_symbols
+    if len(symbols) != 1 or symbols != size.node.expr.free_symbols or not size.node.has_hint():
+        return None
+    samples = [
+        [
+            int(n.node.expr.xreplace(dict.fromkeys(symbols, sympy.Integer(k))))
+            for n in (size, padded)
+        ]
+        for k in _SAMPLE_SIZES
+    ]
+    multiple = math.gcd(*(after - samples[0][1] for _, after in samples)) or 1
+    extras = {after - multiple * -(-before // multiple) for before, after in samples}
+    return (multiple, extras.pop()) if len(extras) == 1 else None
+
+
+def _spans_map(rank: int, *args: Any, **kwargs: Any) -> bool:
+    """Whether the window is the whole map, of a free size, with no option that would matter."""
+    named = dict(zip(("input", "kernel_size", "stride", "padding"), args, strict=False)) | kwargs
+    sides, padding = (_listed(named.get(key, 0), rank) for key in ("kernel_size", "padding"))
+    if not args or any(padding) or not any(isinstance(side, torch.SymInt) for side in sides):
+        return False
+    # The seventh is an average's divisor. A dilated window of this size would not fit.
+    if named.get("divisor_override") or any(args[6:]):
+        return False
+    return sides == list(args[0].shape[-rank:])
+
+
+def _listed(sizes: Any, rank: int) -> list[Any]:
+    listed = list(sizes) if isinstance(sizes, list | tuple) else [sizes]
+    return listed * (rank // len(listed))
+
+
+def _shapes_only(x: torch.Tensor, state: Any, *rest: Any) -> tuple[torch.Tensor, ...]:
+    *_, bidirectional, _ = rest
+    states = state if isinstance(state, list | tuple) else [state]
+    features = states[0].shape[-1] * (2 if bidirectional else 1)
+    return x.new_empty((*x.shape[:2], features)), *(s.new_empty(s.shape) for s in states)
+
+
+@contextlib.contextmanager
+def whole_recurrent_layers() -> Iterator[None]:
+    """PyTorch finds an LSTM's or a GRU's shapes by unrolling it, which fixes its length."""
+    layers = [getattr(torch.ops.aten, n).input for n in ("lstm", "gru", "rnn_tanh", "rnn_relu")]
+    kernels = [dict(layer.py_kernels) for layer in layers]
+    try:
+        for layer in layers:
+            layer.py_kernels[_COMPOSITE] = _shapes_only
+            layer._dispatch_cache.clear()
+        yield
+    finally:
+        for layer, original in zip(layers, kernels, strict=True):
+            layer.py_kernels.clear()
+            layer.py_kernels.update(original)
+            layer._dispatch_cache.clear()
