@@ -12,6 +12,7 @@ from torch import nn
 from torch.utils._pytree import tree_leaves, tree_map
 
 from qfuse.api.batches import Call, Feeder, refuse_non_finite
+from qfuse.api.compilation import Compilation
 from qfuse.api.define_by_run.calling import Caller, Graphs
 from qfuse.api.define_by_run.library import Entry
 from qfuse.api.define_by_run.module import StretchedModule
@@ -55,10 +56,14 @@ class PreparedStretches(CpuModule):
         self._pristine = host.clone(share_buffers=False)
 
     @property
+    def compilations(self) -> list[Compilation]:
+        """One for each stretch that holds layers."""
+        return [s.compilation for s in self._catalogue.stretches if s.compilation is not None]
+
+    @property
     def graph(self) -> Graphs:
         """The fused graphs with their `observe` nodes."""
-        compilations = [stretch.compilation for stretch in self._catalogue.stretches]
-        return Graphs(item.calibrator.graph for item in compilations if item is not None)
+        return Graphs(compilation.calibrator.graph for compilation in self.compilations)
 
     @torch.compiler.disable
     def forward(self, *args: Any, **kwargs: Any) -> Any:

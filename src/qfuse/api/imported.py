@@ -1,0 +1,55 @@
+"""Runs a model that another tool quantized, with the scales and weights that it has."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_leaves, tree_map
+
+from qfuse import passes
+from qfuse.api.batches import Feeder
+from qfuse.api.diagnosis import warn_of_shortcomings
+from qfuse.api.module import QuantizedModule
+from qfuse.api.quantize import check_threads
+from qfuse.api.tensors import flat_inputs
+from qfuse.capture.quantized import Grid, as_importable, capture_quantized
+from qfuse.capture.quantized.legacy import LegacyModel
+from qfuse.errors import QfuseError
+from qfuse.ops import bind_inputs
+from qfuse.passes import journal
+
+
+def from_quantized(model: Any, example: Any, *, threads: int | None = None) -> QuantizedModule:
+    """Fuses and lowers torchao's converted graph, or a model with `quantized::` operators.
+
+    `example` is one batch. It gives the inputs' types and shapes; nothing is calibrated.
+    """
+    check_threads(threads)
+    source = as_importable(model)
+    call = next(Feeder(source).calls([example]), None)
+    if call is None:
+        raise QfuseError("The example is empty. Pass one batch of real inputs.")
+    args, kwargs = tree_map(_floats, (call.args, call.kwargs))
+    if isinstance(source, LegacyModel):
+        bound = source.forward.__signature__.bind(*call.args, **call.kwargs)  # type: ignore[attr-defined]
+        source.input_grids = _grids(tree_leaves(list(bound.arguments.values())))
+    captured = capture_quantized(source, args, kwargs)
+    fused = passes.fuse(captured)
+    lowered = passes.lower(fused)
+    journal.record_sizes(lowered, bind_inputs(lowered, flat_inputs(lowered, args, kwargs)))
+    journal.note(lowered, "The scales and weights are those of the imported model.")
+    if isinstance(source, LegacyModel) and any(source.input_grids):
+        grids = [grid and [grid.scale, grid.zero_point] for grid in source.input_grids]
+        lowered.metadata["qfuse.input_grids"] = grids
+    warn_of_shortcomings([lowered])
+    stages = {"captured": captured, "fused": fused, "qdq": fused}
+    return QuantizedModule(lowered, stages=stages, threads=threads)
+
+
+def _floats(item: Any) -> Any:
+    return item.dequantize() if isinstance(item, torch.Tensor) and item.is_quantized else item
+
+
+def _grids(leaves: Sequence[Any]) -> list[Grid | None]:
+    tensors = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
+    return [Grid.of_tensor(tensor) if tensor.is_quantized else None for tensor in tensors]
