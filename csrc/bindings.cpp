@@ -112,6 +112,7 @@ bool has_nan(nb::handle array) {
   return found;
 }
 
+#ifdef __x86_64__
 // All three are dense: [panels, depth, 16] words twice, and [panels, LONGEST_RUN + depth] uint16.
 void find_runs(nb::handle panels, nb::handle reordered, nb::handle orders) {
   Borrowed borrowed(3);
@@ -126,6 +127,7 @@ void find_runs(nb::handle panels, nb::handle reordered, nb::handle orders) {
                  static_cast<int8_t *>(to.buf) + i * bytes,
                  static_cast<uint16_t *>(order.buf) + i * (QF_LONGEST_RUN + depth));
 }
+#endif
 
 uintptr_t address(nb::handle array) {
   return reinterpret_cast<uintptr_t>(Borrowed(1).add(array).buf);
@@ -168,7 +170,7 @@ nb::list isas() {
   nb::list all;
   for (const qf_isa *isa : supported())
     all.append(nb::make_tuple(isa->name, isa->lanes, isa->panel, isa->tile_rows, isa->code_offset,
-                              isa->pair_limited != 0, isa->winograd != 0));
+                              isa->pair_limited != 0, isa->runs != 0, isa->winograd != 0));
   return all;
 }
 
@@ -181,7 +183,9 @@ NB_MODULE(_native, module) {
           nb::init<const std::string &, const std::vector<StepSpec> &, size_t, qf_int, int, bool>())
       .def("run", &Program::run, nb::arg("slots"), nb::arg("seconds").none());
   module.def("has_nan", has_nan).def("address", address).def("isas", isas);
+#ifdef __x86_64__
   module.def("find_runs", find_runs);
+#endif
   module.attr("STRUCTS") = structs();
   module.attr("CONSTANTS") = constants();
 }

@@ -35,11 +35,13 @@ INLINE vi vi_right(vi a, int n) { return _mm256_srai_epi32(a, n); }
 #ifdef __AVXVNNI__
 #define TILE_ROWS 6
 #define PAIR_LIMITED 0
+#define RUNS 0
 INLINE vi vi_dot8(vi sum, vi a, vi b) { return _mm256_dpbusd_avx_epi32(sum, a, b); }
 INLINE vi vi_dot16(vi sum, vi a, vi b) { return _mm256_dpwssd_avx_epi32(sum, a, b); }
 #else
 #define TILE_ROWS 5
 #define PAIR_LIMITED 1
+#define RUNS 1
 /* Left to itself, GCC computes all of a tile's products before it adds any, and spills them. */
 INLINE vi vi_dot16(vi sum, vi a, vi b) {
   vi product;
@@ -81,6 +83,14 @@ INLINE void vi_store_codes(void *p, const vi a[VECTORS], int32_t zero_point) {
   const __m128i bytes =
       _mm_packus_epi16(_mm256_castsi256_si128(halves), _mm256_extracti128_si256(halves, 1));
   _mm_storeu_si128(p, _mm_shuffle_epi32(bytes, 0xD8));
+}
+
+/* A quicker way to a panel of lanes that each hold two codes as int16, for depthwise.h. */
+#define PAIRS_CODES
+INLINE void vi_pair_codes(char *to, const void *first, const void *second) {
+  const __m128i a = _mm_loadu_si128(first), b = _mm_loadu_si128(second);
+  vi_store(to, _mm256_cvtepu8_epi16(_mm_unpacklo_epi8(a, b)));
+  vi_store(to + sizeof(vi), _mm256_cvtepu8_epi16(_mm_unpackhi_epi8(a, b)));
 }
 
 /* A vector as twice as many int16, which wrap. */

@@ -8,6 +8,7 @@
 #define TILE_ROWS 8 /* More would fit the vector registers, but their addresses not the others. */
 #define CODE_OFFSET 0
 #define PAIR_LIMITED 0
+#define RUNS 0
 #define WINOGRAD 1
 #define INLINE static inline __attribute__((always_inline))
 

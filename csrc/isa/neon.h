@@ -8,6 +8,7 @@
 #define VECTORS 4
 #define TILE_ROWS 5
 #define CODE_OFFSET 128 /* Both factors of a product must be signed. */
+#define RUNS 0
 #define INLINE static inline __attribute__((always_inline))
 
 typedef uint32x4_t vi; /* Unsigned, so that it may wrap. */

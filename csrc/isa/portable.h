@@ -10,6 +10,7 @@
 #define TILE_ROWS 2    /* rows of a panel that a product keeps in registers */
 #define CODE_OFFSET 0  /* what vi_splat_codes subtracts from each code */
 #define PAIR_LIMITED 0 /* whether vi_dot8 needs weights within the pair limit */
+#define RUNS 0         /* whether the operations of kernels/runs.h exist */
 #define WINOGRAD 0     /* whether the 16-bit operations vs_* exist */
 #define INLINE static inline
 

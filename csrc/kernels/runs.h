@@ -7,7 +7,7 @@
 
 #include "product.h"
 
-#if PAIR_LIMITED
+#if RUNS
 
 INLINE void runs_tile(const product *p, const uint16_t *order, int rows, qf_int first,
                       uintptr_t ahead, qf_int ahead_step) {

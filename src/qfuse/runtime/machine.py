@@ -24,6 +24,7 @@ class Isa(NamedTuple):
     tile_rows: int
     code_offset: int
     pair_limited: bool
+    runs: bool
     winograd: bool
 
 

@@ -82,7 +82,7 @@ def pack_rows(p: Planner, weight: Array, groups: int) -> Packed:
     if dot == "bytes" and p.isa.pair_limited and pair_peaks(rows).max() > PAIR_LIMIT:
         rows, dot = rows.astype(np.int16), "wide"
     channels, panels = channel_terms(p, weight, groups), packing.panels(rows, groups, p.isa.panel)
-    if dot == "bytes" and p.isa.pair_limited and (runs := packing.in_runs(panels)):
+    if dot == "bytes" and p.isa.runs and (runs := packing.in_runs(panels)):
         return Packed(p.keep(runs[0]), channels, dot, constant_view(runs[1].view(np.uint8)))
     return Packed(p.keep(panels), channels, dot)
 
