@@ -1,0 +1,174 @@
+"""Linear layers and matrix products, and the epilogue that all products share."""
+
+import itertools
+
+import numpy as np
+import pytest
+from support.random_cases import EDGES, Case, cases
+
+from qfuse.errors import QfuseError
+from qfuse.ir import ChannelQuant, Quant, constant
+from qfuse.ops import FUNCTIONS
+from qfuse.ops.weights import PAIR_LIMIT, pair_peaks
+from qfuse.runtime.executor import Executor
+
+
+def gemm_for(weight):
+    """Which loop each instruction set must take for a linear layer's weight."""
+    if weight.is_float:
+        return "gemm real"
+    over = pair_peaks(weight.data).max() > PAIR_LIMIT
+    return lambda isa: "gemm wide" if over and isa.pair_limited else "gemm bytes"
+
+
+@pytest.mark.parametrize("kind", ["narrow", "full", "eighths"])
+def test_linear(check, kind):
+    for c in cases(25):
+        depth = c.edge()
+        x, weight = c.factors(kind, (*c.shape(c.between(1, 2)), depth), (c.edge(), depth))
+        check(c, c.weighted("linear", x, weight), kernel=gemm_for(weight))
+
+
+@pytest.mark.parametrize("kind", ["narrow", "full", "eighths"])
+def test_every_remainder_of_rows_columns_and_depth(check, kind):
+    c = Case(0)
+    sizes = zip(range(1, 35), itertools.cycle(range(1, 18)), itertools.cycle(range(1, 10)))
+    layers = [c.factors(kind, (rows, depth), (columns, depth)) for columns, rows, depth in sizes]
+    check(c, *[c("linear", *layer, quant=c.any_q()) for layer in layers])
+
+
+@pytest.mark.parametrize(
+    ("rows", "depth", "columns"), [(1, 768, 520), (210, 512, 400), (7, 9000, 33)]
+)
+@pytest.mark.parametrize("kind", ["bell", "full"])
+def test_layers_that_outgrow_the_caches(check, kind, rows, depth, columns):
+    c = Case(rows)
+    check(c, c.weighted("linear", *c.factors(kind, (rows, depth), (columns, depth))))
+
+
+@pytest.mark.parametrize("kind", ["narrow", "full"])
+def test_rows_with_scales_of_their_own(check, kind):
+    for c in cases(15):
+        depth = c.edge()
+        codes, *rows = c("quantize_rows", c.tensor((*c.shape(2), depth)))
+        weight = c.weights((c.edge(), depth), kind)
+        check(c, c.weighted("linear", codes, weight, *rows), kernel=gemm_for(weight))
+
+
+@pytest.mark.parametrize("source", ["static", "per row", "float"])
+def test_every_epilogue(check, source):
+    c, shape, layers = Case(1), (7, 37), []
+    x, weight = c.factors("eighths" if source == "float" else "narrow", (7, 12), (37, 12))
+    x, *rows = c("quantize_rows", c.tensor((7, 12))) if source == "per row" else (x,)
+    residuals = (None, c.tensor(shape), c.tensor(shape, c.q()))
+    for residual, activation, clamp, quant in itertools.product(
+        residuals, (None, "gelu"), (None, (0.0, np.inf), (-0.5, 1.0)), (None, c.q(), Quant(0.02, 0))
+    ):
+        terms = c.maybe_floats(37), residual, c.maybe_floats(37), *rows
+        layers.append(
+            c("linear", x, weight, *terms, activation=activation, clamp=clamp, quant=quant)
+        )
+    layers += [c("linear", x, weight, None, None, None, *rows, activation=f) for f in FUNCTIONS]
+    check(c, *layers)
+
+
+def extreme_codes(depth):
+    """Rows that are all 0, all 255, and each alternation of the two."""
+    patterns = np.array(list(itertools.product((0, 255), repeat=4)), np.uint8)
+    return np.tile(patterns, (1, depth // 4))
+
+
+@pytest.mark.parametrize(
+    "pair",
+    [(64, 64), (-64, -64), (127, 1), (-128, 0), (127, -128), (-128, 127),  # At the pair limit.
+     (64, 65), (-65, -64), (-128, -1), (127, 127), (-128, -128)],
+)  # fmt: skip
+def test_extreme_codes_never_saturate(check, pair):
+    c = Case(2)
+    weight = c.int8(np.tile(pair, (33, 32)))
+    inputs = [c.given(extreme_codes(64), Quant(1, zero_point)) for zero_point in (0, 128, 255)]
+    check(c, *[c("linear", x, weight) for x in inputs], kernel=gemm_for(weight))
+
+
+def runs(isa):
+    return "gemm runs" if isa.runs else "gemm bytes"
+
+
+def test_runs(check):
+    for c, rows in zip(cases(14), range(1, 15), strict=True):
+        depth = c.pick(128, 130, 255, 1024, 1028, 2500)
+        x, weight = c.factors("bell", (rows, depth), (c.edge(), depth))
+        x, *scales = c("quantize_rows", c.tensor(x.shape)) if c.chance(0.3) else (x,)
+        check(c, c.weighted("linear", x, weight, *scales), kernel=runs)
+
+
+@pytest.mark.parametrize(
+    "pair",
+    [(16, 16), (-16, -16), (32, -32), (16, 17), (-16, -17), (43, 0), (64, -64), (0, -64)],
+)
+def test_runs_that_fill_their_16_bits(check, pair):
+    """Two to four steps of these add up to exactly 128, or to just over."""
+    c = Case(2)
+    weight = c.int8(np.tile(pair, (17, 600)))
+    inputs = [c.given(extreme_codes(1200), Quant(1, zero_point)) for zero_point in (0, 255)]
+    check(c, *[c("linear", x, weight) for x in inputs], kernel=runs)
+
+
+def test_runs_of_every_length_against_the_codes_that_fill_them_most(check):
+    c = Case(3)
+    sizes = c.rng.choice([0.1, 0.3, 0.5, 1], 300).repeat(4)
+    weight = c.int8(c.rng.integers(-64, 65, (32, 1200)) * sizes)
+    codes = np.concatenate([weight.data > 0, weight.data < 0]).astype(np.uint8) * 255
+    check(c, c("linear", c.given(codes, Quant(1, 0)), weight), kernel=runs)
+
+
+def test_sums_up_to_the_limit_of_int32(check):
+    def layer(c, depth):
+        weight = constant(np.full((2, depth), -128, np.int8), ChannelQuant(np.ones(2, np.float32)))
+        codes = np.repeat(np.array([[0], [255]], np.uint8), depth, 1)
+        return [c("linear", c.given(codes, Quant(1, zero)), weight) for zero in (0, 255)]
+
+    depth = 2**31 // (255 * 128)
+    c = Case(3)
+    low, high = check(c, *layer(c, depth))
+    assert -low.min() == high.max() == np.float32(depth * 255 * 128)
+    c = Case(3)
+    with pytest.raises(QfuseError, match="could overflow"):
+        Executor(c.graph(layer(c, depth + 1))).run(c.arrays)
+
+
+def test_infinite_terms_saturate(check):
+    c = Case(4)
+    x, weight = c.factors("narrow", (3, 40), (40, 40))
+    residual = c.given(c.rng.choice([np.inf, -np.inf, 3e38, -3e38, 1], (3, 40)).astype(np.float32))
+    bias = constant(c.rng.choice([np.inf, -np.inf, 0], 40).astype(np.float32))
+    variants = itertools.product((None, c.q()), (None, (0.0, 6.0)))
+    check(c, *[c("linear", x, weight, bias, residual, quant=q, clamp=r) for q, r in variants])
+
+
+@pytest.mark.parametrize("codes", [True, False])
+def test_matmul(check, codes):
+    for c in cases(25):
+        batch, depth = c.between(1, 3, c.between(0, 2)), c.edge()
+        shapes = (
+            (*c.broadcastable(batch), c.edge(), depth),
+            (*c.broadcastable(batch), depth, c.edge()),
+        )
+        a, b = (c.tensor(shape, c.q() if codes else None, "eighths") for shape in shapes)
+        y = c("matmul", a, b, factor=c.pick(1.0, 0.3), quant=c.any_q(), **c.activation_attrs())
+        check(c, y, kernel="gemm wide" if codes else "gemm real")
+
+
+def test_matmul_of_extreme_codes(check):
+    c, codes = Case(5), extreme_codes(64)
+    zero_points = itertools.product((0, 255), repeat=2)
+    pairs = [(c.given(codes, Quant(1, i)), c.given(codes.T, Quant(1, j))) for i, j in zero_points]
+    check(c, *[c("matmul", *pair) for pair in pairs], kernel="pack")
+
+
+def test_float_sums_have_one_order(check):
+    c, results = Case(6), []
+    for depth in (*EDGES, 1000):
+        x, weight = c.factors("float32", (c.edge(), depth), (c.edge(), depth))
+        results += [c("linear", x, weight), c("matmul", x, c.tensor((depth, c.edge())))]
+    check(c, *results, tolerance=1e-5)

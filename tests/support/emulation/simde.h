@@ -1,0 +1,40 @@
+/* Comes before each source of a build on SIMDe, which computes the VNNI and AVX-512 intrinsics with
+ * AVX2. The CPU then seems to have every feature. */
+#include <cpuid.h>
+#define __builtin_cpu_supports(feature) 1
+#define __get_cpuid_count(leaf, part, a, b, c, d) (*(a) = *(b) = *(c) = *(d) = ~0u)
+
+#ifdef QF_ISA
+#define SIMDE_ENABLE_NATIVE_ALIASES
+#include <simde/x86/avx512.h>
+
+#define __AVXVNNI__ 1
+#undef _mm256_dpbusd_avx_epi32
+#undef _mm256_dpwssd_avx_epi32
+#define _mm256_dpbusd_avx_epi32 simde_mm256_dpbusd_epi32
+#define _mm256_dpwssd_avx_epi32 simde_mm256_dpwssd_epi32
+
+/* Those that SIMDe 0.7 lacks. */
+#define EACH_LANE(name, from, to, lanes, value)                                         \
+  static inline simde__##to name(simde__##from x, int n) {                              \
+    const simde__##from##_private a = simde__##from##_to_private(x);                    \
+    simde__##to##_private r;                                                            \
+    for (size_t i = 0; i < sizeof r.lanes / sizeof r.lanes[0]; i++) r.lanes[i] = value; \
+    return (void)n, simde__##to##_from_private(r);                                      \
+  }
+EACH_LANE(to_floats, m512i, m512, f32, (float)a.i32[i])
+EACH_LANE(to_integers, m512, m512i, i32, _mm_cvtss_si32(_mm_set_ss(a.f32[i])))
+EACH_LANE(to_halves, m256i, m512i, i16, a.u8[i])
+EACH_LANE(to_words, m128i, m512i, i32, a.u8[i])
+EACH_LANE(shift_right, m512i, m512i, i32, a.i32[i] >> n)
+#undef _mm512_cvtepi32_ps
+#undef _mm512_cvtps_epi32
+#undef _mm512_cvtepu8_epi16
+#undef _mm512_cvtepu8_epi32
+#undef _mm512_srai_epi32
+#define _mm512_cvtepi32_ps(a) to_floats(a, 0)
+#define _mm512_cvtps_epi32(a) to_integers(a, 0)
+#define _mm512_cvtepu8_epi16(a) to_halves(a, 0)
+#define _mm512_cvtepu8_epi32(a) to_words(a, 0)
+#define _mm512_srai_epi32 shift_right
+#endif
