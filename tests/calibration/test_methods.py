@@ -127,10 +127,12 @@ def test_per_token_scales_are_taken_up_only_where_static_ones_do_badly():
     model.eval().register_forward_hook(lambda module, args, y: F.normalize(y))
     even = torch.randn(64, 16)
     uneven = even * torch.logspace(-2, 1, 64)[:, None]
-    assert "quantize_rows" not in str(qfuse.quantize(model, even).graph)
+    for few in even, even[:4]:
+        assert "quantize_rows" not in str(qfuse.quantize(model, few).graph)
     q = qfuse.quantize(model, uneven)
     assert "quantize_rows" in str(q.graph)
-    assert snr_db(model, q, uneven) > 30
+    static = qfuse.quantize(model, uneven, recipe=Recipe(per_token=False))
+    assert snr_db(model, q, uneven) > snr_db(model, static, uneven) + 10
 
 
 @pytest.mark.parametrize("method", ["bias_correction", "error_feedback"])

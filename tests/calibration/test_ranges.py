@@ -92,7 +92,7 @@ def test_percentile_keeps_a_sparse_tensor():
 @pytest.mark.parametrize("symmetric", [False, True])
 @pytest.mark.parametrize("rectified", [False, True])
 def test_mse_is_as_good_as_a_direct_search(rectified, symmetric):
-    x = np.random.default_rng(3).laplace(size=60_000).astype(np.float32)
+    x = np.random.default_rng(3).laplace(size=30_000).astype(np.float32)
     x = np.maximum(x, 0) if rectified else x
 
     def error(quant):
@@ -103,6 +103,12 @@ def test_mse_is_as_good_as_a_direct_search(rectified, symmetric):
         error(quant_for(x.min() * a, x.max() * b, symmetric)) for a in shares for b in shares
     )
     assert error(choose_quant([observed(x)], "mse", symmetric=symmetric)) < 1.03 * best
+
+
+def test_mse_weighs_a_lone_outlier_in_a_large_array():
+    x = np.random.default_rng(4).normal(size=1_000_000).astype(np.float32)
+    x[1] = 100
+    assert round_trip(x, choose_quant([observed(x)], "mse"))[1] > 40
 
 
 @pytest.mark.parametrize("mask", [-np.inf, np.finfo(np.float32).min, -10000, np.nan])

@@ -8,19 +8,17 @@ import numpy as np
 
 from qfuse.calibration import ranges
 from qfuse.calibration.converter import Attempt, Converter, Methods
-from qfuse.calibration.judge import Judge, Score
+from qfuse.calibration.judge import Judge
 from qfuse.calibration.sample import Sample
 from qfuse.calibration.statistics import Statistics
 from qfuse.calibration.survey import Survey
+from qfuse.calibration.trials import Trials
 from qfuse.errors import QfuseError
-from qfuse.ir import Array, Graph, Node
+from qfuse.ir import Array, Graph, Node, Value
 from qfuse.passes import journal, place
 from qfuse.passes.equalize import channel_axis
 from qfuse.passes.kinds import VIEWS
 from qfuse.recipe import Recipe, Rule
-
-# Per-token scales cost a little time, so they spread to more layers only below this.
-POOR_DB = 25
 
 
 @dataclass(frozen=True)
@@ -76,68 +74,20 @@ class Calibrator:
         if not fitted:
             raise QfuseError("Calibration saw no samples. Run the model on some before converting.")
         progress("Measuring the layers' inputs")
-        fit = Statistics(survey.graph, survey.axes, threads, survey.moments())
+        axes = {key: axis for key, axis in survey.axes.items() if isinstance(key, Value)}
+        fit = Statistics(survey.graph, axes, threads, survey.moments())
         fit.gather(fitted)
         converter = Converter(survey, fit, fitted, threads)
         judge = Judge(held_out or fitted, self._stream.run, threads)
-        trials = _Trials(converter, judge, progress)
-        methods = trials.choose(everything) if held_out else Methods()
+        trials = Trials(converter, judge, everything, progress)
+        methods = trials.choose() if held_out else Methods()
         progress("Quantizing")
         attempt = converter.attempt(methods, everything, everything)
         _record(attempt)
         qdq = attempt.qdq()
         notes = asdict(methods) | {"trials": trials.log}
         qdq.metadata["qfuse.methods"] = notes
-        return Conversion(qdq, judge.score(qdq).snrs_db, notes, attempt, judge)
-
-
-class _Trials:
-    """Starts from the usual methods, and changes one at a time if the samples speak for it."""
-
-    def __init__(self, converter: Converter, judge: Judge, progress: Callable[[str], None]) -> None:
-        self.converter, self.judge, self.progress = converter, judge, progress
-        self.survey, self.fit = converter.survey, converter.fit.observers
-        self.for_factors: Any = self.fit
-        self.log: list[dict[str, Any]] = []
-        self.scores: dict[Any, Score] = {}
-
-    def choose(self, everything: Any) -> Methods:
-        # Error feedback is slow, so what changes the weights is settled without it.
-        best = self._better(Methods(error_feedback=False), "equalize", False)
-        if self.survey.per_token and min(self._score(best).snrs_db, default=POOR_DB) < POOR_DB:
-            best = self._better(best, "per_token", True)
-        for name in ("smooth", "bias_correction"):
-            best = self._better(best, name, False)
-        # Factors have had their trial on unseen samples. From here they can learn from those too.
-        self.for_factors = everything
-        best = self._better(replace(best, error_feedback=True), "error_feedback", False)
-        for method in ("mse", "percentile"):
-            best = self._better(best, "range", method)
-        return best
-
-    def _better(self, best: Methods, name: str, value: Any) -> Methods:
-        self.progress(f"Judging {name.replace('_', ' ')}")
-        rival = replace(best, **{name: value})
-        attempts = [self._attempt(methods) for methods in (best, rival)]
-        if attempts[0].identity == attempts[1].identity:
-            return best
-        old, new = map(self._measure, attempts)
-        won = new.beats(old)
-        gain = float(10 * np.log10((old.total + 1e-20) / (new.total + 1e-20)))
-        self.log.append({"setting": name, "value": value, "gain_db": round(gain, 2), "taken": won})
-        return rival if won else best
-
-    def _attempt(self, methods: Methods) -> Attempt:
-        return self.converter.attempt(methods, self.fit, self.for_factors)
-
-    def _score(self, methods: Methods) -> Score:
-        return self._measure(self._attempt(methods))
-
-    def _measure(self, attempt: Attempt) -> Score:
-        identity = attempt.identity
-        if identity not in self.scores:
-            self.scores[identity] = self.judge.score(attempt.qdq())
-        return self.scores[identity]
+        return Conversion(qdq, trials.score(attempt).snrs_db, notes, attempt, judge)
 
 
 def _record(attempt: Attempt) -> None:

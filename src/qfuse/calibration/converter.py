@@ -187,7 +187,7 @@ class Converter:
                 if key in attempt.factors
                 else observers[key]
                 for key in observed
-                if observers[key].samples
+                if key in observers and observers[key].samples
             ]
             if not seen:
                 continue

@@ -13,8 +13,8 @@ from qfuse.ir import Array
 BIN_BITS = 14
 _FIRST = np.arange(2**BIN_BITS, dtype=np.uint32) << np.uint32(32 - BIN_BITS)
 BIN_CENTRES = (_FIRST + np.uint32(1 << (31 - BIN_BITS))).view(np.float32)
-# Of a larger array, the histogram takes evenly spread elements. The extremes are always exact.
-MAX_COUNTED = 2**16
+# Of a larger array, the histogram takes evenly spread elements, and the two extremes.
+MAX_COUNTED = 2**15
 
 
 class Observer:
@@ -57,8 +57,11 @@ class Observer:
         self.peaks = self.peaks + np.maximum(highs, -lows).sum(0, dtype=np.float64)
         self.samples += len(lows)
         stride = spread_stride(array.size, MAX_COUNTED)
-        bits = array.ravel("K")[::stride].view(np.uint32) >> np.uint32(32 - BIN_BITS)
-        self.counts += stride * np.bincount(bits, minlength=len(self.counts))
+        counts = np.bincount(_bins(array.ravel("K")[::stride]), minlength=len(self.counts))
+        self.counts += stride * counts
+        if stride > 1:
+            ends = _bins(np.array([lows.min(), highs.max()]))
+            self.counts[ends] += counts[ends] == 0
 
     def scaled(self, factors: Array, counts: Array | None = None) -> Observer:
         """The extremes after each channel is multiplied by its factor, with another histogram."""
@@ -73,6 +76,10 @@ class Observer:
         """The occupied bins' centres and their counts."""
         used = np.flatnonzero(self.counts)
         return np.clip(BIN_CENTRES[used].astype(np.float64), self.low, self.high), self.counts[used]
+
+
+def _bins(values: Array) -> Array:
+    return values.view(np.uint32) >> np.uint32(32 - BIN_BITS)
 
 
 def spread_stride(size: int, most: int) -> int:
