@@ -1,0 +1,186 @@
+"""What the executor accepts, what it refuses, and what it keeps between calls."""
+
+import ctypes
+import ctypes.util
+import gc
+import platform
+import weakref
+
+import numpy as np
+import pytest
+from support import specimens
+from support.random_cases import Case
+
+from qfuse.errors import QfuseError
+from qfuse.ir import Block, Graph, constant
+from qfuse.ops import Interpreter
+from qfuse.runtime import Model
+from qfuse.runtime.executor import PLANS_PER_STRETCH, Executor
+from qfuse.runtime.plan import Plan
+
+
+@pytest.fixture
+def graph():
+    return specimens.build("residual_int8")
+
+
+@pytest.fixture
+def plans(monkeypatch):
+    """A weak reference to each plan that is made."""
+    made = []
+
+    def make(*args, **kwargs):
+        plan = Plan(*args, **kwargs)
+        made.append(weakref.ref(plan))
+        return plan
+
+    monkeypatch.setattr(Executor, "plan_type", staticmethod(make))
+    return made
+
+
+def unaligned(x):
+    copy = np.empty(x.nbytes + 1, np.uint8)[1:].view(x.dtype).reshape(x.shape)
+    copy[...] = x
+    assert not copy.flags.aligned
+    return copy
+
+
+def read_only(x):
+    return np.frombuffer(x.tobytes(), x.dtype).reshape(x.shape)
+
+
+LAYOUTS = {
+    "row-major": np.copy,
+    "column-major": np.asfortranarray,
+    "channels-last": lambda x: np.moveaxis(np.moveaxis(x, 1, -1).copy(), -1, 1),
+    "gaps": lambda x: np.repeat(x, 2, -1)[..., ::2],
+    "flipped": lambda x: x[..., ::-1].copy()[..., ::-1],
+    "broadcast": lambda x: np.broadcast_to(x[:1], x.shape),
+    "unaligned": unaligned,
+    "read-only": read_only,
+}
+
+
+@pytest.mark.parametrize("name", ["residual_int8", "branch_int8"])
+def test_inputs_may_lie_in_memory_in_any_way(name):
+    graph = specimens.build(name)
+    executor, (x,) = Executor(graph), specimens.example(graph, h=7, w=7)
+    # The second round meets the plans that the first has left.
+    for layout in (*LAYOUTS, *LAYOUTS):
+        given = LAYOUTS[layout](x)
+        (actual,), (expected,) = executor.run([given]), Interpreter(graph).run([given.copy()])
+        np.testing.assert_array_equal(actual, expected, err_msg=layout, strict=True)
+        assert actual.flags.c_contiguous
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("name", ["residual_int8", "branch_int8"])
+def test_nan_is_refused_in_any_layout(name, layout):
+    graph = specimens.build(name)
+    executor, (x,) = Executor(graph), specimens.example(graph)
+    executor.run([LAYOUTS[layout](x)])
+    x[0, 1, 2, 3] = np.nan
+    with pytest.raises(QfuseError, match="'x0' holds NaN"):
+        executor.run([LAYOUTS[layout](x)])
+
+
+def test_nan_is_found_at_every_position_and_infinity_passes():
+    c = Case(0)
+    executor = Executor(c.graph([c("abs", c.input(specimens.N))]))
+    for length in (1, 2, 3, 8, 17, 40):
+        for at in range(length):
+            x = np.full(length, -np.inf, np.float32)
+            assert np.isposinf(executor.run([x])[0]).all()
+            x[at] = np.nan
+            with pytest.raises(QfuseError, match="holds NaN"):
+                executor.run([x])
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (lambda x: [x.astype(np.float64)], "is float64.*Convert it to float32"),
+        (lambda x: [x.view(np.int32)], "is int32"),
+        (lambda x: [x.astype(">f4")], "Convert it to float32"),
+        (lambda x: [x[0]], r"has shape \[3, 9, 7\]"),
+        (lambda x: [x[:, :2]], r"has shape \[2, 2, 9, 7\]"),
+        (lambda x: [x[:, :, :0]], "does not fit layer"),
+        (lambda x: [x, x], "takes 1 tensors, but got 2"),
+        (lambda x: [], "takes 1 tensors, but got 0"),
+    ],
+)
+def test_a_wrong_input_is_named_and_does_no_harm(graph, spoil, message):
+    executor, (x,) = Executor(graph), specimens.example(graph)
+    before = executor.run([x])
+    with pytest.raises(QfuseError, match=message):
+        executor.run(spoil(x))
+    np.testing.assert_array_equal(executor.run([x]), before)
+
+
+def test_a_model_refuses_what_is_no_array(graph):
+    for given in ([[1.0], [1.0, 2.0]], "photo.jpg", None):
+        with pytest.raises(QfuseError, match="input"):
+            Model(graph)(given)
+
+
+def test_an_empty_batch_gives_an_empty_result(graph):
+    assert Model(graph)(*specimens.example(graph, n=0)).shape == (0, 5)
+
+
+def test_a_shape_is_planned_once(graph, plans):
+    executor = Executor(graph)
+    for n in (1, 2, 1, 2, 1):
+        executor.run(specimens.example(graph, n=n))
+    assert len(plans) == 2
+
+
+def test_old_plans_are_dropped(plans):
+    c = Case(0)
+    executor = Executor(c.graph([c("abs", c.input(specimens.N))]))
+    for length in (*range(1, 3 * PLANS_PER_STRETCH), 1):
+        assert executor.run([np.full(length, -2, np.float32)])[0].tolist() == [2] * length
+    gc.collect()
+    assert len(plans) == 3 * PLANS_PER_STRETCH
+    assert sum(plan() is not None for plan in plans) == PLANS_PER_STRETCH
+
+
+def test_results_share_memory_with_nothing():
+    c = Case(0)
+    x, fixed = c.given(c.elements((2, 3), "float32")), c.floats(3)
+    y = c("abs", x)
+    views = [c("reshape", value, shape=(1, *value.shape)) for value in (x, y, fixed)]
+    graph = c.graph([x, fixed, y, y, c("abs", fixed), *views])
+    executor = Executor(graph)
+    first, second = executor.run(c.arrays), executor.run(c.arrays)
+    for index, expected in enumerate(Interpreter(graph).run(c.arrays)):
+        np.testing.assert_array_equal(first[index], expected)
+        others = [*c.arrays, fixed.data, *first[:index], *second]
+        assert not any(np.shares_memory(first[index], other) for other in others)
+
+
+def test_a_graph_without_nodes_returns_copies():
+    fixed = constant(np.arange(3))
+    (result,) = Executor(Graph.of(Block([], [], [fixed]))).run([])
+    assert result.tolist() == [0, 1, 2]
+    assert not np.shares_memory(result, fixed.data)
+
+
+def test_a_profile_lists_steps_but_no_views(graph):
+    steps = Model(graph).profile(*specimens.example(graph))
+    assert {step.op for step in steps} == {node.op for node in graph.walk()} - {"reshape"}
+    assert all(step.seconds > 0 for step in steps)
+    assert steps[-1].macs == 2 * 10 * 5
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="The mode's number is that of x86.")
+def test_another_librarys_rounding_mode_changes_nothing_and_is_kept(graph):
+    libm, upward = ctypes.CDLL(ctypes.util.find_library("m")), 0x800
+    executor, arrays = Executor(graph, threads=2), specimens.example(graph)
+    expected = executor.run(arrays)
+    libm.fesetround(upward)
+    try:
+        actual, mode = executor.run(arrays), libm.fegetround()
+    finally:
+        libm.fesetround(0)
+    assert mode == upward
+    np.testing.assert_array_equal(actual, expected)
