@@ -8,6 +8,7 @@ ARGS ?=
 
 BIN := $(VENV)/bin
 C_SOURCES := $(shell find csrc -name '*.[ch]' -o -name '*.cpp')
+C_FORMATTED := $(C_SOURCES) $(wildcard tests/support/emulation/*.[ch])
 
 .PHONY: demo test test-all bench lint format
 
@@ -27,19 +28,19 @@ bench: $(VENV)/.installed-bench
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/clang-format --dry-run --Werror $(C_SOURCES)
+	$(BIN)/clang-format --dry-run --Werror $(C_FORMATTED)
 	$(BIN)/lint-imports --no-logo
 	$(BIN)/mypy
 
 format: $(VENV)/.installed-dev
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
-	$(BIN)/clang-format -i $(C_SOURCES)
+	$(BIN)/clang-format -i $(C_FORMATTED)
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
 # An editable install with one extra, made again when the C sources change.
-$(VENV)/.installed-%: pyproject.toml CMakeLists.txt $(C_SOURCES) | $(BIN)/python
+$(VENV)/.installed-%: pyproject.toml CMakeLists.txt csrc/CMakeLists.txt $(C_SOURCES) | $(BIN)/python
 	$(BIN)/python -m pip install --editable ".[$*]" $(PIP_ARGS)
 	@touch $@
