@@ -20,11 +20,10 @@ if(QFUSE_SANITIZE)
   list(APPEND flags ${sanitizers} -O1 -g1 -fno-omit-frame-pointer)
 endif()
 
-add_library(qfuse_executor STATIC
-  executor/dispatch.c executor/program.c executor/runs.c executor/threads.c)
+add_library(qfuse_executor STATIC executor/dispatch.c executor/program.c executor/threads.c)
 target_compile_options(qfuse_executor PUBLIC ${flags})
 target_include_directories(qfuse_executor INTERFACE .)
-target_link_libraries(qfuse_executor PUBLIC Threads::Threads m ${sanitizers})
+target_link_libraries(qfuse_executor PUBLIC Threads::Threads m ${CMAKE_DL_LIBS} ${sanitizers})
 
 # Compiles the kernels for one instruction set. Only these objects may use its instructions.
 function(add_isa name header)
@@ -59,6 +58,8 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
     list(APPEND avx -mno-avx256-split-unaligned-load -mno-avx256-split-unaligned-store)
   endif()
   try_isa(avx2 avx2.h ${avx})
+  target_sources(qfuse_executor PRIVATE executor/runs.c)
+  set_source_files_properties(executor/runs.c PROPERTIES COMPILE_OPTIONS -mavx2)
   try_isa(avxvnni avx2.h ${avx} -mavxvnni)
   try_isa(avx512vnni avx512.h ${avx} -mavx512f -mavx512bw -mavx512vl -mavx512vnni)
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")

@@ -50,8 +50,9 @@ using StepSpec = std::tuple<int, qf_int, nb::bytes, std::vector<std::pair<int, i
 class Program {
 public:
   Program(const std::string &isa_name, const std::vector<StepSpec> &specs, size_t slot_count,
-          qf_int scratch_bytes, int threads, bool linger)
-      : slot_count(slot_count), scratch_bytes(scratch_bytes), threads(threads), linger(linger) {
+          qf_int scratch_bytes, int threads, bool beside_torch)
+      : slot_count(slot_count), scratch_bytes(scratch_bytes), threads(threads),
+        beside_torch(beside_torch) {
     const qf_isa *isa = nullptr;
     for (const qf_isa *candidate : supported())
       if (isa_name == candidate->name) isa = candidate;
@@ -82,7 +83,7 @@ public:
     qf_call call{steps.data(),  static_cast<qf_int>(steps.size()),
                  slots.data(),  slots[0],
                  scratch_bytes, threads,
-                 linger,        nullptr};
+                 beside_torch,  nullptr};
     if (!seconds.is_none()) {
       const Py_buffer &view = borrowed.add(seconds);
       require(static_cast<size_t>(view.len) == steps.size() * sizeof(double));
@@ -97,7 +98,7 @@ private:
   size_t slot_count;
   qf_int scratch_bytes;
   int threads;
-  bool linger;
+  bool beside_torch;
 };
 
 // For float32 without gaps, in any order of axes.

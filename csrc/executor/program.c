@@ -96,6 +96,6 @@ qf_int qf_execute(const qf_call *call) {
     atomic_init(&j.ranges[thread].taken, 0);
     atomic_init(&j.ranges[thread].stolen, 0);
   }
-  qf_share(work, &j, call->threads, call->linger);
+  qf_share(work, &j, call->threads, call->beside_torch);
   return (qf_int)j.failure.value;
 }

@@ -29,7 +29,7 @@ typedef struct {
   char *const *slots;
   char *scratch; /* `scratch_bytes` for each thread */
   qf_int scratch_bytes;
-  int threads, linger;
+  int threads, beside_torch;
   double *seconds; /* If given, receives each step's time. */
 } qf_call;
 

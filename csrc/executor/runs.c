@@ -1,8 +1,10 @@
 /* A 16-bit lane can hold 255 times 128 of either sign. Steps may thus share a run while, in every
  * lane, their positive weights add up to at most 128, and so do their negative ones. That is bin
- * packing, done here by first fit with the heaviest steps first. */
+ * packing, done here by first fit with the heaviest steps first. Only AVX2's kernels have runs,
+ * so this is compiled for AVX2. */
 #include "runs.h"
 
+#include <immintrin.h>
 #include <string.h>
 
 #define LANES (QF_RUN_STEP_BYTES / 2)
@@ -14,7 +16,7 @@ typedef struct {
 } load;
 
 typedef struct {
-  load load;
+  load room;
   int length, steps[QF_LONGEST_RUN];
 } run;
 
@@ -30,16 +32,14 @@ static int weigh(const int8_t *step, load *l) {
   return squares < 255 * 1024 ? squares / 1024 : 255;
 }
 
-static int fits(const load *a, const load *b) {
-  /* Sixteen lanes at a time, since most attempts fail early. */
-  for (int i = 0; i < 2 * LANES; i += 16) {
-    uint8_t over[16];
-    uint64_t words[2];
-    for (int j = 0; j < 16; j++) over[j] = a->sums[i + j] > (uint8_t)(LIMIT - b->sums[i + j]);
-    memcpy(words, over, sizeof words);
-    if (words[0] | words[1]) return 0;
-  }
-  return 1;
+/* Whether `l` is within what a run has left. A difference that saturates is zero if it is. */
+static int fits(const load *room, const load *l) {
+  __m256i over = _mm256_setzero_si256();
+  for (int i = 0; i < 2 * LANES; i += 32)
+    over =
+        _mm256_or_si256(over, _mm256_subs_epu8(_mm256_loadu_si256((const void *)(l->sums + i)),
+                                               _mm256_loadu_si256((const void *)(room->sums + i))));
+  return _mm256_testz_si256(over, over);
 }
 
 static int pack_window(const int8_t *steps, int count, run *runs) {
@@ -52,10 +52,13 @@ static int pack_window(const int8_t *steps, int count, run *runs) {
   for (int i = 0; i < count; i++) {
     const load *l = &loads[sorted[i]];
     int at = 0;
-    while (at < opened && !fits(&runs[open[at]].load, l)) at++;
-    if (at == opened) memset(&runs[open[opened++] = total++], 0, sizeof(run));
+    while (at < opened && !fits(&runs[open[at]].room, l)) at++;
+    if (at == opened) {
+      memset(&runs[total].room, LIMIT, sizeof(load));
+      runs[total].length = 0, open[opened++] = total++;
+    }
     run *r = &runs[open[at]];
-    for (int j = 0; j < 2 * LANES; j++) r->load.sums[j] += l->sums[j];
+    for (int j = 0; j < 2 * LANES; j++) r->room.sums[j] -= l->sums[j];
     r->steps[r->length++] = sorted[i];
     if (r->length == QF_LONGEST_RUN)
       memmove(open + at, open + at + 1, sizeof(int) * (--opened - at));

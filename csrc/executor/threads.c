@@ -1,10 +1,13 @@
+#define _GNU_SOURCE
 #include "threads.h"
 
+#include <dlfcn.h>
 #include <pthread.h>
 #include <sched.h>
 #include <signal.h>
 #include <stdatomic.h>
 #include <stdint.h>
+#include <stdio.h>
 #include <time.h>
 
 /* Long enough to bridge the Python between two calls. */
@@ -19,7 +22,7 @@ static struct {
   /* Written by the caller that has taken the pool, while it is closed. */
   void (*work)(void *, int);
   void *job;
-  int threads, linger, started;
+  int threads, started, forked;
 } pool = {.lock = PTHREAD_MUTEX_INITIALIZER, .wake = PTHREAD_COND_INITIALIZER};
 
 double qf_seconds(void) {
@@ -56,8 +59,8 @@ static void *serve(void *argument) {
   for (unsigned seen = pool.generation;; seen = await_job(seen, linger)) {
     pool.inside++;
     if (pool.open) {
-      linger = thread < pool.threads && pool.linger;
-      if (thread < pool.threads) pool.work(pool.job, thread);
+      linger = thread < pool.threads;
+      if (linger) pool.work(pool.job, thread);
     }
     pool.inside--;
   }
@@ -69,9 +72,43 @@ static void forget_threads(void) {
   pthread_mutex_init(&pool.lock, 0);
   pthread_cond_init(&pool.wake, 0);
   pool.taken = pool.open = pool.inside = pool.sleepers = pool.started = 0;
+  pool.forked = 1;
 }
 
-static void watch_forks(void) { pthread_atfork(0, 0, forget_threads); }
+static void watch_forks(void) {
+  pthread_atfork(0, 0, forget_threads);
+  /* Linux tells whether this process is itself a fork, by a flag in the ninth field. */
+  unsigned flags;
+  FILE *status = fopen("/proc/self/stat", "r");
+  pool.forked =
+      !status || fscanf(status, "%*[^)]) %*c %*d %*d %*d %*d %*d %u", &flags) != 1 || flags & 0x40;
+  if (status) fclose(status);
+}
+
+typedef struct {
+  void (*parallel)(void (*body)(void *), void *data, unsigned threads, unsigned flags);
+  int (*team_size)(void), (*member)(void);
+} openmp;
+
+static void serve_in_team(void *runtime) {
+  const int thread = ((openmp *)runtime)->member();
+  if (thread < pool.threads) pool.work(pool.job, thread);
+}
+
+/* PyTorch's OpenMP threads spin for milliseconds after each of its operators, and would fight ours
+ * for the cores, so they do the work instead. In a forked child they no longer exist. */
+static int borrow_team(void) {
+  static openmp runtime;
+  if (!runtime.parallel) {
+    *(void **)&runtime.parallel = dlsym(RTLD_DEFAULT, "GOMP_parallel");
+    *(void **)&runtime.team_size = dlsym(RTLD_DEFAULT, "omp_get_max_threads");
+    *(void **)&runtime.member = dlsym(RTLD_DEFAULT, "omp_get_thread_num");
+  }
+  if (pool.forked || !runtime.parallel || !runtime.team_size || !runtime.member) return 0;
+  if (runtime.team_size() < pool.threads) return 0;
+  runtime.parallel(serve_in_team, &runtime, 0, 0);
+  return 1;
+}
 
 static void start_threads(int wanted) {
   sigset_t all, previous;
@@ -84,14 +121,18 @@ static void start_threads(int wanted) {
   pthread_sigmask(SIG_SETMASK, &previous, 0);
 }
 
-void qf_share(void (*work)(void *job, int thread), void *job, int threads, int linger) {
+void qf_share(void (*work)(void *job, int thread), void *job, int threads, int beside_torch) {
   static pthread_once_t once = PTHREAD_ONCE_INIT;
   pthread_once(&once, watch_forks);
   if (threads == 1 || atomic_exchange(&pool.taken, 1)) {
     work(job, 0);
     return;
   }
-  pool.work = work, pool.job = job, pool.threads = threads, pool.linger = linger;
+  pool.work = work, pool.job = job, pool.threads = threads;
+  if (beside_torch && borrow_team()) {
+    pool.taken = 0;
+    return;
+  }
   pool.open = 1;
   pool.generation++;
   if (pool.started < threads - 1) start_threads(threads - 1);

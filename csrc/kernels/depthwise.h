@@ -12,41 +12,57 @@ typedef struct {
 } region;
 
 INLINE void spread_pixel(char *to, const char *first, const char *second) {
+#ifdef PAIRS_CODES
+  vi_pair_codes(to, first, second);
+#else
   EACH_VECTOR (v) {
     const vi high = vi_left(vi_load_u8(second + v * LANES), 16);
     vi_store(to + v * VECTOR_BYTES, vi_or(vi_load_u8(first + v * LANES), high));
   }
+#endif
 }
 
-OUTLINED void spread_codes(const qf_depthwise *p, const region *area, char *to) {
+/* Pixels `j` to `end` of a line, which may lie outside it. Only `width` channels are read. */
+INLINE void spread_edge(const qf_depthwise *p, const char *line, const char *padding, qf_int x,
+                        qf_int j, qf_int end, qf_int width, char *to) {
+  float spare[2][PANEL];
+  for (x += j * p->spacing; j < end; j++, x += p->spacing) {
+    const char *pair[2];
+    UNROLLED (i, 2) {
+      const qf_int at = x + i * p->window.dilation_x;
+      const int inside = (size_t)at < (size_t)p->window.width;
+      pair[i] = inside ? whole(line + at * p->x.pitch, width, 1, spare[i]) : padding;
+    }
+    spread_pixel(to + j * PANEL_BYTES, pair[0], pair[1]);
+  }
+}
+
+OUTLINED void spread_codes(const qf_depthwise *given, const region *area, char *to) {
+  const qf_depthwise copy = *given, *p = &copy;
   const qf_window w = p->window;
   const region r = *area;
   const qf_int pitch = p->x.pitch, spacing = p->spacing;
   /* From `inner` to `outer`, both pixels of a pair are inside the line. */
   const qf_int inner = least(pieces(most(-r.x, 0), spacing), r.pixels);
   const qf_int outer =
-      r.width < PANEL ? 0 : least(pieces(most(w.width - w.dilation_x - r.x, 0), spacing), r.pixels);
+      most(inner, least(pieces(most(w.width - w.dilation_x - r.x, 0), spacing), r.pixels));
   char padding[PANEL];
-  float spare[2][PANEL];
   fill_bytes(padding, p->x.zero_point, PANEL);
-  for (qf_int y = r.y; y < r.y + r.lines; y++) {
+  for (qf_int y = r.y; y < r.y + r.lines; y++, to += r.pixels * PANEL_BYTES) {
     if (y < 0 || y >= w.height) {
-      for (qf_int j = 0; j < r.pixels; j++, to += PANEL_BYTES) spread_pixel(to, padding, padding);
+      for (qf_int j = 0; j < r.pixels; j++) spread_pixel(to + j * PANEL_BYTES, padding, padding);
       continue;
     }
-    const char *line = element(&p->x, (r.image * w.height + y) * w.width * pitch + r.channel);
-    for (qf_int j = 0; j < r.pixels; j++, to += PANEL_BYTES) {
-      if (j == inner)
-        for (qf_int at = (r.x + j * spacing) * pitch; j < outer; at += spacing * pitch)
-          spread_pixel(to, line + at, line + at + w.dilation_x * pitch), j++, to += PANEL_BYTES;
-      if (j == r.pixels) break;
-      const char *pair[2];
-      UNROLLED (i, 2) {
-        const qf_int x = r.x + j * spacing + i * w.dilation_x;
-        pair[i] = x < 0 || x >= w.width ? padding : whole(line + x * pitch, r.width, 1, spare[i]);
-      }
-      spread_pixel(to, pair[0], pair[1]);
+    const char *line = (char *)p->x.data + (r.image * w.height + y) * w.width * pitch + r.channel;
+    /* A narrow panel may be read whole where the image goes on far enough. The rest is ignored. */
+    if (r.width + (w.height - 1 - y) * w.width * pitch < PANEL) {
+      spread_edge(p, line, padding, r.x, 0, r.pixels, r.width, to);
+      continue;
     }
+    spread_edge(p, line, padding, r.x, 0, inner, PANEL, to);
+    for (qf_int j = inner, at = (r.x + j * spacing) * pitch; j < outer; j++, at += spacing * pitch)
+      spread_pixel(to + j * PANEL_BYTES, line + at, line + at + w.dilation_x * pitch);
+    spread_edge(p, line, padding, r.x, outer, r.pixels, PANEL, to);
   }
 }
 

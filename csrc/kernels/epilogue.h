@@ -13,7 +13,7 @@ typedef struct {
 } patch;
 
 enum { WEIGHT_SUMS, SCALES, BIASES, GAINS, CHANNEL_PANELS };
-enum { NO_RESIDUAL = -1 };
+enum { NONE, FLOATS, CODES }; /* What a residual or an output is. */
 
 INLINE const char *channels_of(const qf_epilogue *e, qf_int panel_index) {
   return (const char *)e->channels + panel_index * CHANNEL_PANELS * PANEL_BYTES;
@@ -25,11 +25,26 @@ INLINE void starting_sums(const qf_epilogue *e, const char *channels, vi start[V
     start[v] = vi_mul(vi_load(channels + v * VECTOR_BYTES), vi_set((int32_t)e->code_bias));
 }
 
+/* Vector conversions and packing are good for any int32, so there is no need to clamp first. */
+INLINE void store_bounded_codes(void *to, panel steps, qf_int zero_point) {
+  vi rounded[VECTORS];
+  EACH_VECTOR (v) rounded[v] = vf_round(steps.v[v]);
+  vi_store_codes(to, rounded, (int32_t)zero_point);
+}
+
 /* Which stages a pass over a patch has. With constants here, each call becomes its own loop. */
 typedef struct {
-  int reads_sums, integer, per_row, residual, writes, clamped, output;
+  int reads_sums, integer, per_row, residual, clamped, output, bounded;
   qf_int width;
 } stages;
+
+INLINE int kind_of(const qf_tensor *t) { return t->type == QF_FLOAT32 ? FLOATS : CODES; }
+
+INLINE int same_stages(const stages a, const stages b) {
+  return a.reads_sums == b.reads_sums && a.integer == b.integer && a.per_row == b.per_row &&
+         a.residual == b.residual && a.clamped == b.clamped && a.output == b.output &&
+         a.bounded == b.bounded && a.width == b.width;
+}
 
 INLINE void finish_pass(const qf_epilogue *epilogue, const patch *at, const stages s) {
   /* Copies, since any store through a char pointer could change the originals. */
@@ -54,22 +69,24 @@ INLINE void finish_pass(const qf_epilogue *epilogue, const patch *at, const stag
           if (s.per_row) x = vf_mul(x, vf_set(((const float *)e.row_scales)[row]));
           p.v[v] = vf_add(x, biases.v[v]);
         }
-        if (s.residual != NO_RESIDUAL) {
+        if (s.residual != NONE) {
           qf_tensor residual = e.residual;
-          residual.type = s.residual;
+          residual.type = s.residual == FLOATS ? QF_FLOAT32 : QF_UINT8;
           const panel r = load_reals(&residual, row * residual.pitch + b.column, s.width);
           EACH_VECTOR (v) p.v[v] = vf_add(p.v[v], r.v[v]);
         }
       }
-      if (!s.writes) {
+      if (s.output == NONE) {
         store_panel(sums, p);
         continue;
       }
       if (s.clamped) p = apply_clamp(&e.activation, p);
       EACH_VECTOR (v) p.v[v] = vf_mul(p.v[v], gains.v[v]);
       const qf_int index = row * e.y.pitch + b.column;
-      if (s.output == QF_FLOAT32)
+      if (s.output == FLOATS)
         store_floats((float *)e.y.data + index, s.width, p);
+      else if (s.bounded)
+        store_bounded_codes((char *)e.y.data + index, p, e.y.zero_point);
       else
         store_codes((char *)e.y.data + index, s.width, p, e.y.zero_point);
     }
@@ -77,32 +94,33 @@ INLINE void finish_pass(const qf_epilogue *epilogue, const patch *at, const stag
 }
 
 /* A loop of its own for each combination that takes much of some common model's time. */
-#define SPECIAL(reads_sums_, per_row_, residual_, writes_, clamped_, output_)                      \
-  if (LANES > 1 && s.width == PANEL && s.integer && s.reads_sums == reads_sums_ &&                 \
-      s.writes == writes_ &&                                                                       \
-      (!reads_sums_ || (s.per_row == per_row_ && s.residual == residual_)) &&                      \
-      (!writes_ || (s.clamped == clamped_ && s.output == output_))) {                              \
-    const stages fixed = {reads_sums_, 1, per_row_, residual_, writes_, clamped_, output_, PANEL}; \
-    finish_pass(e, at, fixed);                                                                     \
-    return;                                                                                        \
-  }
+#define SPECIAL(...)                                                  \
+  do {                                                                \
+    const stages fixed = {.integer = 1, .width = PANEL, __VA_ARGS__}; \
+    if (LANES > 1 && same_stages(s, fixed)) {                         \
+      finish_pass(e, at, fixed);                                      \
+      return;                                                         \
+    }                                                                 \
+  } while (0)
 
 OUTLINED void finish_stages(const qf_epilogue *e, const patch *at, int reads_sums, int writes) {
-  const stages s = {reads_sums,
-                    e->dot != QF_REAL,
-                    e->row_scales != 0,
-                    e->residual.data ? (int)e->residual.type : NO_RESIDUAL,
-                    writes,
-                    (int)e->activation.clamped,
-                    (int)e->y.type,
-                    at->width};
-  SPECIAL(1, 0, NO_RESIDUAL, 1, 0, QF_UINT8)
-  SPECIAL(1, 0, NO_RESIDUAL, 1, 1, QF_UINT8)
-  SPECIAL(1, 0, QF_UINT8, 1, 0, QF_UINT8)
-  SPECIAL(1, 1, NO_RESIDUAL, 1, 0, QF_FLOAT32)
-  SPECIAL(1, 1, QF_FLOAT32, 1, 0, QF_FLOAT32)
-  SPECIAL(1, 0, NO_RESIDUAL, 0, 0, QF_UINT8)
-  SPECIAL(0, 0, NO_RESIDUAL, 1, 0, QF_UINT8)
+  const stages s = {.reads_sums = reads_sums,
+                    .integer = e->dot != QF_REAL,
+                    .per_row = reads_sums && e->row_scales,
+                    .residual = reads_sums && e->residual.data ? kind_of(&e->residual) : NONE,
+                    .clamped = writes && e->activation.clamped,
+                    .output = writes ? kind_of(&e->y) : NONE,
+                    .bounded = LANES > 1 && writes && e->bounded && at->width == PANEL,
+                    .width = at->width};
+  SPECIAL(.reads_sums = 1, .output = CODES, .bounded = 1);
+  SPECIAL(.reads_sums = 1, .output = CODES, .bounded = 1, .clamped = 1);
+  SPECIAL(.reads_sums = 1, .output = CODES, .bounded = 1, .residual = CODES);
+  SPECIAL(.reads_sums = 1, .output = FLOATS, .per_row = 1);
+  SPECIAL(.reads_sums = 1, .output = FLOATS, .per_row = 1, .residual = FLOATS);
+  SPECIAL(.reads_sums = 1, .per_row = 1);
+  SPECIAL(.reads_sums = 1);
+  SPECIAL(.output = CODES);
+  SPECIAL(.output = FLOATS);
   finish_pass(e, at, s);
 }
 

@@ -39,10 +39,11 @@ typedef ptrdiff_t qf_int;
   INT(function) INT(clamped) REAL(parameter) REAL(low) REAL(high)
 
 /* Turns sums into outputs. For each panel of columns, `channels` holds four panels: the weights'
- * sums, the scales, the biases and the gains. `code_bias` times the first starts every sum. */
+ * sums, the scales, the biases and the gains. `code_bias` times the first starts every sum.
+ * With `bounded`, the plan has proved that no result is 2^31 steps from zero, or NaN. */
 #define QF_FIELDS_epilogue(PTR, INT, INTS, REAL, PART) \
   PART(tensor, y) PART(tensor, residual) PART(activation, activation) PTR(channels) \
-  PTR(row_scales) PTR(row_zero_points) INT(dot) INT(code_bias)
+  PTR(row_scales) PTR(row_zero_points) INT(dot) INT(code_bias) INT(bounded)
 
 #define QF_FIELDS_window(PTR, INT, INTS, REAL, PART) \
   INT(height) INT(width) INT(channels) INT(out_height) INT(out_width) INT(kernel_height) \

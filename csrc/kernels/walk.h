@@ -11,7 +11,7 @@ typedef struct {
 INLINE void start_walk(const qf_walk *walk, qf_int task, cursor *c) {
   const block b = block_of(&walk->grid, task);
   qf_int row = b.row;
-  c->rows = b.rows, c->n = b.columns;
+  c->rows = b.rows, c->n = b.columns, c->position[1] = 0;
   UNROLLED (t, 4) c->step[t] = walk->strides[t], c->at[t] = b.column * c->step[t];
   for (qf_int axis = 1; axis < walk->rank; row /= walk->shape[axis++]) {
     c->position[axis] = row % walk->shape[axis];
@@ -27,6 +27,17 @@ INLINE void next_row(const qf_walk *walk, cursor *c) {
     c->position[axis] = 0;
     UNROLLED (t, 4) c->at[t] -= walk->shape[axis] * walk->strides[4 * axis + t];
   }
+}
+
+/* How many rows from here on differ only along the second axis. */
+INLINE qf_int rows_in_line(const qf_walk *walk, const cursor *c) {
+  return walk->rank > 1 ? least(c->rows, walk->shape[1] - c->position[1]) : c->rows;
+}
+
+INLINE void skip_rows(const qf_walk *walk, cursor *c, qf_int rows) {
+  c->rows -= rows - 1, c->position[1] += rows - 1;
+  UNROLLED (t, 4) c->at[t] += (rows - 1) * walk->strides[4 + t];
+  next_row(walk, c);
 }
 
 #define MOVE(type) \

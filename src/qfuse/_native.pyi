@@ -12,7 +12,7 @@ class Program:
         slots: int,
         scratch_bytes: int,
         threads: int,
-        linger: bool,
+        beside_torch: bool,
         /,
     ) -> None: ...
     def run(self, slots: list[Any], seconds: Any | None) -> int: ...

@@ -8,6 +8,7 @@ from qfuse.ops.registry import Attrs, declare, operator, require, require_shape,
 
 ROW_DTYPES = ("uint8", "float32", "int32")
 SMALLEST_ROW_SCALE = np.float32(1e-30)
+LARGEST_ROW_VALUE = np.float32(1e30)  # A finite range lets infinities saturate.
 
 
 def _convert(node: Node, attrs: Attrs, x: Array) -> Array:
@@ -33,7 +34,8 @@ def quantize_rows(
     """Quantizes each row of `x * gain + shift` by its own range: codes, scales, zero points."""
     x = x if gain is None else x * gain
     x = x if shift is None else x + shift
-    low, high = x.min(-1, initial=0), x.max(-1, initial=0)
+    low = np.maximum(x.min(-1, initial=0), -LARGEST_ROW_VALUE)
+    high = np.minimum(x.max(-1, initial=0), LARGEST_ROW_VALUE)
     scale = np.asarray(np.maximum((high - low) / np.float32(255), SMALLEST_ROW_SCALE))
     inverse = np.float32(1) / scale
     zero_point = round_to_codes(-low * inverse, 0).astype(np.int32)

@@ -46,6 +46,7 @@ class Executor(Interpreter):
         threads: int | None = None,
         isa: str | Isa | None = None,
         observer: Observer | None = None,
+        beside_torch: bool = False,
         isolate: bool = False,
     ) -> None:
         super().__init__(graph, run_fallback, observer)
@@ -56,7 +57,8 @@ class Executor(Interpreter):
         self._stretches = {n[0]: Stretch(n) for n in groups if n[0].op not in CONTROL}
         self._plans: dict[Stretch, dict[Hashable, Plan]] = {s: {} for s in self._stretches.values()}
         self._workspaces: list[Array] = []
-        self._options = {"isolate": isolate, "linger": all(n[0].op != "torch" for n in groups)}
+        beside_torch = beside_torch or any(nodes[0].op == "torch" for nodes in groups)
+        self._options = {"isolate": isolate, "beside_torch": beside_torch}
         params, results = graph.body.params, graph.body.results
         self._floats = [index for index, value in enumerate(params) if value.is_float]
         # A graph that is one stretch skips the interpreter once its inputs' layout has been seen.

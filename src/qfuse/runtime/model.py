@@ -22,9 +22,11 @@ class Input(NamedTuple):
 class Model:
     """Call it as the float model was called, with NumPy arrays for tensors."""
 
-    def __init__(self, graph: Graph, *, threads: int | None = None) -> None:
+    def __init__(
+        self, graph: Graph, *, threads: int | None = None, beside_torch: bool = False
+    ) -> None:
         self.graph = graph
-        self.executor = Executor(graph, threads=threads)
+        self.executor = Executor(graph, threads=threads, beside_torch=beside_torch)
         self._threads = threads
         names = [parameter.name for parameter in graph.signature.parameters]
         plain = Signature.plain(names, 1).parameters == graph.signature.parameters

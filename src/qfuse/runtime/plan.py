@@ -38,13 +38,18 @@ class Plan:
     """A call's slots are its workspace (scratch, then the arena), its inputs and its outputs.
 
     With `isolate`, each buffer is an allocation of its own instead, so that a sanitizer sees
-    every access beyond it. With `linger`, threads spin for a moment before they sleep.
+    every access beyond it. With `beside_torch`, PyTorch's threads do the work if they can.
     """
 
     make_program: Any = _native.Program
 
     def __init__(
-        self, schedule: Schedule, target: Target, *, linger: bool = True, isolate: bool = False
+        self,
+        schedule: Schedule,
+        target: Target,
+        *,
+        beside_torch: bool = False,
+        isolate: bool = False,
     ) -> None:
         self.steps = schedule.steps
         self._outputs = [
@@ -67,7 +72,7 @@ class Plan:
             1 + len(slots),
             scratch,
             threads,
-            linger,
+            beside_torch,
         )
 
     def _encode(self, schedule: Schedule, places: dict[Buffer, tuple[int, int]]) -> list[Any]:

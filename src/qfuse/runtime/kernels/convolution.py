@@ -80,7 +80,7 @@ def _settings(p: Planner, x: View) -> tuple[Array, Any, Any, Any]:
 @plans("conv")
 def conv(p: Planner, x: View, _: View, bias: Any, residual: View | None, gain: Any) -> View:
     weight, *settings = _settings(p, x)
-    y = p.output(last(1, len(x.shape)))
+    y = p.place_in_cat() or p.output(last(1, len(x.shape)))
     x, out = _as_2d(x), _as_2d(y)
     window = _window(x, weight, out, *settings)
     _convolve(p, Convolution(x, weight, out, residual and _as_2d(residual), window))
@@ -126,8 +126,17 @@ def _convolve(p: Planner, c: Convolution) -> None:
 
 
 def _as_product(p: Planner, c: Convolution, groups: int) -> None:
-    packed = p.cached(("gemm", c.key), lambda: products.pack_rows(p, c.weight, groups))
     w, (outputs, inputs) = c.window, c.weight.shape[:2]
+    # Groups narrower than a panel share one, with zeros for each other's inputs. Floats do not,
+    # since an infinity times such a zero would spread.
+    fitting = p.isa.panel * groups // outputs if c.x.quant and p.isa.lanes > 1 else 1
+    joined = max(n for n in range(1, max(fitting, 1) + 1) if groups % n == 0)
+    groups, inputs = groups // joined, inputs * joined
+
+    def pack() -> Packed:
+        return products.pack_rows(p, packing.join_groups(c.weight, groups, joined), groups)
+
+    packed = p.cached(("gemm", c.key), pack)
     in_place = (w["stride_y"], w["stride_x"], w["top"], w["left"]) == (1, 1, 0, 0)
     products.gemm(
         p,
@@ -137,6 +146,7 @@ def _as_product(p: Planner, c: Convolution, groups: int) -> None:
         {**w, "channels": inputs},
         (groups, c.y.count // outputs, outputs // groups),
         direct=in_place and c.weight.shape[2:] == (1, 1) and c.x.shape[2:] == c.y.shape[2:],
+        macs=c.macs,
         group_inputs=inputs,
         group_columns=outputs // groups,
     )

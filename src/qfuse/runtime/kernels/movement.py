@@ -47,10 +47,13 @@ def slice_(p: Planner, x: View) -> View:
 
 @plans("cat")
 def cat(p: Planner, *parts: View) -> View:
-    axis, y, start = p.attrs["axis"], p.output_like(*parts), 0
+    axis, y, start = p.attrs["axis"], p.cats.get(p.node) or p.output_like(*parts), 0
+    require(y.shape == p.shapes[0], "its parts do not fit together")
     for part in parts:
         place = y.slice(axis, start, part.shape[axis])
         start += part.shape[axis]
+        if part == place:
+            continue
         if part.quant == y.quant:
             p.copy(part, place)
         elif part.count:

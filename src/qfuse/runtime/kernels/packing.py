@@ -26,6 +26,17 @@ def panels(rows: Array, groups: int, panel: int) -> Array:
     return columns.reshape(groups, -1, panel, words.shape[1]).swapaxes(2, 3)
 
 
+def join_groups(weight: Array, groups: int, joined: int) -> Array:
+    """The weight for `groups` groups, each made of `joined` of the original ones."""
+    if joined == 1:
+        return weight
+    parts = weight.reshape(groups, joined, -1, *weight.shape[1:])
+    blocks = np.zeros((*parts.shape[:3], joined, *weight.shape[1:]), weight.dtype)
+    for index in range(joined):
+        blocks[:, index, :, index] = parts[:, index]
+    return blocks.reshape(len(weight), -1, *weight.shape[2:])
+
+
 def in_runs(packed: Array) -> tuple[Array, Array] | None:
     """Panels of int8 sorted into runs, and their orders, if the runs are long enough to pay."""
     longest, depth = _native.CONSTANTS["LONGEST_RUN"], packed.shape[2]

@@ -6,7 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from qfuse.ir import Array
+from qfuse.ir import Array, Node
+from qfuse.ir.sizes import count
+from qfuse.ops import WEIGHTED, quant_of
 from qfuse.ops.matrix import output_gain, sum_scales
 from qfuse.ops.registry import require
 from qfuse.ops.weights import PAIR_LIMIT, as_rows, largest_sum, pair_peaks
@@ -97,7 +99,23 @@ def epilogue(
         "activation": activation(p.attrs),
         "channels": packed.channels,
         "dot": code(packed.dot),
+        "bounded": p.cached("bounded", lambda: _is_bounded(p.node)),
     }
+
+
+def _is_bounded(node: Node) -> bool:
+    """Whether every result lies within an int32's worth of the output's steps."""
+    if node.op not in WEIGHTED or node.attrs["activation"] or not node.output.quant:
+        return False
+    x, weight, bias, residual, gain = node.inputs[:5]
+    if not (x and weight and x.quant and (residual is None or residual.quant)):
+        return False
+    largest: Any = 255 * 128 * count(weight.shape[1:]) * sum_scales(x, weight)
+    largest += np.abs(bias.data) if bias else 0
+    largest += 255 * quant.scale if (quant := quant_of(residual)) else 0
+    low, high = node.attrs["clamp"] or (0, 0)
+    largest = np.maximum(largest, max(low, -high))
+    return bool((largest * np.abs(output_gain(node.output, gain and gain.data)) < 2**30).all())
 
 
 def pointwise(rows: int, channels: int) -> dict[str, int]:
@@ -123,6 +141,7 @@ def gemm(
     shape: Ints,
     *,
     direct: bool,
+    macs: int | None = None,
     **strides: int,
 ) -> None:
     """`shape` is groups, rows and columns. With `direct`, the input's rows are the windows."""
@@ -148,7 +167,7 @@ def gemm(
         **strides,
     }
     scratch = grid.row_block * (4 * p.isa.panel + gathered) + gathered
-    macs = groups * rows * columns * terms
+    macs = macs or groups * rows * columns * terms
     variant = "gemm runs" if packed.order else f"gemm {packed.dot}"
     p.emit("gemm", groups * grid.tasks, fields, scratch, variant, macs)
 

@@ -46,6 +46,7 @@ class Planner:
     def __init__(self, target: Target, channels_last: set[Value]) -> None:
         self.isa, self.threads, self._cache = target.isa, target.threads, target.cache
         self.steps: list[Step] = []
+        self.cats: dict[Node, View] = {}  # Outputs that some parts are already written to.
         self._channels_last = channels_last
         self._copies: dict[tuple[View, Ints], View] = {}
         self._slab, self._stored = aligned_bytes(0), 0
@@ -83,9 +84,25 @@ class Planner:
         """The output in the order that its users want, or else in a whole operand's."""
         rank = len(self.shapes[0])
         if self.wants_channels_last:
-            return self.output(last(1, rank))
+            return self.place_in_cat() or self.output(last(1, rank))
         whole = [view for view in operands if len(view.shape) == rank and not view.is_broadcast]
         return self.output(max(whole, key=lambda view: view.count).order if whole else None)
+
+    def place_in_cat(self) -> View | None:
+        """The output's place among the channels of a concatenation, which then copies nothing."""
+        value, shape = self.node.output, self.shapes[0]
+        for cat in value.users:
+            if cat.op != "cat" or cat.attrs["axis"] != 1 or cat.output.quant != value.quant:
+                continue
+            widths: Any = [part.shape[1] for part in cat.operands]
+            index = cat.operands.index(value)
+            fixed = all(isinstance(width, int) for width in widths) and widths[index] == shape[1]
+            if fixed and cat.output in self._channels_last and cat.output.dtype == value.dtype:
+                whole = (shape[0], sum(widths), *shape[2:])
+                fresh = dense(value.dtype, whole, last(1, len(shape)), quant_of(value))
+                if self.cats.setdefault(cat, fresh).shape == whole:
+                    return self.cats[cat].slice(1, sum(widths[:index]), shape[1])
+        return None
 
     @property
     def wants_channels_last(self) -> bool:
