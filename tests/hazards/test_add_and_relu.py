@@ -26,7 +26,7 @@ FORMS = [
     lambda a, b: torch.sub(a, b, alpha=0.25),
     lambda a, b: torch.rsub(a, b, alpha=3),
     lambda a, b: a + b[:, :1],
-    lambda a, b: b[:1, :, :1] - a,
+    lambda a, b: b[:, :1, :1] - a,
     lambda a, b: a[:, :1] + b[:, :, :1],
     lambda a, b: a + 0.75,
     lambda a, b: 0.5 - a,
@@ -40,10 +40,11 @@ FORMS = [
 @pytest.mark.parametrize("relu", [False, True])
 def test_every_form_of_add_is_one_int8_step(relu):
     def forward(m, x):
-        sums = [form(x[:, i, 0], x[:, i, 1]) for i, form in enumerate(FORMS)]
+        pairs = x.view(-1, len(FORMS), 2, 3, 5).unbind(1)
+        sums = [form(*pair.unbind(1)) for form, pair in zip(FORMS, pairs, strict=True)]
         return [total.relu() if relu else total for total in sums]
 
-    quantized = checked(Net(forward), noise(8, len(FORMS), 2, 3, 5))
+    quantized = checked(Net(forward), noise(8, len(FORMS) * 30))
     assert is_all_int8(quantized)
     assert [step["ops"][1:] for step in layers(quantized)] == [["relu"] * relu] * len(FORMS)
 

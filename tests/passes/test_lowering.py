@@ -238,3 +238,18 @@ def test_a_scale_covers_the_padding():
     d = Draft()
     x = d("pad", d.conv(d.input(N, 3, 4, 4), 4, 3), padding=((0, 0),) * 3 + ((1, 1),), value=9.0)
     assert names(lowered(d.graph(d.conv(x, 2, 1)))) == ["quantize", "conv", "pad", "conv"]
+
+
+@pytest.mark.parametrize("activation", ["clamp", "silu"])
+def test_the_inner_range_holds_all_of_a_layers_result_that_matters(activation):
+    d = Draft()
+    x = d.input(N, 4, 6, 6)
+    own = d("mul", d.conv(x, 4, 3), 10)
+    total = d("add", own, x)
+    source = d.graph(d.relu(total) if activation == "clamp" else d("silu", total))
+    (conv,) = find(lowered(source), "conv")
+    scale, zero_point = conv.attrs["inner_quant"]
+    source.body.results = [own]
+    (values,) = run(source, example(source))
+    assert (255 - zero_point) * scale == pytest.approx(values.max(), rel=0.01)
+    assert (-zero_point * scale < 0.9 * values.min()) == (activation == "silu")

@@ -185,3 +185,31 @@ def test_projections_with_the_same_settings_are_merged(recipe, sizes):
     heads = [d("permute", d("reshape", p, shape=(N, T, 2, 4)), axes=(0, 2, 1, 3)) for p in parts]
     graph = fused(d.graph(d("attention", *heads, scale=0.5), d.linear(x, 8)), recipe=recipe)
     assert [node.output.shape[-1] for node in graph.walk() if node.op == "linear"] == sizes
+
+
+def encoder_layer(d, *, causal=False):
+    x = d.input(N, T, 8)
+    parts = [d("reshape", d.linear(x, 8), shape=(N, T, 2, 4)) for _ in range(3)]
+    heads = [d("permute", part, axes=(0, 2, 1, 3)) for part in parts]
+    mixed = d("attention", *heads, d.input(T, T), scale=0.5, causal=causal)
+    mixed = d("reshape", d("permute", mixed, axes=(0, 2, 1, 3)), shape=(N, T, 8))
+    x = d("layer_norm", d("add", d.linear(mixed, 8), x))
+    return d("layer_norm", d("add", d.linear(d("gelu", d.linear(x, 16)), 8), x))
+
+
+@pytest.mark.parametrize(
+    ("options", "rows"),
+    [
+        ({}, [1, T, 1, 1, 1]),
+        ({"causal": True}, [T, 1, 1, 1]),
+        ({"returned": True}, [T] * 4),
+        ({"axis": 2}, [T] * 4),
+    ],
+)
+def test_only_the_rows_that_are_used_are_computed(options, rows):
+    d = Draft()
+    y, axis = encoder_layer(d, causal="causal" in options), options.get("axis", 1)
+    last = d("slice", y, axis=axis, start=y.shape[axis] - 1, length=1)
+    graph = fused(d.graph(last, *[y] * ("returned" in options)))
+    found = [node.output.shape[1] for node in graph.walk() if node.op == "linear"]
+    assert sorted(found, key=str) == sorted(rows, key=str)

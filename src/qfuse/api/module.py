@@ -87,7 +87,7 @@ class QuantizedModule(CpuModule):
         self.graph = graph
         self.graphs = {**(stages or {}), "lowered": graph}
         self.threads = threads
-        self._model = Model(graph, threads=threads)
+        self._model = Model(graph, threads=threads, beside_torch=True)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         arrays = self._model.executor.run(flat_inputs(self.graph, args, kwargs))

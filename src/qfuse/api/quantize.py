@@ -26,7 +26,7 @@ def quantize(
     """The model in int8, with ranges from the calibration batches. `model` is left as it was."""
     with stages(progress) as shown:
         prepared = calibrate(model, calibration, recipe, inputs, threads, shown)
-        for compilation in getattr(prepared, "compilations", ()):
+        for compilation in prepared.compilations:
             compilation.on_stage = shown.begin
         return convert(prepared, threads=threads)
 

@@ -12,6 +12,7 @@ from qfuse.passes.rules import (
     folding,
     hoisting,
     norms,
+    slicing,
 )
 from qfuse.passes.rules.common import has_epilogue
 from qfuse.passes.simplify import simplify
@@ -26,6 +27,8 @@ PHASES: list[list[Rule]] = [
     [*folding.RULES, norms.ABSORB, hoisting.AFFINE],
     [folding.JOIN, *canonical.RULES],
     [*epilogues.RULES, hoisting.ACTIVATION],
+    # Where a residual branch forks, two equal slices must merge before they can go on.
+    *[slicing.RULES] * 3,
     canonical.RULES,
 ]
 _WORTH_TELLING = {folding.BATCH_NORM.name, "attention", *(rule.name for rule in epilogues.RULES)}

@@ -20,9 +20,14 @@ def insert_observers(graph: Graph, sites: Mapping[Any, int]) -> Graph:
     for block in observed.body.blocks():
         nodes = [_observe(param, values[param]) for param in block.params if param in values]
         for node in block.nodes:
-            split = node.outputs and node.output in inner
-            nodes += _split(node, inner[node.output]) if split else [node]
+            site = inner.get(node.output) if node.outputs else None
+            apart = site is not None and bool(node.attrs["activation"] or operand(node, "gain"))
+            nodes += _split(node, inner[node.output]) if apart else [node]
             nodes += [_observe(value, values[value]) for value in node.outputs if value in values]
+            if site is not None and not apart:
+                # Subtracting the residual again leaves out of the range what a clamp erases.
+                own = build("add", node.output, operand(node, "residual"), weights=(1, -1))
+                nodes += [own, build("observe", own.output, site=site)]
         block.nodes = nodes
         _observe_constants(block, values)
     return observed

@@ -1,0 +1,115 @@
+"""Random models keep their float result through every rewrite, and run natively as in reference.
+
+For any number of them: `python tests/random_models/test_random_models.py 2000 --log seeds.log`.
+"""
+
+import argparse
+import sys
+import traceback
+import warnings
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+if __name__ == "__main__":
+    sys.path.insert(0, str(Path(__file__).parents[1]))
+
+from support.random_models import RandomModel
+
+import qfuse
+from qfuse import ops
+from qfuse.api.prepared import PreparedModule
+from qfuse.capture import capture, translate
+from qfuse.passes import is_int8
+from qfuse.passes.lower import CONVERSIONS
+from qfuse.passes.steps import steps
+from qfuse.runtime import file, isas
+from qfuse.runtime.executor import Executor, run_fallback
+
+# Sums of floats, which kernels may add up in another order than the reference.
+FLOAT_SUMS = {
+    *ops.WEIGHTED, "matmul", "attention", "softmax", "layer_norm", "layer_norm_rows", "mean",
+    "sum", "avg_pool", "adaptive_avg_pool",
+}  # fmt: skip
+
+
+def assert_near(expected, actual, share, what):
+    """The root mean square error is at most this share of that of each output."""
+    for index, (wanted, got) in enumerate(zip(expected, actual, strict=True)):
+        assert got.shape == wanted.shape, f"{what}: output {index} has another shape"
+        error, size = (np.sqrt(np.mean(np.square(a, dtype=float))) for a in (got - wanted, wanted))
+        assert error <= share * (size + 0.01), f"{what}: output {index} is {error / size:.2g} off"
+
+
+def reference(graph, x):
+    return ops.Interpreter(graph, run_fallback).run([x.numpy()])
+
+
+@torch.no_grad()
+def check(seed, *, free_sizes):
+    """Capture with free sizes takes several times as long as all the rest."""
+    model = RandomModel(seed)
+    x = model.example
+    captured = capture(model, (x,)) if free_sizes else translate(torch.export.export(model, (x,)))
+    prepared = PreparedModule(captured, qfuse.Recipe(**model.recipe(seed)), threads=1)
+    observed = prepared.compilation.observe([x.numpy()])
+    graphs = prepared.convert(threads=1).graphs
+    for graph in (*graphs.values(), prepared.graph):
+        ops.verify(graph)
+
+    expected = [output.numpy() for output in model(x)]
+    assert_near(expected, reference(graphs["captured"], x), 1e-4, "captured")
+    assert_near(expected, reference(graphs["fused"], x), 1e-4, "fused")
+    assert_near(expected, observed, 1e-4, "native float")
+    lowered = graphs["lowered"]
+    assert_near(reference(graphs["qdq"], x), reference(lowered, x), 0.05, "lowered against Q/DQ")
+    assert_near(expected, reference(lowered, x), 0.25, "int8 against float")
+
+    floats = [n for n in steps(lowered.body) if not is_int8(n) and n.op not in CONVERSIONS]
+    assert all(node.reason for node in floats)
+    # The last bit of a float sum can flip a code after it.
+    share = 0.02 if FLOAT_SUMS & {node.op for node in floats} else 0
+    (loaded,), _ = file.from_bytes(file.to_bytes([lowered]))
+    other = torch.randn(seed % 3 + 1 if free_sizes else len(x), *x.shape[1:]) * 1.5
+    results = [Executor(loaded, threads=1, isa=isa).run([other.numpy()]) for isa in isas()]
+    assert_near(reference(lowered, other), results[0], share, "native against reference")
+    for result in results[1:]:
+        assert_near(results[0], result, 0, "one instruction set against another")
+
+
+@pytest.mark.filterwarnings("ignore::qfuse.QfuseWarning", "ignore::UserWarning")
+@pytest.mark.parametrize("seed", range(36))
+def test_random_model(seed):
+    check(seed, free_sizes=seed % 6 == 0)
+
+
+def main():
+    parser = argparse.ArgumentParser(description="Checks the models of seeds 0 to COUNT - 1.")
+    parser.add_argument("count", type=int)
+    parser.add_argument("--free-every", type=int, default=10, metavar="N", help="with free sizes")
+    parser.add_argument("--log", type=Path, help="lists the seeds that pass, to resume from")
+    options = parser.parse_args()
+    warnings.simplefilter("ignore")
+    passed = options.log.read_text().split() if options.log and options.log.exists() else []
+    failures = 0
+    for seed in sorted(set(range(options.count)) - set(map(int, passed))):
+        try:
+            check(seed, free_sizes=seed % options.free_every == 0)
+        except Exception as error:
+            failures += 1
+            place = traceback.extract_tb(error.__traceback__)[-1]
+            print(
+                f"{seed}: {error!r:.300} at {Path(place.filename).name}:{place.lineno}", flush=True
+            )
+        else:
+            if options.log:
+                with options.log.open("a") as log:
+                    print(seed, file=log)
+    print(f"{options.count - failures} of {options.count} models pass.")
+    return int(failures > 0)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
