@@ -122,6 +122,16 @@ def test_a_weight_that_is_not_finite_is_refused():
         quantize_weight(linear([[1, np.nan]]))
 
 
+@pytest.mark.parametrize("fill", [0, 0.1, 1e-21, 1234.567])
+def test_feedback_learns_nothing_from_a_constant_input(fill):
+    node = linear(np.random.default_rng(0).normal(size=(8, 64)))
+    moments, random = Moments(node, covariance=True), np.random.default_rng(0)
+    moments.update(np.full((999, 64), fill, np.float32) * np.arange(64, dtype="f"), {}, 999, random)
+    assert moments.finish()
+    weight = round_layer(node, moments, feedback=True).weight
+    np.testing.assert_allclose(real(weight), node.operands[1].data, atol=0.1)
+
+
 @pytest.mark.parametrize("name", LAYERS)
 def test_moments_predict_the_layers_output(name):
     node, moments, x = fitted(name)

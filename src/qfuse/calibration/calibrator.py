@@ -32,11 +32,6 @@ class Conversion:
     _judge: Judge
 
     @property
-    def snr_db(self) -> float | None:
-        """That of the worst output."""
-        return min(self.snrs_db, default=None)
-
-    @property
     def layers(self) -> list[Node]:
         """The fused nodes that run in int8, those with weights first."""
         graph = self._attempt.graph
@@ -83,21 +78,25 @@ class Calibrator:
         methods = trials.choose() if held_out else Methods()
         progress("Quantizing")
         attempt = converter.attempt(methods, everything, everything)
-        _record(attempt)
+        _record(attempt, converter)
         qdq = attempt.qdq()
         notes = asdict(methods) | {"trials": trials.log}
         qdq.metadata["qfuse.methods"] = notes
         return Conversion(qdq, trials.score(attempt).snrs_db, notes, attempt, judge)
 
 
-def _record(attempt: Attempt) -> None:
-    for name, quant, observers in attempt.ranges:
+def _record(attempt: Attempt, converter: Converter) -> None:
+    """Keeps the ranges, their histograms and the factors of equalisation for the report."""
+    shown = {value: o for seen in attempt.ranges.values() for value, o in seen.items()}
+    converter.count(attempt, shown, pieces=4)
+    for site, seen in attempt.ranges.items():
+        quant, observers = attempt.quants[site.values[0]], list(seen.values())
         low, high = ranges.extremes(observers)
         centres, counts = ranges.histogram(observers)
         even = None
         if len(counts) and high > low:
             even = np.histogram(centres, journal.BINS, (low, high), weights=counts)[0]
-        journal.record_range(attempt.graph, name, quant, low, high, even)
+        journal.record_range(attempt.graph, site.name, quant, low, high, even)
     keys = journal.step_keys(attempt.graph)
     for channels, factors in attempt.equalized.items():
         for value, layout in channels.values.items():

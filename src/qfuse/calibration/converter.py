@@ -23,6 +23,8 @@ from qfuse.recipe import Recipe
 
 Observers = Mapping[Key, Observer]
 
+_COUNTING = ("percentile", "mse")
+
 
 @dataclass(frozen=True)
 class Methods:
@@ -56,7 +58,7 @@ class Attempt:
     weights: dict[Node, Value] = field(default_factory=dict)
     biases: dict[Node, Array] = field(default_factory=dict)
     smoothing: dict[Value, tuple[Array, Array]] = field(default_factory=dict)
-    ranges: list[tuple[str, Quant, list[Observer]]] = field(default_factory=list)
+    ranges: dict[Site, dict[Value, Observer]] = field(default_factory=dict)
 
     @cached_property
     def factors(self) -> dict[Key, Array]:
@@ -172,52 +174,52 @@ class Converter:
     def _choose_ranges(
         self, attempt: Attempt, methods: Methods, placement: Placement, observers: Observers
     ) -> None:
-        groups: list[tuple[Site | None, Node, Sequence[Key], Sequence[Key]]]
-        groups = [(site, site.node, site.observed, site.values) for site in placement.sites]
-        groups += [(None, node, [node], [node]) for node in self.survey.inner(placement)]
-        counts = self._equalized_histograms(attempt, placement)
-        for site, node, observed, keys in groups:
-            settings = attempt.recipe.settings(node)
-            symmetric = settings.symmetric_activations
-            if site and site.fixed:
-                attempt.quants |= dict.fromkeys(keys, ranges.quant_for(*site.fixed, symmetric))
-                continue
-            seen = [
-                observers[key].scaled(attempt.factors[key], counts.get(key))
-                if key in attempt.factors
-                else observers[key]
-                for key in observed
-                if key in observers and observers[key].samples
-            ]
-            if not seen:
-                continue
-            if reason := ranges.objection(seen):
-                attempt.reasons |= dict.fromkeys(keys, reason)
-                continue
-            # Equalisation fits each channel to the range, and leaves no outliers to clip.
-            counted = all(observer.counts.any() for observer in seen)
-            method = methods.resolve("range", settings) if counted else "minmax"
-            quant = ranges.choose_quant(seen, method, settings.percentile, symmetric)
-            attempt.quants |= dict.fromkeys(keys, quant)
-            if site:
-                attempt.ranges.append((site.name, quant, seen))
+        seen = {
+            key: observer.scaled(attempt.factors[key]) if key in attempt.factors else observer
+            for key, observer in observers.items()
+            if observer.samples
+        }
+        asked = [s for s in placement.sites if attempt.recipe.settings(s.node).range in _COUNTING]
+        self.count(attempt, {v: seen[v] for site in asked for v in site.observed if v in seen})
 
-    def _equalized_histograms(self, attempt: Attempt, placement: Placement) -> dict[Key, Array]:
-        """Where the recipe asks for a method that needs one, from a run of the equalised graph."""
-        values = [
-            value
-            for site in placement.sites
-            if attempt.recipe.settings(site.node).range in ("percentile", "mse")
-            for value in site.observed
-            if value in attempt.factors
-        ]
-        if not values:
-            return {}
-        statistics = Statistics(
-            attempt.graph, dict.fromkeys(map(attempt.twin, values)), self.threads
-        )
-        statistics.gather(self.pieces)
-        return {value: statistics.observers[attempt.twin(value)].counts for value in values}
+        def choose(node: Node, observed: Sequence[Key], keys: Sequence[Key]) -> Quant | None:
+            settings, found = (
+                attempt.recipe.settings(node),
+                [seen[k] for k in observed if k in seen],
+            )
+            if not found:
+                return None
+            if reason := ranges.objection(found):
+                attempt.reasons |= dict.fromkeys(keys, reason)
+                return None
+            # Equalisation fits each channel to the range, and leaves no outliers to clip.
+            counted = all(observer.counts.any() for observer in found)
+            method = methods.resolve("range", settings) if counted else "minmax"
+            symmetric = settings.symmetric_activations
+            return ranges.choose_quant(found, method, settings.percentile, symmetric)
+
+        for site in placement.sites:
+            if site.fixed:
+                symmetric = attempt.recipe.settings(site.node).symmetric_activations
+                fixed = ranges.quant_for(*site.fixed, symmetric)
+                attempt.quants |= dict.fromkeys(site.values, fixed)
+            elif quant := choose(site.node, site.observed, site.values):
+                attempt.quants |= dict.fromkeys(site.values, quant)
+                attempt.ranges[site] = {v: seen[v] for v in site.observed if v in seen}
+        for node in self.survey.inner(placement):
+            if quant := choose(node, [node], []):
+                attempt.quants[node] = quant
+
+    def count(
+        self, attempt: Attempt, observers: Mapping[Value, Observer], pieces: int | None = None
+    ) -> None:
+        """Gives equalised values the histograms that they lack, by running the equalised graph."""
+        twins = {attempt.twin(v): o for v, o in observers.items() if not o.counts.any()}
+        if twins:
+            statistics = Statistics(attempt.graph, dict.fromkeys(twins), self.threads)
+            statistics.gather(self.pieces[:pieces])
+            for twin, observer in twins.items():
+                observer.counts = statistics.observers[twin].counts
 
 
 def _by_key(equalized: Mapping[Channels, Array]) -> Iterator[tuple[Key, Array]]:

@@ -63,13 +63,10 @@ class Observer:
             ends = _bins(np.array([lows.min(), highs.max()]))
             self.counts[ends] += counts[ends] == 0
 
-    def scaled(self, factors: Array, counts: Array | None = None) -> Observer:
-        """The extremes after each channel is multiplied by its factor, with another histogram."""
+    def scaled(self, factors: Array) -> Observer:
+        """The extremes after each channel is multiplied by its factor. It has no histogram."""
         result = Observer(self.axis)
         result.lows, result.highs = self.lows * factors, self.highs * factors
-        result.samples = self.samples
-        if counts is not None:
-            result.counts = counts
         return result
 
     def histogram(self) -> tuple[Array, Array]:

@@ -86,18 +86,20 @@ def _feed_back(steps: Array, moments: Moments, factors: Array, mean: Array, pair
     for index, block in enumerate(moments.blocks):
         f, m = factors[:, block], mean[:, block]
         hessian = moments.covariance(index) * f[..., None] * f[:, None] + m[..., None] * m[:, None]
-        shares = _shares(hessian, moments.count)
+        # The covariance of a constant input is nothing but rounding, which this outweighs.
+        floor = 1e-8 * np.square(moments.mean[:, block] * f).mean(1, keepdims=True)
+        shares = _shares(hessian, moments.count, floor + 1e-36 * np.square(f).max())
         codes[:, block] = _round_block(np.ascontiguousarray(columns[:, block]), shares, paired)
     return codes.transpose(0, 2, 1).reshape(steps.shape)
 
 
-def _shares(hessian: Array, samples: int) -> Array:
+def _shares(hessian: Array, samples: int, floor: Array) -> Array:
     """`shares[j, i]` is the part of column `i`'s error that the later column `j` takes on."""
     width = hessian.shape[1]
     diagonal = np.maximum(np.diagonal(hessian, axis1=1, axis2=2), 0)
     level = diagonal.mean(1, keepdims=True)
     # With few samples for the width, most correlations are chance, and fitting them does harm.
-    damping = np.where(level > 0, DAMPING * level, 1) + diagonal * (width / samples / 2)
+    damping = floor + DAMPING * level + diagonal * (width / samples / 2)
     hessian[:, range(width), range(width)] += damping
     lower = np.linalg.cholesky(hessian[:, ::-1, ::-1])
     lower /= np.diagonal(lower, axis1=1, axis2=2)[:, None].copy()

@@ -9,6 +9,7 @@ import numpy as np
 
 from qfuse.errors import QfuseError
 from qfuse.ir import Array, Graph, Size
+from qfuse.ops import bind_inputs
 
 MAX_BYTES = 2**28
 MAX_PIECE = 8
@@ -29,6 +30,7 @@ class Sample:
     def __init__(
         self, graph: Graph, run: Callable[[Sequence[Array]], list[Array]], size: int, seed: int
     ) -> None:
+        self._graph = graph
         self._run, self._size, self._random = run, size, random.Random(seed)
         leading = [param.shape[0] if param.rank else None for param in graph.body.params]
         batch = next((size for size in leading if isinstance(size, Size)), None)
@@ -41,15 +43,16 @@ class Sample:
         """Offers a batch, of which `outputs` is the float result."""
         sizes = [len(a) for a, batched in zip(arrays, self._batched, strict=True) if batched]
         size = sizes[0] if sizes else 1
+        if size == 0:
+            return
         step = min(-(-size // MAX_PIECE), MAX_PIECE)
         if size > 1 and self._separable is None:
             self._separable = self._gives_alone(self._cut(arrays, 0, step), outputs, step)
-        if size and not self._separable:
+        if step < size and not (self._separable and self._fits(self._cut(arrays, 0, step))):
             step = size
-        for start in range(0, size, step or 1):
-            # The last piece overlaps nothing, and is dropped if a guard could refuse its size.
-            if start + step <= size or start == 0:
-                self._offer(Piece(self._cut(arrays, start, step), step))
+        # A shorter last piece is left out, since a guard might refuse its size.
+        for start in range(0, size - step + 1, step):
+            self._offer(Piece(self._cut(arrays, start, step), step))
 
     def split(self) -> tuple[list[Piece], list[Piece]]:
         """The pieces to fit to, and those held out to judge by: none, if there is one in all."""
@@ -60,6 +63,13 @@ class Sample:
     def _cut(self, arrays: Sequence[Array], start: int, size: int) -> list[Array]:
         pairs = zip(arrays, self._batched, strict=True)
         return [array[start : start + size] if batched else array for array, batched in pairs]
+
+    def _fits(self, piece: list[Array]) -> bool:
+        try:
+            bind_inputs(self._graph, piece)
+        except QfuseError:
+            return False
+        return True
 
     def _gives_alone(self, piece: list[Array], outputs: Sequence[Array], size: int) -> bool:
         """Whether the first samples fare as in their batch. If not, that axis is no batch."""
