@@ -71,3 +71,9 @@ def test_other_text_is_refused(text):
 def test_a_size_that_explodes_is_refused():
     with pytest.raises(QfuseError, match="too complex"):
         sizes.parse("*".join(f"(a{i} + b{i})" for i in range(40)))
+
+
+@pytest.mark.parametrize("size", [a // (b - 2), a * a * a])
+def test_a_size_without_a_usable_value_is_our_error(size):
+    with pytest.raises(QfuseError, match="divides by zero or overflows"):
+        sizes.resolve((1, size), {"a": 2**30, "b": 2})

@@ -150,7 +150,15 @@ def evaluate(size: Dim, symbols: Mapping[str, int]) -> int:
 def resolve(attribute: Any, symbols: Mapping[str, int]) -> Any:
     """An attribute with each size in it, however nested, evaluated."""
     if isinstance(attribute, Size):
-        return evaluate(attribute, symbols)
+        try:
+            if abs(number := evaluate(attribute, symbols)) < 2**62:
+                return number
+        except ZeroDivisionError:
+            pass
+        raise QfuseError(
+            f"The size {str(attribute)[:200]} divides by zero or overflows for {dict(symbols)}. "
+            "Use a shape that the float model accepts."
+        )
     if isinstance(attribute, tuple):
         return tuple([resolve(item, symbols) for item in attribute])
     return attribute

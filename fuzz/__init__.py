@@ -1,0 +1,1 @@
+"""Fuzzes loading a `.qf` file and running it. The script `run` starts it."""

@@ -1,0 +1,48 @@
+"""Runs atheris on load-then-run: python -m fuzz CORPUS_FOLDER [libFuzzer's options].
+
+Give a `.qf` file in place of the folder to reproduce a finding.
+"""
+
+import collections
+import random
+import sys
+from pathlib import Path
+
+import atheris
+
+sys.path.append(str(Path(__file__).parents[1] / "tests"))
+
+with atheris.instrument_imports(include=["qfuse"], enable_loader_override=False):
+    from fuzz import mutations, target
+
+DEFAULTS = ["-max_total_time=1200", "-timeout=30", "-max_len=200000", "-rss_limit_mb=4096"]
+outcomes = collections.Counter()
+
+
+def test_one(data):
+    outcomes[target.load_and_run(data)] += 1
+    if outcomes.total() % 5000 == 0:
+        print(dict(outcomes), file=sys.stderr)
+
+
+def mutate(data, most, seed):
+    data = data or b"\0"
+    changed = mutations.mutate(data, random.Random(seed), lambda old: atheris.Mutate(old, most))
+    return changed[:most]
+
+
+def main():
+    if len(sys.argv) < 2 or sys.argv[1].startswith("-"):
+        sys.exit(__doc__)
+    corpus = Path(sys.argv[1])
+    if not corpus.is_file():
+        corpus.mkdir(parents=True, exist_ok=True)
+        for name, data in target.seeds().items():
+            (corpus / f"{name}.qf").write_bytes(data)
+    # libFuzzer stacks mutations, but a stack of these would nearly always be refused.
+    options = [*DEFAULTS, "-mutate_depth=2", "-len_control=0", "-reduce_inputs=0", *sys.argv[1:]]
+    atheris.Setup([sys.argv[0], *options], test_one, custom_mutator=mutate)
+    atheris.Fuzz()
+
+
+main()
