@@ -6,6 +6,7 @@ from qfuse.ir import Array
 
 # AVX2's fastest loop adds two products in a saturating int16, and 255 * 128 still fits.
 PAIR_LIMIT = 128
+_CACHED_BYTES = 1 << 15  # Larger temporaries would cost a page fault for every page.
 
 
 def as_rows(weight: Array) -> Array:
@@ -21,9 +22,12 @@ def from_rows(rows: Array, shape: tuple[int, ...]) -> Array:
 def pair_peaks(rows: Array) -> Array:
     """For each row, the largest magnitude of the sum of elements `2i` and `2i + 1`."""
     paired = rows.shape[1] // 2 * 2
-    wide = np.int16 if rows.dtype == np.int8 else rows.dtype
-    sums = np.add(rows[:, 0:paired:2], rows[:, 1:paired:2], dtype=wide)
-    return np.asarray(np.abs(sums).max(axis=1, initial=0))
+    peaks = np.empty(len(rows), np.int16 if rows.dtype == np.int8 else rows.dtype)
+    block = max(_CACHED_BYTES // max(paired, 1), 1)
+    for start in range(0, len(rows), block):
+        part = rows[start : start + block, :paired].astype(peaks.dtype)
+        peaks[start : start + block] = np.abs(part[:, ::2] + part[:, 1::2]).max(1, initial=0)
+    return peaks
 
 
 def largest_sum(codes: Array) -> int:

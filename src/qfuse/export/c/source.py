@@ -57,7 +57,7 @@ class Source:
         yield "status = QF_OK;"
         for view in program.inputs:
             pointer, floats = self._pointers[view.buffer], view.dtype == "float32"
-            yield f"refuse_nan({pointer}, {view.count});" if floats else f"(void){pointer};"
+            yield f"refuse_nan({pointer}, {view.elements});" if floats else f"(void){pointer};"
         for instruction in program.code:
             yield (
                 self._jump(instruction)

@@ -16,9 +16,13 @@ from qfuse.runtime.planning.arena import round_up
 from qfuse.runtime.planning.planner import Planner, plans, reals
 from qfuse.runtime.planning.steps import Fields
 from qfuse.runtime.planning.tasks import Grid, block_size, pieces
-from qfuse.runtime.planning.views import View, dense, last
+from qfuse.runtime.planning.views import View, constant_view, dense, last
 
 _CHANNELS_LAST = last(1, 4)
+_WINDOW_FIELDS = (
+    "channels", "height", "width", "out_height", "out_width", "kernel_height", "kernel_width",
+    "stride_y", "stride_x", "dilation_y", "dilation_x", "top", "left",
+)  # fmt: skip
 _LARGEST_SETTING = 2**20
 # Winograd's result is 64 times the sum, in an int32.
 _WINOGRAD_LIMIT = 2**25
@@ -52,7 +56,7 @@ class Convolution:
 
     @property
     def macs(self) -> int:
-        return self.y.count * self.weight[0].size
+        return self.y.elements * self.weight.size // len(self.weight)
 
 
 def _as_2d(view: View) -> View:
@@ -63,10 +67,8 @@ def _window(x: View, weight: Array, y: View, stride: Any, dilation: Any, corner:
     require(
         max(*stride, *dilation, *map(abs, corner)) < _LARGEST_SETTING, "its window is too large"
     )
-    names = ("channels", "height", "width", "out_height", "out_width", "kernel_height")
-    names += ("kernel_width", "stride_y", "stride_x", "dilation_y", "dilation_x", "top", "left")
     sizes = (*x.shape[1:], *y.shape[2:], *weight.shape[2:], *stride, *dilation, *corner)
-    return dict(zip(names, sizes, strict=True))
+    return dict(zip(_WINDOW_FIELDS, sizes, strict=True))
 
 
 def _settings(p: Planner, x: View) -> tuple[Array, Any, Any, Any]:
@@ -144,7 +146,7 @@ def _as_product(p: Planner, c: Convolution, groups: int) -> None:
         packed,
         products.epilogue(p, packed, c.y, c.residual, _CHANNELS_LAST),
         {**w, "channels": inputs},
-        (groups, c.y.count // outputs, outputs // groups),
+        (groups, c.y.elements // outputs, outputs // groups),
         direct=in_place and c.weight.shape[2:] == (1, 1) and c.x.shape[2:] == c.y.shape[2:],
         macs=c.macs,
         group_inputs=inputs,
@@ -171,7 +173,7 @@ def _depthwise(p: Planner, c: Convolution) -> None:
     down = pieces(lines, max(fitting, halo) if p.isa.lanes > 1 else 2)
     down = round_up(down, p.threads) if down > 1 else down
     band = block_size(lines, down)
-    tasks = p.tasks(c.macs / 8 + c.y.count / 2)
+    tasks = p.tasks(c.macs / 8 + c.y.elements / 2)
     across = pieces(tasks, images * pieces(lines, band))
     grid = Grid(lines, channels, band, block_size(channels, across, max(p.isa.panel, 64)))
     fields = c.fields(p, p.cached(("depthwise", c.key), pack), grid)
@@ -195,7 +197,7 @@ def _winograd_pays(p: Planner, c: Convolution) -> bool:
     transforms = tiles * (56 * inputs + 100 * outputs) / p.isa.lanes
     cost = max(products.cycles(p.isa, "wide", tiles * weights), streaming) + transforms
     # The weights grow eightfold, which a narrow gain does not justify.
-    return 1.5 * cost < products.cycles(p.isa, "bytes", c.macs)
+    return bool(1.5 * cost < products.cycles(p.isa, "bytes", c.macs))
 
 
 def _winograd_is_exact(weight: Array) -> bool:
@@ -210,7 +212,9 @@ def _winograd_is_exact(weight: Array) -> bool:
 def _winograd(p: Planner, c: Convolution) -> None:
     def pack() -> Packed:
         channels = products.channel_terms(p, c.weight)
-        return Packed(p.keep(packing.winograd_panels(c.weight, p.isa.panel)), channels, "wide")
+        words = p.reserve((pieces(outputs, p.isa.panel), 36 * inputs // 2 * p.isa.panel), np.int32)
+        packing.winograd_panels(c.weight, p.isa.panel, words.view(np.int16))
+        return Packed(constant_view(words), channels, "wide")
 
     (outputs, inputs), tiles, tile = c.weight.shape[:2], _winograd_tiles(c), p.isa.tile_rows
     down = pieces(tiles, min(max(_WINOGRAD_INPUTS // (72 * inputs), 4 * tile), 5 * tile))

@@ -22,7 +22,7 @@ def linear(p: Planner, x: View, weight: View, bias: Any, residual: Any, *rest: A
     if row_scale is not None:
         require(x.dtype == "uint8" and row_zero_point.dtype == "int32", "its rows are not codes")
         finish |= {"row_scales": p.floats(row_scale), "row_zero_points": p.dense(row_zero_point)}
-    rows = x.count // depth
+    rows = x.elements // depth
     window = products.pointwise(rows, depth)
     products.gemm(p, tensor(*p.rows(x)), packed, finish, window, (1, rows, columns), direct=True)
     return y

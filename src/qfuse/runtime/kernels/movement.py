@@ -56,7 +56,7 @@ def cat(p: Planner, *parts: View) -> View:
             continue
         if part.quant == y.quant:
             p.copy(part, place)
-        elif part.count:
+        elif part.elements:
             map_into(p, place, "cast", part)
     return y
 
@@ -64,7 +64,7 @@ def cat(p: Planner, *parts: View) -> View:
 def _pick(p: Planner, x: View, sources: Sequence[Array | None]) -> View:
     """The output, whose position `i` along each axis comes from that axis's `sources[i]`."""
     y, offsets, kept = p.output_like(x), np.zeros([1] * len(x.shape), np.int64), x
-    check_size(8 * y.count)
+    check_size(8 * y.elements)
     for axis, positions in enumerate(sources):
         if positions is not None:
             along = [-1 if other == axis else 1 for other in range(len(x.shape))]
@@ -122,7 +122,7 @@ def embedding(p: Planner, table: View, ids: View) -> View:
     require(scales or table.dtype == "float32", "the table is neither float32 nor int8")
     require(ids.dtype == "int64", "ids must be int64")
     y = p.output()
-    grid = split(ids.count, table.shape[1], p.tasks(y.count))
+    grid = split(ids.elements, table.shape[1], p.tasks(y.elements))
     fields = {
         "table": tensor(*p.rows(table)),
         "scales": scales,

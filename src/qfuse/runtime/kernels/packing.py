@@ -6,8 +6,6 @@ from qfuse import _native
 from qfuse.ir import Array
 from qfuse.runtime.planning.arena import round_up
 
-# Winograd's weight transform times 24, but its last row times 6, so that it fits int16.
-_G = np.array([[6, 0, 0], [-4, -4, -4], [-4, 4, -4], [1, 2, 4], [1, -2, 4], [0, 0, 6]], np.float32)
 # What runs cost over the plain loop, in widenings: for each step of depth, and for each tile.
 _RUN_STEP_COST, _RUN_TILE_COST = 0.2, 8
 
@@ -55,15 +53,21 @@ def depthwise_panels(weight: Array, panel: int) -> Array:
     return panels(taps.reshape(len(weight), -1), 1, panel)
 
 
-def winograd_panels(weight: Array, panel: int) -> Array:
-    """[panel, 36 positions, pair of input channels, column]. The floats stay exact integers."""
-    outputs = _padded(weight, 0, panel).reshape(-1, panel, weight.shape[1] // 2, 2, 9)
-    transform = np.kron(_G, _G)
-    packed = np.empty((len(outputs), 36, weight.shape[1] * panel), np.int16)
-    for index, block in enumerate(outputs):
-        taps = block.transpose(3, 1, 0, 2).astype(np.float32, order="C").reshape(9, -1)
-        packed[index] = np.einsum("pt,tc->pc", transform, taps)
-    return packed.view(np.int32)
+def _transform_taps(taps: Array) -> Array:
+    """Winograd's weight transform along axis 1, times 24 but the last row times 6."""
+    a, b, c = taps[:, 0], taps[:, 1], taps[:, 2]
+    outer, weighted = a + c, a + 4 * c
+    rows = [6 * a, -4 * (outer + b), -4 * (outer - b), weighted + 2 * b, weighted - 2 * b, 6 * c]
+    return np.stack(rows, 1)
+
+
+def winograd_panels(weight: Array, panel: int, packed: Array) -> None:
+    """Fills int16 [panel, 36 positions, pair of input channels, column, 2], a panel at a time."""
+    outputs = _padded(weight, 0, panel).reshape(-1, panel, weight.shape[1], 9)
+    for block, place in zip(outputs, packed, strict=True):
+        pairs = block.transpose(2, 0, 1).astype(np.int16, order="C").view(np.int32)
+        taps = np.ascontiguousarray(pairs.swapaxes(1, 2)).view(np.int16).reshape(1, 3, -1)
+        place[...] = _transform_taps(_transform_taps(taps).reshape(6, 3, -1)).reshape(place.shape)
 
 
 def channel_panels(terms: list[Array], groups: int, panel: int) -> Array:

@@ -41,7 +41,7 @@ def _pool(
         constant_view(np.array([(w.taps.start, len(w.taps), w.divisor) for w in axis], np.int32))
         for axis in axes
     ]
-    cycles = y.count * (taps / (32 if largest and x.quant else 8) + 0.3)
+    cycles = y.elements * (taps / (32 if largest and x.quant else 8) + 0.3)
     grid = split(images * len(down) * len(across), channels, p.tasks(cycles))
     window = {
         "height": height,
@@ -89,7 +89,7 @@ def resize_linear(p: Planner, x: View) -> View:
         first, second, weight = linear_sources(p.attrs, *axis)
         tables.append(np.stack([first, second, weight.view(np.int32)], 1).astype(np.int32))
     down, across = tables[-2:]
-    grid = split(images * len(down), channels, p.tasks(2 * y.count))
+    grid = split(images * len(down), channels, p.tasks(2 * y.elements))
     sizes = {"height": height, "width": width, "out_height": len(down), "out_width": len(across)}
     fields = {
         "x": reals(x, pitch),
@@ -104,7 +104,7 @@ def resize_linear(p: Planner, x: View) -> View:
 
 
 def _around(p: Planner, x: View, axes: Ints) -> tuple[View, Ints, Ints]:
-    """The tensor dense as [outer, the axes, inner], in what order of axes, and those three sizes."""
+    """The tensor dense as [outer, the axes, inner], its order, and those three sizes."""
     order = [axis for axis in x.order if x.shape[axis] > 1 or axis in axes]
     start = next(
         (i for i, axis in enumerate(order) if axis in axes and x.shape[axis] > 1), len(order)
@@ -118,7 +118,7 @@ def _around(p: Planner, x: View, axes: Ints) -> tuple[View, Ints, Ints]:
 
 def _scan(p: Planner, x: View, y: View, sizes: Ints) -> View:
     outer, length, inner = sizes
-    grid = split(outer, inner, p.tasks(6 * x.count))
+    grid = split(outer, inner, p.tasks(6 * x.elements))
     fields = {"x": tensor(x), "y": tensor(y), "operation": code(p.node.op), "length": length}
     p.emit("scan", grid.tasks, {**fields, "grid": grid.fields})
     return y

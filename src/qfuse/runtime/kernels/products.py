@@ -8,7 +8,7 @@ import numpy as np
 
 from qfuse.ir import Array, Node
 from qfuse.ir.sizes import count
-from qfuse.ops import WEIGHTED, quant_of
+from qfuse.ops import WEIGHTED, operand, quant_of
 from qfuse.ops.matrix import output_gain, sum_scales
 from qfuse.ops.registry import require
 from qfuse.ops.weights import PAIR_LIMIT, as_rows, largest_sum, pair_peaks
@@ -45,28 +45,29 @@ class Packed:
     order: View | None = None
 
 
+def _float_terms(node: Node) -> list[Array]:
+    """Each output channel's scale, bias and last factor."""
+    terms = [operand(node, "bias"), operand(node, "gain")]
+    constant = all(term is None or (term.data is not None and term.is_float) for term in terms)
+    require(constant, "its bias or gain is no constant")
+    bias, gain = (None if term is None else term.data for term in terms)
+    x, weight = node.operands[:2]
+    channels: Any = weight.shape[0]
+    given = (sum_scales(x, weight), bias, output_gain(node.output, gain))
+    return [
+        np.full(channels, neutral if term is None else term, np.float32)
+        for term, neutral in zip(given, (1, 0, 1), strict=True)
+    ]
+
+
 def channel_terms(p: Planner, weight: Array, groups: int = 1) -> View:
     """What the epilogue reads for each output channel of the planner's node."""
-    x, source, bias, _, gain = p.node.inputs[:5]
-    assert x is not None
-    assert source is not None
-    for term in (bias, gain):
-        require(term is None or (term.data is not None and term.is_float), "a term is no constant")
     sums = np.zeros(len(weight), np.int32)
     if weight.dtype == np.int8:
         short = 255 * 128 * weight[0].size < 2**31
         require(short or largest_sum(weight) < 2**31, "its sums could overflow: keep it float")
         sums = weight.reshape(len(weight), -1).sum(1, dtype=np.int32)
-    terms = (
-        sum_scales(x, source),
-        bias and bias.data,
-        output_gain(p.node.output, gain and gain.data),
-    )
-    floats = [
-        np.full(len(weight), neutral if term is None else term, np.float32)
-        for term, neutral in zip(terms, (1, 0, 1), strict=True)
-    ]
-    return p.keep(packing.channel_panels([sums, *floats], groups, p.isa.panel))
+    return p.keep(packing.channel_panels([sums, *_float_terms(p.node)], groups, p.isa.panel))
 
 
 def weight_of(p: Planner, x: View) -> Array:
@@ -105,17 +106,16 @@ def epilogue(
 
 def _is_bounded(node: Node) -> bool:
     """Whether every result lies within an int32's worth of the output's steps."""
-    if node.op not in WEIGHTED or node.attrs["activation"] or not node.output.quant:
+    (x, weight), residual = node.operands[:2], operand(node, "residual")
+    codes = all(value is None or value.quant for value in (x, residual, node.output))
+    if not codes or node.op not in WEIGHTED or node.attrs["activation"]:
         return False
-    x, weight, bias, residual, gain = node.inputs[:5]
-    if not (x and weight and x.quant and (residual is None or residual.quant)):
-        return False
-    largest: Any = 255 * 128 * count(weight.shape[1:]) * sum_scales(x, weight)
-    largest += np.abs(bias.data) if bias else 0
-    largest += 255 * quant.scale if (quant := quant_of(residual)) else 0
+    scale, bias, gain = _float_terms(node)
+    terms: Any = count(weight.shape[1:])
+    added = 255 * quant.scale if (quant := quant_of(residual)) else 0
     low, high = node.attrs["clamp"] or (0, 0)
-    largest = np.maximum(largest, max(low, -high))
-    return bool((largest * np.abs(output_gain(node.output, gain and gain.data)) < 2**30).all())
+    largest = np.maximum(255.0 * 128 * terms * scale + np.abs(bias) + added, max(low, -high))
+    return bool((largest * np.abs(gain) < 2**30).all())
 
 
 def pointwise(rows: int, channels: int) -> dict[str, int]:

@@ -17,8 +17,8 @@ def along_rows(p: Planner, x: View, order: Ints | None, operation: str, **fields
     """A step of the `rows` kernel along the last axis of `order`."""
     x, pitch = p.rows(x, order)
     columns = x.shape[order[-1] if order else -1]
-    rows = x.count // columns
-    grid = Grid(rows, columns, block_size(rows, p.tasks(x.count + 100 * rows)), columns)
+    rows = x.elements // columns
+    grid = Grid(rows, columns, block_size(rows, p.tasks(x.elements + 100 * rows)), columns)
     fields = {**fields, "x": reals(x, pitch), "operation": code(operation), "grid": grid.fields}
     p.emit("rows", grid.tasks, fields, 2 * 4 * round_up(columns, _STRANDS))
 

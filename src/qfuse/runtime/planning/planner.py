@@ -1,5 +1,6 @@
 """What the rule for each operator works with: new tensors, changes of layout, and steps."""
 
+import math
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias, TypeVar
@@ -19,7 +20,7 @@ from qfuse.runtime.planning.views import Ints, View, constant_view, dense, last,
 
 T = TypeVar("T")
 CACHE_LINE = 64
-_LARGEST_SLAB = 16 << 20
+_LARGEST_SLAB = 64 << 20
 
 
 @dataclass(frozen=True)
@@ -65,13 +66,18 @@ class Planner:
         found: T = self._cache[key]
         return found
 
-    def keep(self, array: Array) -> View:
-        """A copy next to the last one, so that weights lie in order of use, in huge pages."""
-        size = round_up(array.nbytes, CACHE_LINE)
+    def reserve(self, shape: Ints, dtype: Any) -> Array:
+        """Memory next to the last, so that weights lie in their order of use, in huge pages."""
+        used = math.prod(shape) * np.dtype(dtype).itemsize
+        size = round_up(used, CACHE_LINE)
         if size > len(self._slab):
             self._slab = aligned_bytes(max(size, min(4 * self._stored, _LARGEST_SLAB)))
-        kept = self._slab[: array.nbytes].view(array.dtype).reshape(array.shape)
-        self._slab, self._stored = self._slab[size:], self._stored + size
+        memory, self._slab = self._slab[:used], self._slab[size:]
+        self._stored += size
+        return np.ndarray(shape, dtype, memory)
+
+    def keep(self, array: Array) -> View:
+        kept = self.reserve(array.shape, array.dtype)
         kept[...] = array
         return constant_view(kept)
 
@@ -86,7 +92,7 @@ class Planner:
         if self.wants_channels_last:
             return self.place_in_cat() or self.output(last(1, rank))
         whole = [view for view in operands if len(view.shape) == rank and not view.is_broadcast]
-        return self.output(max(whole, key=lambda view: view.count).order if whole else None)
+        return self.output(max(whole, key=lambda view: view.elements).order if whole else None)
 
     def place_in_cat(self) -> View | None:
         """The output's place among the channels of a concatenation, which then copies nothing."""
@@ -112,7 +118,7 @@ class Planner:
         self, source: View, to: View, offsets: View | None = None, table: View | None = None
     ) -> None:
         """Broadcasts `source` into `to`, each element read `offsets` on or through `table`."""
-        if not to.count:
+        if not to.elements:
             return
         require(to.dtype == (table or source).dtype, "it would change a dtype")
         views = [to, source.expand(to.shape), offsets and offsets.expand(to.shape)]
@@ -155,8 +161,11 @@ PlanRule: TypeAlias = Callable[..., View | list[View]]
 RULES: dict[str, PlanRule] = {}
 
 
-def plans(*ops: str) -> Callable[[PlanRule], PlanRule]:
-    def register(rule: PlanRule) -> PlanRule:
+R = TypeVar("R", bound=PlanRule)
+
+
+def plans(*ops: str) -> Callable[[R], R]:
+    def register(rule: R) -> R:
         RULES.update(dict.fromkeys(ops, rule))
         return rule
 

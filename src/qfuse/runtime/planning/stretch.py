@@ -104,8 +104,8 @@ def _plan_node(planner: Planner, operands: list[Any], symbols: Symbols) -> list[
         return [planner.output(None, index) for index in range(len(shapes))]
     present = [view for view in operands if view is not None]
     # With an empty operand, as in a sum over nothing, no element of the others matters.
-    vacuous = node.op not in ("cat", "pad") and not all([0 not in v.shape for v in present])
-    constant = all([view.buffer.data is not None for view in present])
+    vacuous = node.op not in ("cat", "pad") and not all(0 not in v.shape for v in present)
+    constant = all(view.buffer.data is not None for view in present)
     if vacuous or (constant and node.op not in _SUMS and node.op not in _VIEWS):
         check_size(8 * sum(counts))
         arrays = [view and _elements(view) for view in operands]
@@ -120,7 +120,7 @@ def _plan_node(planner: Planner, operands: list[Any], symbols: Symbols) -> list[
 
 
 def _elements(view: View) -> Any:
-    if view.buffer.data is None or not view.count:
+    if view.buffer.data is None or not view.elements:
         return np.broadcast_to(np.zeros((), view.dtype), view.shape)
     return view.array()
 

@@ -64,7 +64,7 @@ def walk(views: Sequence[View | None], cycles: float, threads: int) -> tuple[Fie
     absent = (0,) * len(output.shape)
     strides = [absent if view is None else view.strides for view in views]
     strides += [absent] * (4 - len(views))
-    return _walk(output.shape, tuple(strides), wanted_tasks(output.count * cycles, threads))
+    return _walk(output.shape, tuple(strides), wanted_tasks(output.elements * cycles, threads))
 
 
 @functools.lru_cache(maxsize=1024)

@@ -36,7 +36,7 @@ class View(NamedTuple):
     quant: Quant | None = None
 
     @property
-    def count(self) -> int:
+    def elements(self) -> int:
         return math.prod(self.shape)
 
     @property
