@@ -60,7 +60,19 @@ def test_nested_attributes_resolve():
 
 @pytest.mark.parametrize(
     "text",
-    ["", "a +", "a ** 9", "1.5", "True", "a.b", "exit(1, 2)", "min(a)", "mod(1, 0)", "-" * 9999],
+    [
+        "",
+        "a +",
+        "a ** 9",
+        "1.5",
+        "True",
+        "a.b",
+        "exit(1, 2)",
+        "min(a)",
+        "a*(a + 1)",
+        "mod(1, 0)",
+        "-" * 9999,
+    ],
     ids=lambda text: text[:12],
 )
 def test_other_text_is_refused(text):
@@ -70,7 +82,7 @@ def test_other_text_is_refused(text):
 
 def test_a_size_that_explodes_is_refused():
     with pytest.raises(QfuseError, match="too complex"):
-        sizes.parse("*".join(f"(a{i} + b{i})" for i in range(40)))
+        sizes.count(symbol(f"a{i}") + 1 for i in range(40))
 
 
 @pytest.mark.parametrize("size", [a // (b - 2), a * a * a])

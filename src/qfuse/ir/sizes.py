@@ -175,32 +175,46 @@ def symbols_in(attribute: Any) -> set[str]:
 
 
 def parse(text: str) -> Dim:
-    """The inverse of `str`. Nothing in the text is executed."""
+    """The inverse of `str`. Nothing is executed, or multiplied out, so any text is quick."""
     try:
-        if len(text) <= MAX_TEXT:
-            return _from_syntax(ast.parse(text, mode="eval").body)
-    except (SyntaxError, ValueError, RecursionError, MemoryError, ZeroDivisionError):
+        if len(text) <= MAX_TEXT and text.isascii():
+            return _collect(_read_sum(ast.parse(text, mode="eval").body))
+    except (SyntaxError, ValueError, RecursionError, MemoryError):
         pass
     raise QfuseError(f"{text[:80]!r} is not a size. Save the model again.")
 
 
-def _from_syntax(node: ast.expr) -> Dim:
-    match node:
-        case ast.Constant(value=int(value)) if not isinstance(value, bool):
-            return value
-        case ast.Name(id=name):
-            return symbol(name)
-        case ast.UnaryOp(op=ast.USub(), operand=operand):
-            return -_from_syntax(operand)
-        case ast.BinOp(left=left, op=ast.Add(), right=right):
-            return _from_syntax(left) + _from_syntax(right)
-        case ast.BinOp(left=left, op=ast.Sub(), right=right):
-            return _from_syntax(left) - _from_syntax(right)
-        case ast.BinOp(left=left, op=ast.Mult(), right=right):
-            return _from_syntax(left) * _from_syntax(right)
-        case ast.Call(func=ast.Name(id=name), args=[left, right]) if name in FUNCTIONS:
-            return call(name, _from_syntax(left), _from_syntax(right))
-    raise ValueError
+def _read_sum(node: ast.expr) -> list[tuple[Product, int]]:
+    terms = []
+    while isinstance(node, ast.BinOp) and isinstance(node.op, ast.Add | ast.Sub):
+        terms.append(_read_product(node.right, -1 if isinstance(node.op, ast.Sub) else 1))
+        node = node.left
+    return [*terms, _read_product(node, 1)]
+
+
+def _read_product(node: ast.expr, factor: int) -> tuple[Product, int]:
+    atoms: list[str | Call] = []
+    pending = [node]
+    while pending:
+        match pending.pop():
+            case ast.BinOp(left=left, op=ast.Mult(), right=right):
+                pending += [left, right]
+            case ast.UnaryOp(op=ast.USub(), operand=operand):
+                factor, pending = -factor, [*pending, operand]
+            case ast.Constant(value=int(value)) if not isinstance(value, bool):
+                factor *= value
+            case ast.Name(id=name):
+                atoms.append(name)
+            case ast.Call(func=ast.Name(id=name), args=[left, right]) if name in FUNCTIONS:
+                operands = _collect(_read_sum(left)), _collect(_read_sum(right))
+                if not any(isinstance(operand, Size) for operand in operands):
+                    raise ValueError
+                atoms.append(Call(name, *operands))
+            case _:
+                raise ValueError
+        if abs(factor) >= 2**128:
+            raise ValueError
+    return tuple(sorted(atoms, key=str)), factor
 
 
 def _evaluate_atom(atom: str | Call, symbols: Mapping[str, int]) -> int:
