@@ -11,7 +11,7 @@ from typing import Annotated
 import numpy as np
 import typer
 
-from benchmarks.__main__ import Cache, Data, Models, Threads, Turns, _cases, console
+from benchmarks.__main__ import Cache, Data, Models, Threads, _cases, console
 from benchmarks.case import DEFAULT_CACHE, Case, first_output
 from benchmarks.compare import Row, grid, snr_db
 from benchmarks.data import batches
@@ -26,7 +26,7 @@ def main(
     data: Data = None,
     threads: Threads = 2,
     samples: Annotated[int, typer.Option(min=0, help="At most this many; 0 only times.")] = 1000,
-    turns: Annotated[Turns, typer.Option(min=0, help="0 times nothing.")] = 9,
+    turns: Annotated[int, typer.Option(min=0, help="0 times nothing.")] = 9,
     openvino: Annotated[bool, typer.Option(help="Also run the export in OpenVINO.")] = True,
     cache: Cache = DEFAULT_CACHE,
 ) -> None:

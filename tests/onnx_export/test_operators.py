@@ -10,7 +10,7 @@ from support.specimens import SPECIMENS, H, N, Sketch, T, W
 
 from qfuse import ops
 from qfuse.export.onnx.registry import TRANSLATIONS
-from qfuse.ir import Graph, constant
+from qfuse.ir import Graph, Quant, constant
 from qfuse.ir.sizes import call
 
 SIZES = [{}, {"n": 1, "h": 12, "w": 16, "t": 3}]
@@ -43,14 +43,28 @@ def test_specimen_in_openvino(name):
         assert_agrees(graph, arrays, results, CODES_DB if "int8" in name else FLOAT_DB)
 
 
+WINDOW = {"kernel": (3,), "stride": (2,), "padding": (1,)}
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("op", ["sum", "mean", "amax", "amin"])
-def test_reducing_the_channels_of_a_sequence_in_openvino(op):
+@pytest.mark.parametrize("sizes", [(N, 15, W), (2, 15, 7)], ids=["free", "fixed"])
+@pytest.mark.parametrize("safe", [False, True], ids=["float conv", "int8 conv"])
+@pytest.mark.parametrize(
+    ("op", "attrs"),
+    [
+        *[(op, {"axes": (1,)}) for op in ("sum", "mean", "amax", "amin")],
+        *[("pad", {"padding": ((0, 0), (0, 0), (1, 2)), "value": value}) for value in (0, 0.5)],
+        *[("avg_pool", {**WINDOW, "count_padding": counted}) for counted in (False, True)],
+    ],
+)
+def test_forms_that_openvino_would_get_wrong_on_codes(op, attrs, safe, sizes):
     s = Sketch(np.random.default_rng(0), codes=True)
-    x = s.conv(s.activation(N, 5, W), 5, 3)
-    graph = Graph.of(s.block([s(op, x, axes=(1,)), x]))
-    arrays = specimens.example(graph)
-    assert_agrees(graph, arrays, compile_in_openvino(checked(graph))(arrays).to_tuple(), CODES_DB)
+    x = s.conv(s.activation(*sizes), 15, 3)
+    x.producer.operands[1].data //= 2 if safe else 1
+    graph = Graph.of(s.block([s(op, x, quant=Quant(0.1, 100), **attrs), x]))
+    model, arrays = checked(graph), specimens.example(graph)
+    assert_agrees(graph, arrays, compile_in_openvino(model)(arrays).to_tuple(), CODES_DB)
+    assert_agrees(graph, arrays, run(session(model), arrays), CODES_DB)
 
 
 def check(draw, sizes=SIZES, codes=False):

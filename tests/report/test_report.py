@@ -62,6 +62,7 @@ def test_one_entry_per_step(case):
     assert {(x["precision"], x["engine"], x["reason"]) for x in layers} == {
         ("int8", "native", None)
     }
+    assert [layer["name"] for layer in layers[:3]] == ["input of stem", "stem", "conv"]
     assert [layer["inputs"] for layer in layers] == [[], [0], [1], [2], [3]]
     assert [layer["macs"] for layer in layers] == [0, 200 * 8 * 27, 200 * 8 * 72, 0, 2 * 5 * 8]
     assert report["int8_mac_share"] == 1
@@ -167,7 +168,8 @@ def test_a_damaged_record_is_named(damage):
 
 
 def snr_db(expected, actual):
-    return 10 * np.log10(float(expected.square().sum() / (actual - expected).square().sum()))
+    signal = expected - expected.mean(1, keepdim=True)
+    return 10 * np.log10(float(signal.square().sum() / (actual - expected).square().sum()))
 
 
 def test_error_and_time_per_layer(case, tmp_path):
@@ -216,5 +218,5 @@ def test_measuring_needs_the_original_model_and_data(case):
         q.report(model=Residual(width=4).eval(), data=data)
     with pytest.raises(qfuse.QfuseError, match="both"):
         q.report(model=model)
-    with pytest.raises(qfuse.QfuseError, match="no batch|empty"):
+    with pytest.raises(qfuse.QfuseError, match=r"no batch|empty"):
         q.report(model=model, data=[])

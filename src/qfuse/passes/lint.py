@@ -3,13 +3,13 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from qfuse.ir import Graph, Node, Value
+from qfuse.ir import Graph, Node
 from qfuse.ops import WEIGHTED, quant_of
 from qfuse.passes import journal
-from qfuse.passes.kinds import VIEWS, behind_views
+from qfuse.passes.kinds import VIEWS
 from qfuse.passes.lower import CONVERSIONS
 from qfuse.passes.placement import KEPT
-from qfuse.passes.steps import reason, source_ops, steps
+from qfuse.passes.steps import maker_of, readers_of, reason, source_ops, steps
 
 # No useful activation spans less than 255 such steps, or more than 255 of the largest.
 SMALLEST_SCALE, LARGEST_SCALE = 1e-9, 1e6
@@ -32,19 +32,9 @@ def lint(graph: Graph) -> list[Finding]:
     return list(dict.fromkeys(finding for check in checks for finding in check(graph)))
 
 
-def _maker(value: Value) -> Node | None:
-    """The node that computed a value, seen through views."""
-    return behind_views(value).producer
-
-
-def _readers(value: Value) -> Iterator[Node]:
-    for user in value.users:
-        yield from _readers(user.output) if user.op in VIEWS else [user]
-
-
 def _layer(node: Node) -> str:
     """A conversion belongs to no module, so it takes the name of the nearest that does."""
-    near = [node, *filter(None, map(_maker, node.operands)), *_readers(node.output)]
+    near = [node, *filter(None, map(maker_of, node.operands)), *readers_of(node.output)]
     return next((other.module for other in near if other.module), node.name)
 
 
@@ -58,7 +48,7 @@ def _unpaired(graph: Graph) -> Iterator[Finding]:
                 "Dequantize the output at the end of the model.",
             )
     for node in graph.walk():
-        if node.op == "quantize" and not any(_readers(node.output)):
+        if node.op == "quantize" and not any(readers_of(node.output)):
             yield Finding(
                 "unpaired-qdq",
                 _layer(node),
@@ -66,8 +56,8 @@ def _unpaired(graph: Graph) -> Iterator[Finding]:
                 "Remove that quantize from the model.",
             )
         if node.op == "dequantize" and node.operands[0].data is not None:
-            for user in _readers(node.output):
-                if user.op in WEIGHTED and _maker(user.operands[1]) is node:
+            for user in readers_of(node.output):
+                if user.op in WEIGHTED and maker_of(user.operands[1]) is node:
                     yield Finding(
                         "unpaired-qdq",
                         user.name,
@@ -85,12 +75,12 @@ def _redundant(graph: Graph) -> Iterator[Finding]:
 
 def _needless(node: Node) -> str | None:
     x, quant = node.operands[0], node.output.quant
-    maker, readers = _maker(x), list(_readers(node.output))
+    maker, readers = maker_of(x), list(readers_of(node.output))
     if x.quant == quant:
         return "Codes are requantized to the scale that they have."
     if maker is not None and maker.op == "dequantize":
         return "A value is dequantized only to be quantized again."
-    if maker is not None and maker.op in CONVERSIONS and list(_readers(maker.output)) == [node]:
+    if maker is not None and maker.op in CONVERSIONS and list(readers_of(maker.output)) == [node]:
         return "A value is rounded to 8 bits twice in a row."
     if readers and all(reader.op == "dequantize" for reader in readers):
         return "A value is quantized only to be dequantized: it loses precision and gains no speed."

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from qfuse.ir import Block, Node
-from qfuse.passes.kinds import VIEWS
+from qfuse.ir import Block, Node, Value
+from qfuse.passes.kinds import VIEWS, behind_views
 from qfuse.passes.lower import CONVERSIONS, is_int8
 
 _FLOW = frozenset({"if", "while", "bind", "observe"})
@@ -19,6 +19,27 @@ def steps(block: Block) -> Iterator[Node]:
                 yield node
         for inner in node.blocks:
             yield from steps(inner)
+
+
+def maker_of(value: Value) -> Node | None:
+    """The node that computed a value, seen through views."""
+    return behind_views(value).producer
+
+
+def readers_of(value: Value) -> Iterator[Node]:
+    for user in value.users:
+        yield from readers_of(user.output) if user.op in VIEWS else [user]
+
+
+def step_name(node: Node) -> str:
+    """A conversion belongs to no module, so it is named after the int8 layer that it serves."""
+    if node.op in CONVERSIONS and not node.module:
+        side, near = "input", list(readers_of(node.output))
+        if node.op.startswith("dequantize"):
+            side, near = "output", list(filter(None, [maker_of(node.operands[0])]))
+        if modules := [other.module for other in near if other.module]:
+            return f"{side} of {modules[0]}"
+    return node.name
 
 
 def source_ops(node: Node) -> list[str]:

@@ -10,7 +10,7 @@ import numpy as np
 
 from qfuse import ops
 from qfuse.errors import QfuseError
-from qfuse.ir import Array, Graph, Node, Value
+from qfuse.ir import Array, Graph, Node
 from qfuse.ops.codes import real
 from qfuse.passes import journal
 from qfuse.passes.steps import steps
@@ -19,20 +19,28 @@ from qfuse.runtime.executor import Executor
 
 # Of a larger activation, this many elements are compared, so that memory stays bounded.
 SAMPLE = 1 << 16
+REPEATS = 3
 LIMIT_DB = 200.0
 
 
 @dataclass
 class Energy:
+    """As in calibration, the signal is the energy about each sample's mean."""
+
     signal: float = 0.0
     noise: float = 0.0
 
     def add(self, expected: Array, actual: Array) -> None:
+        """Takes a row for each sample."""
         # Masks hold infinities, or the lowest float, in both.
         kept = np.abs(expected) < 1e30
-        expected, actual = expected[kept].astype(np.float64), actual[kept]
-        self.signal += float(np.square(expected).sum())
-        self.noise += float(np.square(actual - expected).sum())
+        expected, actual = (
+            np.where(kept, rows, 0).astype(np.float64) for rows in (expected, actual)
+        )
+        if expected.size:
+            whole, spread = np.square(expected).sum(), expected.var(1).sum() * expected.shape[1]
+            self.signal += float(spread if spread > 1e-6 * whole else whole)
+            self.noise += float(np.square(actual - expected).sum())
 
     @property
     def snr_db(self) -> float:
@@ -53,7 +61,6 @@ class Comparison:
         self.seconds: dict[Node, float] = defaultdict(float)
         self.errors: dict[Node, Energy] = defaultdict(Energy)
         self.outputs: dict[int, Energy] = defaultdict(Energy)
-        self.sizes: dict[str, int] = {}
 
         keys = journal.step_keys(self.graph)
         floats = {key: node for node, key in journal.step_keys(fused).items()}
@@ -62,7 +69,9 @@ class Comparison:
         sites = {
             key
             for key, node in self._steps.items()
-            if key in floats and floats[key].output.is_float and _is_comparable(node.output)
+            if key in floats
+            and floats[key].output.is_float
+            and ops.real_dtype(node.output) == "float32"
         }
         self._factors = {e["step"]: e["factors"] for e in journal.read(self.graph, "factors")}
         self._expected: dict[str, list[tuple[tuple[int, ...], Array]]] = defaultdict(list)
@@ -71,12 +80,11 @@ class Comparison:
 
     def add(self, arrays: Sequence[Array]) -> None:
         """Takes one batch, as the graph's flat inputs."""
-        self.sizes = self.sizes or ops.bind_inputs(self.graph, arrays)
         self._expected.clear()
         pairs = zip(self._float.run(arrays), self._int8.run(arrays), strict=True)
         for index, (expected, actual) in enumerate(pairs):
             if expected.dtype == np.float32 and expected.shape == actual.shape:
-                self.outputs[index].add(expected, actual)
+                self.outputs[index].add(_rows(expected), _rows(actual))
         self._time(arrays)
         self.batches += 1
 
@@ -86,8 +94,9 @@ class Comparison:
         start = time.perf_counter()
         executor.run(arrays)
         self.total_seconds += time.perf_counter() - start
-        for record in executor.profile(arrays):
-            self.seconds[record.node] += record.seconds
+        # A step is short, so one interruption would dwarf it.
+        for records in zip(*[executor.profile(arrays) for _ in range(REPEATS)], strict=False):
+            self.seconds[records[0].node] += min(record.seconds for record in records)
 
     def _check_origin(self, fused: Graph, floats: dict[str, Node]) -> None:
         ours, theirs = ([len(g.body.params), len(g.body.results)] for g in (self.graph, fused))
@@ -119,20 +128,21 @@ class Comparison:
         self.errors[node].add(expected, actual)
 
 
-def _is_comparable(value: Value) -> bool:
-    return ops.real_dtype(value) == "float32"
-
-
 def _weight_shape(node: Node | None) -> object:
     return node.operands[1].shape if node is not None and node.op in ops.WEIGHTED else None
 
 
+def _rows(array: Array) -> Array:
+    count = max(len(array), 1) if array.ndim > 1 else 1
+    return array.reshape(count, array.size // count)
+
+
 def _sample(array: Array) -> Array:
-    """A flat copy of the same elements for any array of this shape."""
-    if array.size <= SAMPLE:
-        return array.flatten()
-    positions = np.sort(np.random.default_rng(0).integers(array.size, size=SAMPLE))
-    return np.asarray(array[np.unravel_index(positions, array.shape)])
+    """A row for each sample: a copy of the same elements for any array of this shape."""
+    rows = _rows(array)
+    if rows.size <= SAMPLE:
+        return rows.copy()
+    return rows[:, np.random.default_rng(0).integers(rows.shape[1], size=SAMPLE // len(rows) + 1)]
 
 
 def _watched(graph: Graph, sites: set[str], observer: Callable[[Node, Array], None]) -> Executor:

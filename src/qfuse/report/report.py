@@ -14,7 +14,7 @@ from qfuse.ir.sizes import evaluate, resolve
 from qfuse.passes import journal
 from qfuse.passes.lint import Finding, lint
 from qfuse.passes.lower import CONVERSIONS
-from qfuse.passes.steps import reason, source_ops, steps
+from qfuse.passes.steps import reason, source_ops, step_name, steps
 from qfuse.report.comparison import Comparison
 from qfuse.report.macs import is_uncounted, macs
 
@@ -137,7 +137,7 @@ def _add_layers(
     inputs = _step_inputs(graph.body, positions, {})
     for node in positions:
         layer = Layer(
-            name=node.name,
+            name=step_name(node),
             ops=source_ops(node),
             precision="float" if reason(node) else "int8",
             engine="torch" if node.op == "torch" else "native",

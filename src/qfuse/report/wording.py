@@ -1,5 +1,6 @@
 """Figures in words, alike in the table and on the page."""
 
+from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -44,9 +45,10 @@ def share(part: float) -> str:
 def summary(report: Report) -> list[Figure]:
     """The headline figures that are known."""
     layers = report.layers
-    in_torch = sum(layer.engine == "torch" for layer in layers)
-    in_int8 = sum(layer.precision == "int8" for layer in layers)
-    kinds = f"{in_int8} int8, {len(layers) - in_int8 - in_torch} native float, {in_torch} PyTorch"
+    counts = Counter(
+        "in PyTorch" if x.engine == "torch" else f"native {x.precision}" for x in layers
+    )
+    kinds = ", ".join(f"{count} {kind}" for kind, count in counts.most_common()) or "nothing runs"
     whole = f"of {amount(report.macs)} multiply-adds" if report.macs else "of the work"
     figures = [
         Figure("In int8", share(report.int8_mac_share), whole),
@@ -60,7 +62,7 @@ def summary(report: Report) -> list[Figure]:
         detail = "a batch"
         if report.float_seconds:
             ratio = report.float_seconds / report.seconds
-            detail += f", {ratio:.1f}× the speed of float ({duration(report.float_seconds)})"
+            detail += f", {ratio:.1f}× the speed of float's {duration(report.float_seconds)}"
         figures.append(Figure("Time", duration(report.seconds), detail))
     if report.errors:
         worst = min(report.errors, key=report.errors.__getitem__)

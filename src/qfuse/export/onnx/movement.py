@@ -1,10 +1,18 @@
 """Operators that rearrange, join, pick or reduce elements."""
 
+from typing import TypeAlias
+
+import numpy as np
+
 from qfuse.export.onnx.elementwise import widened
 from qfuse.export.onnx.registry import translates
 from qfuse.export.onnx.scope import Scope, Tensor
-from qfuse.ir import ChannelQuant, Dim, Node, Shape, Size
+from qfuse.ir import ChannelQuant, Dim, Node, Shape, Size, Value
+from qfuse.ops import quant_of
+from qfuse.ops.codes import quantize
 from qfuse.ops.movement import PAD_MODES
+
+Padding: TypeAlias = tuple[tuple[Dim, Dim], ...]
 
 _REDUCTIONS = {"mean": "ReduceMean", "sum": "ReduceSum", "amax": "ReduceMax", "amin": "ReduceMin"}
 _BEFORE_FIRST = -(2**31) + 1
@@ -49,17 +57,29 @@ def cat(scope: Scope, node: Node, first: Tensor, *rest: Tensor) -> Tensor:
     return first.apply("Concat", *rest, axis=node.attrs["axis"])
 
 
-def pad_sizes(padding: tuple[tuple[Dim, Dim], ...]) -> list[Dim]:
+def pad_sizes(padding: Padding) -> list[Dim]:
     """ONNX's order: every axis's padding before, then every axis's after."""
     return [sides[end] for end in (0, 1) for sides in padding]
 
 
-@translates("pad")
-def pad(scope: Scope, node: Node, x: Tensor) -> Tensor:
-    x, mode, padding = widened(x), node.attrs["mode"], node.attrs["padding"]
+def padded(scope: Scope, x: Value, padding: Padding, fill: float = 0) -> Tensor:
+    """Codes are padded as such: between a DQ and a Q, OpenVINO ignores their zero point."""
+    sizes, quant = scope.sizes(pad_sizes(padding)), quant_of(x)
+    if quant is None:
+        held = widened(scope.stored(x))
+        return held.apply("Pad", sizes, held.like(fill))
+    codes = scope.stored(x).apply("Pad", sizes, quantize(np.asarray(fill), quant))
+    return scope.dequantize(codes, quant)
+
+
+@translates("pad", operands=False)
+def pad(scope: Scope, node: Node) -> Tensor:
+    mode, padding = node.attrs["mode"], node.attrs["padding"]
+    if mode == "constant":
+        return padded(scope, node.operands[0], padding, node.attrs["value"])
+    x = widened(scope.real(node.operands[0]))
     if mode != "circular":
-        fill = x.like(node.attrs["value"]) if mode == "constant" else None
-        return x.apply("Pad", scope.sizes(pad_sizes(padding)), fill, mode=PAD_MODES[mode])
+        return x.apply("Pad", scope.sizes(pad_sizes(padding)), mode=PAD_MODES[mode])
     # Not every runtime has ONNX's wrapping mode.
     for axis, (size, (before, after)) in enumerate(
         zip(node.operands[0].shape, padding, strict=True)
@@ -110,10 +130,9 @@ def reduce(scope: Scope, node: Node, x: Tensor) -> Tensor:
     axes, keep = node.attrs["axes"], node.attrs["keepdim"]
     if node.op == "mean" and axes == (2, 3) and node.operands[0].rank == 4 and keep:
         return x.apply("GlobalAveragePool")  # Unlike ReduceMean, it has integer kernels.
-    if axes == (1,) and node.operands[0].rank == 3 and node.operands[0].quant:
-        # OpenVINO 2026.5 reduces the channels of a quantized 1-D map only for the first sample.
-        x = reshaped(scope, x, (*node.operands[0].shape[:2], 1, node.operands[0].shape[2]))
-        return reshaped(scope, x.reduce(_REDUCTIONS[node.op], (1, 2), keep=True), node.output.shape)
+    if 1 in axes and node.operands[0].quant:
+        # OpenVINO 2026.5 reduces codes wrongly over channels. This no-op keeps them in float.
+        x = x.combine("Max", np.finfo(np.float32).min)
     return widened(x).reduce(_REDUCTIONS[node.op], axes, keep)
 
 

@@ -7,16 +7,17 @@ import itertools
 import operator
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from qfuse.ir import Dim, Quant, Size, Value
+from qfuse.ir import Array, Dim, Quant, Size, Value
 from qfuse.ir.sizes import Call
 
 _COMPARISONS = {"eq": "Equal", "lt": "Less", "le": "LessOrEqual"}
+Operand: TypeAlias = "Tensor | Array | np.floating[Any] | float"
 
 
 def element_type(dtype: str) -> int:
@@ -64,26 +65,26 @@ class Tensor:
     def reduce(self, op: str, axes: Sequence[int], keep: bool = False) -> Tensor:
         return self.apply(op, np.array(axes, np.int64), keepdims=int(keep)) if axes else self
 
-    def __add__(self, other: Any) -> Tensor:
+    def __add__(self, other: Operand) -> Tensor:
         return self.combine("Add", other)
 
-    def __sub__(self, other: Any) -> Tensor:
+    def __sub__(self, other: Operand) -> Tensor:
         return self.combine("Sub", other)
 
-    def __mul__(self, other: Any) -> Tensor:
+    def __mul__(self, other: Operand) -> Tensor:
         return self if isinstance(other, int | float) and other == 1 else self.combine("Mul", other)
 
-    def __truediv__(self, other: Any) -> Tensor:
+    def __truediv__(self, other: Operand) -> Tensor:
         return self.combine("Div", other)
 
-    def __mod__(self, other: Any) -> Tensor:
+    def __mod__(self, other: Operand) -> Tensor:
         return self.combine("Mod", other)
 
-    def __floordiv__(self, other: Any) -> Tensor:
+    def __floordiv__(self, other: Operand) -> Tensor:
         # ONNX divides integers towards zero, but its remainder has the divisor's sign.
         return (self - self % other) / other
 
-    def __matmul__(self, other: Any) -> Tensor:
+    def __matmul__(self, other: Operand) -> Tensor:
         return self.combine("MatMul", other)
 
 

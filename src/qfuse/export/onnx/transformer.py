@@ -43,7 +43,7 @@ def matmul(scope: Scope, node: Node, a: Tensor, b: Tensor) -> Tensor:
 def attention(
     scope: Scope, node: Node, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None
 ) -> Tensor:
-    scores = (query @ key.apply("Transpose", perm=[0, 1, 3, 2])) * node.attrs["scale"]
+    scores = (query @ key.apply("Transpose", perm=[0, 1, 3, 2])) * float(node.attrs["scale"])
     if node.attrs["causal"]:
         queries, keys = (scope.arange(operand.shape[2]) for operand in node.operands[:2])
         mask = (mask or query.like(0)).where(keys.compare("le", queries.unsqueeze(1)), -np.inf)

@@ -10,7 +10,7 @@ import numpy as np
 
 from qfuse.export.onnx import epilogue
 from qfuse.export.onnx.elementwise import ROW_CODES
-from qfuse.export.onnx.movement import pad_sizes, reshaped
+from qfuse.export.onnx.movement import pad_sizes, padded, reshaped
 from qfuse.export.onnx.registry import translates
 from qfuse.export.onnx.scope import Scope, Tensor
 from qfuse.ir import Array, ChannelQuant, Node, Quant
@@ -45,7 +45,8 @@ class Weights:
     def write(self, scope: Scope, transposed: bool = False) -> Tensor:
         """Without VNNI, runtimes add neighbouring u8 * s8 products in a saturating int16.
         Weights that could overflow it go as uint8, for which they have exact kernels."""
-        codes, zero = self.codes, np.zeros(len(self.codes), np.int8)
+        codes = self.codes
+        zero: Array = np.zeros(len(codes), np.int8)
         if codes.shape[1] > 1 and _largest_pair(codes) > PAIR_LIMIT:
             codes, zero = (array.view(np.uint8) ^ np.uint8(128) for array in (codes, zero))
         codes = codes.swapaxes(0, 1) if transposed else codes
@@ -120,21 +121,36 @@ def _clamp_gained(scope: Scope, node: Node, x: Tensor, gain: Array) -> Tensor:
 
 def _inner_quant(node: Node) -> Quant | None:
     """A scale for a convolution's own result, if there is one that costs little accuracy."""
+    low, high = _telling_span(node)
     if node.attrs["inner_quant"] is not None:
-        return Quant(*node.attrs["inner_quant"])
-    quant = quant_of(node.output)
-    if quant is None or operand(node, "residual") or operand(node, "gain"):
+        seen = _span(Quant(*node.attrs["inner_quant"]))
+        low, high = max(low, seen[0]), min(high, seen[1])
+    elif operand(node, "residual"):
         return None
-    # Only the span within which the activation's codes change needs telling apart.
-    magnitudes = np.geomspace(1e-6, 1e6, 2400, dtype=np.float32)
+    if not 0 < high - low < np.inf:
+        return None
+    scale = (high - low) / 254
+    return Quant(scale, min(np.ceil(-low / scale), 255))
+
+
+def _telling_span(node: Node) -> tuple[float, float]:
+    """The span of a convolution's own result beyond which the step's codes no longer change."""
+    quant, residual = quant_of(node.output), operand(node, "residual")
+    added = quant_of(residual)
+    if quant is None or operand(node, "gain") or (residual and not added):
+        return -np.inf, np.inf
+    magnitudes = np.geomspace(1e-12, 1e12, 4800, dtype=np.float32)
     inputs = np.concatenate([-magnitudes[::-1], magnitudes])
     with np.errstate(all="ignore"):
         changes = np.flatnonzero(np.diff(quantize(activate(node.attrs, inputs), quant)))
     if not len(changes):
-        return None
-    low, high = min(inputs[changes[0]], 0), max(inputs[changes[-1] + 1], 0)
-    scale = (high - low) / 254
-    return Quant(scale, min(np.ceil(-low / scale), 255))
+        return -np.inf, np.inf
+    least, most = _span(added) if added else (0, 0)
+    return min(inputs[changes[0]] - most, 0), max(inputs[changes[-1] + 1] - least, 0)
+
+
+def _span(quant: Quant) -> tuple[float, float]:
+    return -quant.zero_point * quant.scale, (255 - quant.zero_point) * quant.scale
 
 
 def _sums(scope: Scope, node: Node, weights: Weights | None) -> Tensor:
@@ -177,7 +193,7 @@ def _per_token(scope: Scope, node: Node, weights: Weights) -> Tensor:
     """`(codes - zero) * scale @ w` is `(codes @ w - zero * sum(w)) * scale`: an integer product."""
     codes, *_, scale, zero = (scope.stored(value) for value in node.operands)
     sums = scope.dequantize(codes, ROW_CODES) @ weights.write(scope, transposed=True)
-    totals = weights.codes.sum(axis=1) * weights.scales
+    totals = np.asarray(weights.codes.sum(axis=1) * weights.scales)
     sums = (sums - zero.cast("float32").unsqueeze(-1) * totals) * scale.unsqueeze(-1)
     return sums if weights.bias is None else sums + weights.bias
 
@@ -190,7 +206,6 @@ def _convolve(scope: Scope, node: Node, x: Tensor, weight: Tensor, bias: Tensor 
         window["output_padding"] = attrs["output_padding"]
         return x.apply("ConvTranspose", weight, bias, group=groups, pads=pads, **window)
     if symbols_in(attrs["padding"]):
-        x = x.apply("Pad", scope.sizes(pad_sizes(((0, 0), (0, 0), *attrs["padding"]))))
-        quant = quant_of(node.operands[0])
-        x, pads = scope.rounded(x, quant) if quant else x, [0] * len(pads)
+        x = padded(scope, node.operands[0], ((0, 0), (0, 0), *attrs["padding"]))
+        pads = [0] * len(pads)
     return x.apply("Conv", weight, bias, group=groups, pads=pads, **window)

@@ -4,11 +4,12 @@ from typing import Any
 
 import numpy as np
 
+from qfuse.export.onnx.movement import padded
 from qfuse.export.onnx.registry import translates
 from qfuse.export.onnx.scope import Scope, Tensor
 from qfuse.ir import Dim, Node, Shape
 from qfuse.ir.sizes import call, symbols_in
-from qfuse.ops import Attrs
+from qfuse.ops import Attrs, quant_of
 
 
 @translates("max_pool", "avg_pool", "adaptive_max_pool", "adaptive_avg_pool")
@@ -18,6 +19,11 @@ def pool(scope: Scope, node: Node, x: Tensor) -> Tensor:
     if "size" in node.attrs and set(outputs) == {1}:
         return x.apply(f"Global{kind}Pool")
     if (attrs := _pool_attributes(node.attrs, sizes)) is not None:
+        quant = quant_of(node.operands[0])
+        if quant and quant.zero_point and attrs.get("count_include_pad") and any(attrs["pads"]):
+            # OpenVINO would count the padding as code 0.
+            sides = [(side, side) for side in (0, 0, *node.attrs["padding"])]
+            x, attrs["pads"] = padded(scope, node.operands[0], tuple(sides)), [0] * len(sizes) * 2
         return x.apply(f"{kind}Pool", **attrs)
     for axis in range(len(sizes)):
         x = _pool_axis(scope, node, x, axis)
@@ -85,7 +91,7 @@ def _positions(scope: Scope, node: Node, axis: int, offset: float) -> Tensor:
     old, new = (value.shape[axis] for value in (node.operands[0], node.output))
     positions = scope.arange(new).cast("float32") + offset
     if node.attrs["factors"]:
-        return positions * (1 / node.attrs["factors"][axis - 2])
+        return positions * (1 / float(node.attrs["factors"][axis - 2]))
     return positions * (scope.size(old).cast("float32") / scope.size(new).cast("float32"))
 
 
