@@ -3,9 +3,13 @@
 import collections
 import random
 
+import numpy as np
 import pytest
+from support import specimens
 
 from fuzz import mutations, target
+from qfuse import runtime
+from qfuse.ir import Graph
 
 SEEDS = target.seeds()
 
@@ -21,3 +25,14 @@ def test_a_mutated_file_runs_or_gets_our_error(name, tmp_path):
         pool += [data] * (outcome == "ran")
     # The mutations must reach both sides of the reader's checks.
     assert 0 < outcomes["refused"] < 40
+
+
+@pytest.mark.parametrize("window", [{"dilation": 2**19}, {"stride": 2**19}])
+def test_a_window_with_vast_gaps_needs_no_vast_scratch(window):
+    s = specimens.Sketch(np.random.default_rng(0), codes=True)
+    x = s.conv(s.activation(1, 4, 8, 8), 4, 3, groups=4, padding=((2**19,) * 2,) * 2, **window)
+    graph = Graph.of(s.block([x]))
+    (inputs,) = specimens.example(graph)
+    output = runtime.Model(graph)(inputs)
+    assert output.shape[2:] == ((8, 8) if "dilation" in window else (3, 3))
+    assert not np.array_equal(output, runtime.Model(graph)(-inputs))

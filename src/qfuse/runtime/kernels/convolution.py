@@ -27,6 +27,7 @@ _LARGEST_SETTING = 2**20
 # Winograd's result is 64 times the sum, in an int32.
 _WINOGRAD_LIMIT = 2**25
 _BYTES_PER_CYCLE = 4  # From the last cache or from memory, for one core.
+_WIDEST_DEPTHWISE_GAP = 64
 _DEPTHWISE_PATCH = 20 << 10
 _WINOGRAD_INPUTS = 256 << 10
 
@@ -119,7 +120,9 @@ def conv_transpose(p: Planner, x: View, _: View, bias: Any, residual: Any, gain:
 
 def _convolve(p: Planner, c: Convolution) -> None:
     groups = p.attrs["groups"]
-    if groups > 1 and c.weight.shape[:2] == (groups, 1):
+    # The depthwise kernel's scratch holds the gaps between taps and between windows too.
+    close = max(*p.attrs["stride"], *p.attrs["dilation"]) <= _WIDEST_DEPTHWISE_GAP
+    if groups > 1 and c.weight.shape[:2] == (groups, 1) and close:
         _depthwise(p, c)
     elif _winograd_pays(p, c) and p.cached(("bound", c.key), lambda: _winograd_is_exact(c.weight)):
         _winograd(p, c)
