@@ -38,6 +38,21 @@ INLINE vi vi_or(vi a, vi b) { return a | b; }
 INLINE vi vi_left(vi a, int n) { return a << n; }
 INLINE vi vi_right(vi a, int n) { return (vi)((int32_t)a >> n); }
 
+#if defined(__ARM_FEATURE_SIMD32) && defined(__GNUC__) && !defined(__aarch64__)
+/* A Cortex-M4 or M7 multiplies pairs of int16 in one instruction. The sums are the same. */
+INLINE vi vi_dot16(vi sum, vi a, vi b) {
+  __asm__("smlad %0, %1, %2, %0" : "+r"(sum) : "r"(a), "r"(b));
+  return sum;
+}
+INLINE vi vi_dot8(vi sum, vi a, vi b) {
+  vi even_a, even_b, odd_a, odd_b;
+  __asm__("uxtb16 %0, %1" : "=r"(even_a) : "r"(a));
+  __asm__("sxtb16 %0, %1" : "=r"(even_b) : "r"(b));
+  __asm__("uxtb16 %0, %1, ror #8" : "=r"(odd_a) : "r"(a));
+  __asm__("sxtb16 %0, %1, ror #8" : "=r"(odd_b) : "r"(b));
+  return vi_dot16(vi_dot16(sum, even_a, even_b), odd_a, odd_b);
+}
+#else
 /* Adds the four products of a lane's codes with its int8 weights. */
 INLINE vi vi_dot8(vi sum, vi a, vi b) {
   return sum + (a & 255) * (vi)(int8_t)b + (a >> 8 & 255) * (vi)(int8_t)(b >> 8) +
@@ -47,6 +62,7 @@ INLINE vi vi_dot8(vi sum, vi a, vi b) {
 INLINE vi vi_dot16(vi sum, vi a, vi b) {
   return sum + (vi)((int16_t)a * (int16_t)b) + (vi)((int16_t)(a >> 16) * (int16_t)(b >> 16));
 }
+#endif
 /* Writes a panel of `a + zero_point`, saturated. No lane exceeds 255. */
 INLINE void vi_store_codes(void *p, const vi a[VECTORS], int32_t zero_point) {
   for (int v = 0; v < VECTORS; v++) {

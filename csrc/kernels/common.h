@@ -18,7 +18,12 @@
 #define OUTLINED static __attribute__((noinline))
 #define PREFETCH(address) __builtin_prefetch((const void *)(address), 0, 2)
 #else
+#if defined(__arm__) && __GNUC__ >= 8 && !defined(__OPTIMIZE_SIZE__)
+/* Keeps a panel in registers, which halves a Cortex-M4's work. */
+#define UNROLLED(i, count) _Pragma("GCC unroll 4") for (int i = 0; i < (count); i++)
+#else
 #define UNROLLED(i, count) for (int i = 0; i < (count); i++)
+#endif
 #define OUTLINED static inline
 #define PREFETCH(address) (void)(address)
 #endif
