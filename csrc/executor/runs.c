@@ -4,6 +4,7 @@
  * so this is compiled for AVX2. */
 #include "runs.h"
 
+#ifdef __AVX2__
 #include <immintrin.h>
 #include <string.h>
 
@@ -92,3 +93,13 @@ void qf_find_runs(const int8_t *panel, qf_int depth, int8_t *reordered, uint16_t
     memcpy(reordered + i * QF_RUN_STEP_BYTES, panel + steps[i] * QF_RUN_STEP_BYTES,
            QF_RUN_STEP_BYTES);
 }
+
+#else
+#include <stdlib.h>
+
+/* No plan asks for runs on this processor, but the bindings must link. */
+void qf_find_runs(const int8_t *panel, qf_int depth, int8_t *reordered, uint16_t *order) {
+  (void)panel, (void)depth, (void)reordered, (void)order;
+  abort();
+}
+#endif

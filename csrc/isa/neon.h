@@ -71,6 +71,15 @@ INLINE void vi_store_codes(void *p, const vi a[VECTORS], int32_t zero_point) {
   vst1q_u8(p, vqmovun_high_s16(low, shifted_halves(a[2], a[3], zero_point)));
 }
 
+#define PAIRS_CODES
+INLINE void vi_pair_codes(void *to, const void *first, const void *second) {
+  const uint8x16x2_t pairs = vzipq_u8(vld1q_u8(first), vld1q_u8(second));
+  for (int half = 0; half < 2; half++) {
+    vi_store((char *)to + 32 * half, (vi)vmovl_u8(vget_low_u8(pairs.val[half])));
+    vi_store((char *)to + 32 * half + 16, (vi)vmovl_high_u8(pairs.val[half]));
+  }
+}
+
 INLINE vi vs_load_u8(const void *p) { return (vi)vmovl_u8(vld1_u8(p)); }
 INLINE vi vs_add(vi a, vi b) { return (vi)((uint16x8_t)a + (uint16x8_t)b); }
 INLINE vi vs_sub(vi a, vi b) { return (vi)((uint16x8_t)a - (uint16x8_t)b); }
