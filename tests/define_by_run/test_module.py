@@ -197,9 +197,9 @@ def test_loading_needs_the_same_model(saved):
         qfuse.load(saved)
     with pytest.raises(QfuseError, match=r"model="):
         qfuse.runtime.load(saved)
-    with pytest.raises(QfuseError, match="other values in 'stem.weight'"):
+    with pytest.raises(QfuseError, match=r"other values in 'stem.weight'"):
         qfuse.load(saved, model=seeded(Gated, seed=1))
-    with pytest.raises(QfuseError, match="lacks 'stem.weight'"):
+    with pytest.raises(QfuseError, match=r"lacks 'stem.weight'"):
         qfuse.load(saved, model=nn.Linear(2, 2))
     with pytest.raises(QfuseError, match="is a str"):
         qfuse.load(saved, model="gated")
@@ -219,7 +219,7 @@ def test_copies(q):
 
 
 def test_export_says_why_not(q, tmp_path):
-    with pytest.raises(QfuseError, match="torch.cond"):
+    with pytest.raises(QfuseError, match=r"torch.cond"):
         q.export_onnx(tmp_path / "gated.onnx")
-    with pytest.raises(QfuseError, match="torch.cond"):
+    with pytest.raises(QfuseError, match=r"torch.cond"):
         q.export_c(tmp_path)

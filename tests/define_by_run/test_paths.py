@@ -186,30 +186,69 @@ def test_other_float_types(dtype):
     assert_quantized(q, model, x)
 
 
+def with_cond(layers, x):
+    if x.abs().sum() > 0:
+        x = torch.cond(x[0, 0] > 0, layers[0], layers[1], (x * 2,))
+        start = (torch.tensor(0), x)
+        x = torch.while_loop(lambda i, x: i < 2, lambda i, x: (i + 1, x + layers[2](x)), start)[1]
+    return x
+
+
+def test_torch_cond_inside_the_python():
+    data = [rows(32).abs(), -rows(32).abs()]
+    model, q = quantized(with_cond, data, count=3)
+    assert sum("linear" in ops for _, ops in int8_layers(q)) == 3
+    with torch.compiler.set_stance("force_eager"):
+        expected = [model(x) for x in data]
+    assert all(25 < snr_db(y, q(x)) < 90 for x, y in zip(data, expected, strict=True))
+
+
+def test_a_compiled_function_inside_is_not_compiled_for_us():
+    graphs = []
+    double = torch.compile(lambda x: x * 2, backend=lambda graph, _: graphs.append(graph) or graph)
+    x = rows(32)
+    model, q = quantized(lambda layers, x: double(by_item(layers, x)), [x])
+    compiled, result = len(graphs), q(x)
+    assert len(graphs) == compiled
+    assert snr_db(model(x), result) > 25
+    assert graphs
+    torch.compiler.reset()
+
+
+class Sequences(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.recurrent = nn.LSTM(16, 16, batch_first=True)
+        self.encoder = nn.TransformerEncoderLayer(16, 2, 32, batch_first=True)
+
+    def forward(self, x):
+        return self.encoder(self.recurrent(x)[0] + x) if x.abs().sum() > 0 else x
+
+
+def test_attention_and_recurrent_layers_at_any_length():
+    model = seeded(Sequences)
+    q = qfuse.quantize(model, [rows(24, seed).view(4, 6, 16) for seed in range(2)])
+    assert "encoder.self_attn" in dict(int8_layers(q))
+    assert [layer.ops for layer in q.report().layers if layer.engine == "torch"] == [["lstm"]]
+    for batch, length in ((1, 9), (3, 1)):
+        assert_quantized(q, model, rows(batch * length).view(batch, length, 16))
+
+
 @pytest.mark.slow
 def test_a_detector():
     detection = pytest.importorskip("torchvision.models.detection")
+    box_iou = pytest.importorskip("torchvision.ops").box_iou
     torch.manual_seed(0)
+    backbone = detection.backbone_utils.resnet_fpn_backbone(backbone_name="resnet18", weights=None)
     sizes = {"min_size": 96, "max_size": 128, "rpn_post_nms_top_n_test": 20}
-    model = detection.fasterrcnn_mobilenet_v3_large_320_fpn(
-        weights=None, weights_backbone=None, num_classes=3, box_score_thresh=0.0, **sizes
-    )
-    photos = [torch.rand(3, 96, 96) for _ in range(4)]
-    # With its initial statistics, a random network's activations vanish.
-    for module in model.backbone.modules():
-        module.momentum = None
-    with torch.no_grad():
-        model.backbone.train()(model.transform.eval()(photos)[0].tensors)
-    q = qfuse.quantize(model.eval(), [([photo],) for photo in photos])
-    assert q.report().int8_mac_share > 0.95
+    model = detection.FasterRCNN(backbone, 3, box_score_thresh=0.0, **sizes).eval()
+    photos = [torch.rand(3, 96, 96) for _ in range(3)]
+    q = qfuse.quantize(model, [([photo],) for photo in photos])
+    assert q.report().int8_mac_share > 0.99
     for batch in ([photos[0]], [torch.rand(3, 80, 120), torch.rand(3, 100, 70)]):
         with torch.no_grad():
             expected = model(batch)
         for ours, theirs in zip(q(batch), expected, strict=True):
             assert ours.keys() == theirs.keys()
-            assert len(ours["boxes"]) == len(ours["labels"]) > 0
             assert ours["scores"][0].item() == pytest.approx(theirs["scores"][0].item(), abs=0.05)
-            overlaps = pytest.importorskip("torchvision.ops").box_iou(
-                theirs["boxes"], ours["boxes"]
-            )
-            assert overlaps.amax(1).median() > 0.7
+            assert box_iou(theirs["boxes"], ours["boxes"]).amax(1).median() > 0.9

@@ -11,6 +11,7 @@ from qfuse import passes
 from qfuse.api.batches import Call, Feeder
 from qfuse.api.define_by_run.calling import Caller
 from qfuse.capture import capture
+from qfuse.capture.models import as_module
 from qfuse.capture.stretches import Host, Template, capture_tape
 from qfuse.errors import QfuseError, QfuseWarning
 from qfuse.ir import Graph, Source
@@ -50,7 +51,7 @@ def _graphs(model: Any, call: Call) -> Iterator[Graph]:
         yield capture(model, *call)
         return
     seen = set()
-    for tape in Caller(Host(model)).call(*call).tapes:
+    for tape in Caller(Host(as_module(model))).call(*call).tapes:
         if tape.has_layers and tape.read and tape.key not in seen:
             seen.add(tape.key)
             yield capture_tape(tape, Template.fixed(tape), free=False)

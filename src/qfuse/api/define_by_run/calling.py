@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch._dynamo.exc import TorchDynamoException
 from torch.utils._pytree import tree_map
 
 from qfuse.api.diagnosis import warn
@@ -55,6 +56,10 @@ class Caller:
         except QfuseError:
             raise
         except Exception as error:
+            if isinstance(error, TorchDynamoException) and runner and not self.host.compiles:
+                # A path that calibration never took holds a `torch.cond`.
+                self.host.compiles = True
+                return self.call(args, kwargs, runner)
             raise QfuseError(
                 f"The model fails on this input: {summary(error)}. Pass arguments that the float "
                 "model accepts."

@@ -19,6 +19,7 @@ from qfuse.api.define_by_run.calling import Caller, Graphs
 from qfuse.api.define_by_run.library import Entry, Library, Visit
 from qfuse.api.diagnosis import warn
 from qfuse.api.module import CpuModule, Path, QuantizedModule, float_seconds
+from qfuse.capture.models import as_module
 from qfuse.capture.stretches import Host, Template, capture_tape
 from qfuse.errors import QfuseError
 from qfuse.ir import Graph
@@ -57,7 +58,9 @@ class StretchedModule(QuantizedModule):
         self._caller, self._entries, self._metadata = Caller(host), list(entries), metadata
         self._code = code or host.code_digest()
         self._by_place = self._code == host.code_digest()
-        self._models = {graph: Model(graph, threads=threads) for graph in self.graph}
+        self._models = {
+            graph: Model(graph, threads=threads, beside_torch=True) for graph in self.graph
+        }
         self._native = Library(entries, lambda g: self._models[g].executor.run, self._by_place)
         self._strays: set[str] = set()
 
@@ -114,6 +117,7 @@ class StretchedModule(QuantizedModule):
             "weights": host.weight_digests(),
             "state": sorted(host.state),
             "code": self._code,
+            "compiles": host.compiles,
             "metadata": self._metadata,
         }
 
@@ -202,6 +206,7 @@ def restore(
     saved = _Saved(graphs, extra)
     host = _host_of(model, saved.state)
     _check_weights(host, saved.weights)
+    host.compiles = bool(extra.get("compiles"))
     return saved.module(host, threads=threads)
 
 
@@ -232,7 +237,7 @@ class _Saved:
 def _host_of(model: Any, state: set[str]) -> Host:
     if not isinstance(model, nn.Module) or isinstance(model, CpuModule):
         raise QfuseError(f"`model` is a {type(model).__name__}. Pass the float nn.Module.")
-    return Host(model, state)
+    return Host(as_module(model), state)
 
 
 def _check_weights(host: Host, expected: Mapping[str, str]) -> None:

@@ -20,6 +20,7 @@ from qfuse.api.define_by_run.observing import Catalogue
 from qfuse.api.diagnosis import warn, warn_of_shortcomings
 from qfuse.api.module import CpuModule
 from qfuse.capture.borrowing import warn_of_training
+from qfuse.capture.models import as_module
 from qfuse.capture.stretches import Host, Run, Tape
 from qfuse.errors import QfuseError
 from qfuse.ir import Node, Source
@@ -124,6 +125,7 @@ class PreparedStretches(CpuModule):
         }
         self._pristine.learn_state(host.state)
         fresh = self._pristine.clone()
+        fresh.compiles = host.compiles
         return StretchedModule(fresh, entries, metadata, stages=earlier, threads=threads)
 
     def _unreached(self) -> Iterator[str]:
@@ -162,7 +164,7 @@ def prepare_stretches(
         raise QfuseError(
             f"{cause} Pass the nn.Module that it was made from, whose Python can run."
         ) from cause
-    prepared = PreparedStretches(model, example, recipe, threads)
+    prepared = PreparedStretches(as_module(model), example, recipe, threads)
     prepared.notes.append(
         f"The model was captured as it ran. {str(cause)[:1].upper()}{str(cause)[1:]}"
     )

@@ -6,6 +6,7 @@ import functools
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from types import EllipsisType, NoneType
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -18,7 +19,19 @@ Number: TypeAlias = int | float
 # A call's arguments, with "tensor", "int", "index" or "float" wherever one of those stood.
 Form: TypeAlias = Any
 
-_SETTINGS = (bool, str, torch.dtype, torch.device, torch.layout, torch.memory_format)
+_SETTINGS = frozenset(
+    {
+        NoneType,
+        EllipsisType,
+        bool,
+        str,
+        torch.dtype,
+        torch.device,
+        torch.layout,
+        torch.memory_format,
+    }
+)
+_INTEGERS, _FLOATS, _SEQUENCES = (int, np.integer), (float, np.floating), (tuple, list)
 _PRODUCTS = frozenset(
     {"convolution", "mm", "addmm", "bmm", "baddbmm", "embedding", "mkldnn_rnn_layer"}
 )
@@ -49,8 +62,8 @@ class Effect:
     """A call's results, and how they relate to its tensors.
 
     `aliases` has for each result the tensor whose memory it shares, if any. `changes` is the
-    tensor that the call overwrites and returns. `container` holds several results. `text` tells
-    calls apart by all but their sizes and numbers.
+    tensor that the call overwrites and returns. `container` holds several results, with `None` at
+    `gaps`. `text` tells calls apart by all but their sizes and numbers.
     """
 
     function: Function
@@ -60,32 +73,42 @@ class Effect:
     aliases: tuple[int | None, ...]
     changes: int | None
     container: type | None
+    gaps: tuple[int, ...]
     sums_products: bool
     text: str
 
+    def unpack(self, result: Any) -> list[torch.Tensor]:
+        return [result] if self.container is None else [r for r in result if r is not None]
 
+    def pack(self, results: list[Any]) -> Any:
+        for index in self.gaps:
+            results.insert(index, None)
+        return results[0] if self.container is None else self.container(results)
+
+
+@functools.lru_cache(maxsize=4096)
 def name_of(function: Function) -> str:
     """`add` for `torch.add`, `Tensor.add_` and `Tensor.__add__`; a property's own name."""
     name = getattr(function, "__name__", "")
     if name in ("__get__", "__set__"):
         name = getattr(function.__self__, "__name__", "")  # type: ignore[attr-defined]
-    return name.strip("_")
+    return name.partition(".")[0].strip("_")
 
 
 def take_apart(item: Any, tensors: list[Any], numbers: list[Number], integer: str = "int") -> Form:
     """The form of an argument. Its tensors and numbers are appended to the lists."""
+    if type(item) in _SETTINGS:
+        return ("fixed", item)
     if isinstance(item, torch.Tensor):
         tensors.append(item)
         return "tensor"
-    if item is None or item is Ellipsis or isinstance(item, _SETTINGS):
-        return ("fixed", item)
-    if isinstance(item, int | np.integer):
+    if isinstance(item, _INTEGERS):
         numbers.append(int(item))
         return integer
-    if isinstance(item, float | np.floating):
+    if isinstance(item, _FLOATS):
         numbers.append(float(item))
         return "float"
-    if isinstance(item, tuple | list):
+    if isinstance(item, _SEQUENCES):
         kind = "tuple" if isinstance(item, tuple) else "list"
         return (kind, *[take_apart(part, tensors, numbers, integer) for part in item])
     if isinstance(item, slice):
@@ -100,7 +123,7 @@ def take_call_apart(
     tensors: list[Any] = []
     numbers: list[Number] = []
     positional = take_apart(args, tensors, numbers, "index" if name == "getitem" else "int")
-    named = take_apart(tuple(kwargs.values()), tensors, numbers)
+    named = take_apart(tuple(kwargs.values()), tensors, numbers) if kwargs else ("tuple",)
     return (positional, named, tuple(kwargs)), tensors, tuple(numbers)
 
 
@@ -160,6 +183,8 @@ def effect_of(
                 result = call(function, form, tensors, numbers)
             container = None if isinstance(result, torch.Tensor) else type(result)
             results = list(result) if isinstance(result, tuple | list) else [result]
+            gaps = tuple(index for index, item in enumerate(results) if item is None)
+            results = [item for item in results if item is not None]
             result_layouts = tuple(Layout.of(tensor) for tensor in results)
     except Exception:
         # If the call itself is at fault, the real one raises the real error.
@@ -185,7 +210,10 @@ def effect_of(
         aliases,
         changed[0] if changed else None,
         container,
-        bool(operators & _PRODUCTS) or name in ("matmul", "einsum") or "attention" in name,
+        gaps,
+        bool(operators & _PRODUCTS)
+        or name in ("einsum", "gru", "lstm", "matmul")
+        or "attention" in name,
         f"{name}{form}{types}",
     )
 

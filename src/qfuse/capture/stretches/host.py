@@ -20,6 +20,8 @@ from qfuse.capture.stretches.tape import Result, Site, Tape, digest
 from qfuse.capture.tensors import float_type, to_array
 
 _CURRENT = threading.local()
+_STANCE_LOCK = threading.Lock()
+_STANCES: list[Any] = []
 
 
 @dataclass
@@ -44,13 +46,15 @@ class Host:
     """Runs a copy of the model in evaluation mode and in float32.
 
     `state` names the tensors that the model changes when it runs. All others are weights, which
-    graphs hold as constants.
+    graphs hold as constants. `compiles` is set once the model is seen to use `torch.compile`, as
+    `torch.cond` does.
     """
 
     def __init__(self, model: nn.Module, state: Iterable[str] = ()) -> None:
         self.module = private_copy(model)
         self.float_type = getattr(torch, float_type([*model.parameters(), *model.buffers()]))
         self.state = set(state)
+        self.compiles = False
         self.module.eval()
         for name, module in self.module.named_modules():
             for tensor in own_tensors(module).values():
@@ -67,7 +71,7 @@ class Host:
         self._weights = {key: name for key, name in self._names.items() if name not in self.state}
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"module": self.module, "float_type": self.float_type, "state": self.state}
+        return {name: getattr(self, name) for name in ("module", "float_type", "state", "compiles")}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -92,11 +96,13 @@ class Host:
     ) -> Run:
         """Calls the model on copies of the tensors. Without a `runner`, it runs in PyTorch."""
         run = Run()
-        recorder = Recorder(runner or run, self._weights, script)
-        with torch.inference_mode(False), torch.no_grad(), _listening(recorder):
+        recorder = Recorder(runner or run, self._weights, script, is_watchful=runner is None)
+        stance = _without_dynamo() if self.compiles or runner is None else contextlib.nullcontext()
+        with stance, torch.inference_mode(False), torch.no_grad(), _listening(recorder):
             args, kwargs = tree_map(_own_copy, (tuple(args), dict(kwargs)))
             given = [(t, t._version) for t in tree_leaves((args, kwargs)) if torch.is_tensor(t)]
             run.result = recorder.call(self.module, args, kwargs)
+        self.compiles |= recorder.met_dynamo
         if self.float_type is not torch.float32:
             run.result = tree_map(self._in_float_type, run.result)
         run.answers, run.left_to_torch = recorder.answers, list(recorder.left_to_torch)
@@ -169,6 +175,20 @@ def _own_copy(item: Any) -> Any:
         return item
     dtype = torch.float32 if item.is_floating_point() else item.dtype
     return item.detach().to("cpu", dtype, copy=True, memory_format=torch.contiguous_format)
+
+
+@contextlib.contextmanager
+def _without_dynamo() -> Iterator[None]:
+    """Dynamo cannot trace the recorder. Its switch is global, so the last to leave resets it."""
+    with _STANCE_LOCK:
+        _STANCES.append(_STANCES[0] if _STANCES else torch.compiler.set_stance("force_eager"))
+    try:
+        yield
+    finally:
+        with _STANCE_LOCK:
+            stance = _STANCES.pop()
+            if not _STANCES:
+                stance.__exit__(None, None, None)
 
 
 @contextlib.contextmanager

@@ -109,8 +109,8 @@ class Call:
 
     def view(self, tensors: list[torch.Tensor]) -> Sequence[torch.Tensor]:
         """The very call that the model made, so that the results alias as they would have."""
-        result = call(self.effect.function, self.effect.form, tensors, self.numbers)
-        return [result] if self.effect.container is None else list(result)
+        effect = self.effect
+        return effect.unpack(call(effect.function, effect.form, tensors, self.numbers))
 
 
 def can_wait(effect: Effect) -> bool:

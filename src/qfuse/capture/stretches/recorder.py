@@ -103,20 +103,28 @@ class Recorder(TorchFunctionMode):
     """Records one call of a model, on one thread.
 
     `weights` names the model's constant tensors by their `id`. `answers` collects what the Python
-    read out of tensors; `script` replaces those reads, to steer a call down a known path.
+    read out of tensors; `script` replaces those reads, to steer a call down a known path. If it
+    `is_watchful`, `met_dynamo` tells whether the model went through `torch.compile`.
     """
 
     def __init__(
-        self, runner: Runner, weights: Mapping[int, str], script: Iterable[tuple[str, Any]] = ()
+        self,
+        runner: Runner,
+        weights: Mapping[int, str],
+        script: Iterable[tuple[str, Any]] = (),
+        *,
+        is_watchful: bool = False,
     ) -> None:
         super().__init__()
         self.runner = runner
         self.weights = weights
+        self.is_watchful = is_watchful
         self.script = iter(script)
         self.modules = [""]
         self.answers: list[tuple[str, Any]] = []
         self.left_to_torch: dict[tuple[str, str], None] = {}
         self.changed_weights: set[str] = set()
+        self.met_dynamo = False
         self._entry: FrameType | None = None
         self._order = itertools.count()
         self._waiting: list[weakref.ref[Call]] = []
@@ -148,6 +156,9 @@ class Recorder(TorchFunctionMode):
                     known = args[0].handle.tensor
                     args = args if known is None else (known, *args[1:])
                 return func(*args, **kwargs)
+        if func is torch.ops.higher_order.cond or func is torch.ops.higher_order.while_loop:
+            with self:
+                return _run_blocks(name, *args)
         if getattr(func, "__name__", "") in _READERS:
             return self._answer(func, args[0])
         try:
@@ -189,8 +200,7 @@ class Recorder(TorchFunctionMode):
         if effect.changes is not None:
             target.handle.move_to(slots[0])
             return target
-        lazies = [self._lazy(slot) for slot in slots]
-        return lazies[0] if effect.container is None else effect.container(lazies)
+        return effect.pack([self._lazy(slot) for slot in slots])
 
     def _weight_name(self, tensor: torch.Tensor) -> str:
         name = self.weights.get(id(tensor), "")
@@ -222,9 +232,12 @@ class Recorder(TorchFunctionMode):
     def _site(self, with_place: bool) -> Site:
         frame: FrameType | None = sys._getframe(1)
         frames = []
-        while frame is not None and frame is not self._entry and (with_place or not frames):
+        whole = with_place or self.is_watchful
+        while frame is not None and frame is not self._entry and (whole or not frames):
             if not frame.f_code.co_filename.startswith(_LIBRARIES):
                 frames.append(frame)
+            elif frame.f_code.co_name == "compile_wrapper":
+                self.met_dynamo = True
             frame = frame.f_back
         place = tuple([frame.f_lasti for frame in frames]) if with_place else ()
         return Site(self.modules[-1], frames[0].f_code if frames else None, place)
@@ -322,6 +335,17 @@ class Recorder(TorchFunctionMode):
 
 class _IsView(Exception):
     """The call makes a view of an ordinary tensor, which costs nothing."""
+
+
+def _run_blocks(name: str, *args: Any) -> Any:
+    """Here `torch.cond` and `torch.while_loop` are branches and loops like any other."""
+    if name == "cond":
+        condition, if_true, if_false, operands = args
+        return (if_true if condition else if_false)(*operands)
+    test, body, carried, operands = args
+    while test(*carried, *operands):
+        carried = body(*carried, *operands)
+    return carried
 
 
 def _joins_stretches(effect: Effect, tensors: list[Any]) -> bool:

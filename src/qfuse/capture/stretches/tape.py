@@ -40,8 +40,7 @@ class Step(NamedTuple):
             function = torch.Tensor.reshape
         elif function is torch.Tensor.view_as:
             function = torch.Tensor.reshape_as
-        result = call(function, effect.form, tensors, numbers)
-        return [result] if effect.container is None else list(result)
+        return effect.unpack(call(function, effect.form, tensors, numbers))
 
 
 @dataclass(eq=False)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -11,13 +12,14 @@ import numpy as np
 import torch
 from torch import nn
 
+from qfuse.capture.errors import NotExportable
 from qfuse.capture.exporting import FlatModel, export
-from qfuse.capture.free_sizes import capture_free
 from qfuse.capture.models import each_warning_once
 from qfuse.capture.stretches.effects import Number, number_kinds
 from qfuse.capture.stretches.tape import Operand, Result, Site, Step, Tape
 from qfuse.capture.tensors import to_array
-from qfuse.ir import Array, Graph, Source
+from qfuse.ir import Array, Dim, Graph, Guard, Size, Source, symbol
+from qfuse.ir.sizes import Call, count, symbols_in
 
 Written: TypeAlias = Callable[[Site], Collection[Any]]
 
@@ -27,6 +29,7 @@ _SIZED = _RESHAPES | {
     "avg_pool1d", "avg_pool2d", "fold", "getitem", "interpolate", "narrow", "new_empty", "new_full",
     "new_ones", "new_zeros", "pad", "repeat", "split", "split_with_sizes", "tile", "topk",
 }  # fmt: skip
+_RECURRENT = frozenset({"gru", "lstm", "rnn_relu", "rnn_tanh"})
 _ARITHMETIC = frozenset({
     "add", "div", "ge", "gt", "iadd", "idiv", "imul", "isub", "itruediv", "le", "lt", "mul", "radd",
     "rdiv", "rmul", "rsub", "rtruediv", "sub", "true_divide", "truediv",
@@ -154,11 +157,40 @@ def capture_tape(tape: Tape, template: Template, *, free: bool = True) -> Graph:
     """The float graph, with `free` sizes. Raises `NotExportable` if tracing the steps fails."""
     flat = FlatModel(_Replay(tape, template), template.tensors(tape), {})
     with each_warning_once():
-        graph = capture_free(flat, export) if free else export(flat, flat.examples, ())
+        graph = _export_free(flat) if free else export(flat, flat.examples, ())
     modules = {f"steps.{i}": tape.steps[i].site.module for i in tape.needed_for(template.outputs)}
     for node in graph.walk():
         node.sources = tuple(Source(op, modules.get(path, "")) for op, path in node.sources)
-    return dataclasses.replace(Graph.of(graph.body), guards=graph.guards)
+    guards = tuple(guard for guard in graph.guards if not _only_forbids_one(guard))
+    return dataclasses.replace(Graph.of(graph.body), guards=guards)
+
+
+def _export_free(flat: FlatModel) -> Graph:
+    """No other sizes are tried out: some operators trust the model's Python to check theirs."""
+    tensors = flat.examples
+    every = {(i, axis) for i, t in enumerate(tensors) for axis, n in enumerate(t.shape) if n > 1}
+    for free in (every, {(index, axis) for index, axis in every if axis == 0}):
+        with contextlib.suppress(NotExportable):
+            return export(flat, tensors, free)
+    return export(flat, tensors, ())
+
+
+def _only_forbids_one(guard: Guard) -> bool:
+    """Tracing assumes that a free size is not 1, but each call of a stretch is checked anyway.
+
+    A tape holds the rank of every result, so a `squeeze` that does more makes another stretch.
+    The planner checks each operator's sizes, and `Template.results` those of the outputs.
+    """
+    match guard.condition:
+        case Size(terms=(((Call("ne", left, right),), 1),)):
+            return 0 not in (left, right) and any(map(_is_product, (left // right, right // left)))
+        case Size(terms=(((Call("lt", 1, size) | Call("le", 2, size),), 1),)):
+            return _is_product(size)
+    return False
+
+
+def _is_product(size: Dim) -> bool:
+    return isinstance(size, Size) and size == count(map(symbol, sorted(symbols_in(size))))
 
 
 class _Replay(nn.Module):
@@ -192,8 +224,14 @@ class _Replay(nn.Module):
 class _Step(nn.Module):
     def __init__(self, step: Step, start: int) -> None:
         super().__init__()
-        self.run, self.operands = step.run, step.operands
+        self.run, self.operands, self.effect = step.run, step.operands, step.effect
         self.numbers = slice(int(start), int(start) + len(step.numbers))
 
     def forward(self, values: dict[Operand, torch.Tensor], numbers: list[Any]) -> Any:
-        return self.run([values[operand] for operand in self.operands], numbers[self.numbers])
+        tensors = [values[operand] for operand in self.operands]
+        if self.effect.name in _RECURRENT:
+            # The operator does not check this itself, and would write past its state.
+            batch = tensors[0].shape[0 if self.effect.form[0][-1] == ("fixed", True) else 1]
+            for state in tensors[1 : 3 if self.effect.name == "lstm" else 2]:
+                torch._check(state.shape[1] == batch)
+        return self.run(tensors, numbers[self.numbers])
