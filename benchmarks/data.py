@@ -33,9 +33,9 @@ def samples(network: Network, folder: Path | None, split: Split, count: int) -> 
     else:
         from transformers import AutoTokenizer
 
-        sentences, labels = _sentences(folder, split, count)
+        texts, labels = sentences(folder, split, count)
         tokens = AutoTokenizer.from_pretrained(network.source)(
-            sentences, padding="max_length", truncation=True, max_length=TOKENS
+            texts, padding="max_length", truncation=True, max_length=TOKENS
         )
         batch = {name: np.array(tokens[name], np.int64) for name in ("input_ids", "attention_mask")}
     return batch | ({"labels": np.array(labels)} if labels else {})
@@ -64,7 +64,7 @@ def _photos(folder: Path | None, split: Split, count: int) -> tuple[list[Array],
     return images, [int(path.name.split("_")[0]) for path in paths]
 
 
-def _sentences(folder: Path | None, split: Split, count: int) -> tuple[list[str], list[int]]:
+def sentences(folder: Path | None, split: Split, count: int) -> tuple[list[str], list[int]]:
     if folder is None:
         parts = itertools.product(
             ["the film is", "this sequel feels", "her first novel is", "the acting was", "it is"],
@@ -72,9 +72,9 @@ def _sentences(folder: Path | None, split: Split, count: int) -> tuple[list[str]
             ["moving", "dull", "clever", "a mess", "warm and funny", "hard to sit through"],
             [".", ", and the ending is superb .", ", though it drags for the last hour ."],
         )
-        sentences = [" ".join(words) for words in parts]
-        random.Random(0).shuffle(sentences)
-        return (sentences[:100] if split == "calibration" else sentences[100:])[:count], []
+        texts = [" ".join(words) for words in parts]
+        random.Random(0).shuffle(texts)
+        return (texts[:100] if split == "calibration" else texts[100:])[:count], []
     path = folder / "sst2" / f"{split}.tsv"
     if not path.is_file():
         raise SystemExit(f"{path} does not exist.")
