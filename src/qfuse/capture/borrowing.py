@@ -19,7 +19,9 @@ def borrowed(model: nn.Module) -> Iterator[nn.Module]:
     models cannot be copied.
     """
     modules = list(model.modules())
-    if any(module.training for module in modules):
+    # A script keeps its mode outside its `__dict__`, and a frozen one has none.
+    training = [module for module in modules if getattr(module, "training", False)]
+    if training:
         warn_of_training()
     states = [vars(module) for module in modules]
     holders = [*states, *(v for s in states for v in s.values() if isinstance(v, dict | list))]
@@ -40,6 +42,8 @@ def borrowed(model: nn.Module) -> Iterator[nn.Module]:
         for holder, content in saved:
             holder.clear()
             holder.update(content) if isinstance(holder, dict) else holder.extend(content)
+        for module in training:
+            module.training = True
 
 
 def warn_of_training() -> None:

@@ -82,7 +82,7 @@ class FlatModel(nn.Module):
         return bool(self.dtypes & {torch.float16, torch.bfloat16})
 
     def signature(self, outputs: Sequence[Any]) -> Signature:
-        tensors = [x for x in (*outputs, *self.examples) if isinstance(x, torch.Tensor)]
+        tensors = [x for x in (*self.examples, *outputs) if isinstance(x, torch.Tensor)]
         return Signature(self.call, self.result(), float_type(tensors))
 
 

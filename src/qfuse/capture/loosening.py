@@ -97,8 +97,10 @@ def _listed(sizes: Any, rank: int) -> list[Any]:
 
 
 def _shapes_only(x: torch.Tensor, state: Any, *rest: Any) -> tuple[torch.Tensor, ...]:
-    *_, bidirectional, _ = rest
+    *_, bidirectional, batch_first = rest
     states = state if isinstance(state, list | tuple) else [state]
+    for initial in states:
+        torch._check(initial.shape[1] == x.shape[0 if batch_first else 1])
     features = states[0].shape[-1] * (2 if bidirectional else 1)
     return x.new_empty((*x.shape[:2], features)), *(s.new_empty(s.shape) for s in states)
 

@@ -10,7 +10,7 @@ from torch import nn
 from torch.export import ExportedProgram
 
 from qfuse.capture.borrowing import borrowed
-from qfuse.capture.errors import NotExportable, summary
+from qfuse.capture.errors import summary
 from qfuse.capture.exporting import FlatModel, export
 from qfuse.capture.free_sizes import capture_free
 from qfuse.capture.programs import ProgramModule
@@ -27,12 +27,10 @@ def capture(model: Any, args: Sequence[Any], kwargs: Mapping[str, Any] | None = 
     with each_warning_once():
         module = as_module(model)
         with borrowed(module):
+            _open_scripts(module)
             flat = FlatModel(module, args, kwargs or {})
-            try:
-                return capture_free(flat, export)
-            except NotExportable:
-                _require_running(flat)
-                raise
+            _require_running(flat)
+            return capture_free(flat, export)
 
 
 def as_module(model: Any) -> nn.Module:
@@ -51,9 +49,21 @@ def as_module(model: Any) -> nn.Module:
     return model if original is None else original
 
 
+def _open_scripts(module: nn.Module, path: str = "") -> None:
+    """Puts an interpreter in the place of each scripted part of a borrowed model."""
+    for name, child in list(module._modules.items()):
+        if isinstance(child, torch.jit.ScriptModule):
+            module._modules[name] = ScriptedModule(child, path=path + name)
+        elif child is not None:
+            _open_scripts(child, f"{path}{name}.")
+
+
 def _require_running(flat: FlatModel) -> None:
     try:
-        flat.run(flat.examples)
+        with torch.random.fork_rng([]):
+            flat.run(flat.examples)
+    except QfuseError:
+        raise
     except Exception as error:
         given = ", ".join(f"{str(t.dtype)[6:]}{list(t.shape)}" for t in flat.examples)
         raise QfuseError(

@@ -16,6 +16,11 @@ from qfuse.ir import Dim, Guard, Shape, symbol
 from qfuse.ir.sizes import call, count, evaluate, symbols_in
 
 _RELATIONS = {"==": "eq", "!=": "ne", "<": "lt", "<=": "le"}
+_PLAIN_WORDS = {
+    "CeilToInt": "ceil", "FloorToInt": "floor", "TruncToInt": "int", "ToFloat": "float",
+    "IntTrueDiv": "divide", "FloatTrueDiv": "divide", "Mod": "mod", "PythonMod": "mod",
+    "Min": "min", "Max": "max",
+}  # fmt: skip
 # A float factor counts as a fraction if both round alike for every size up to here.
 _CHECKED_SIZES = 16384
 
@@ -167,7 +172,7 @@ class Symbols:
             yield sympy.sympify(environment.replace(check.expr).xreplace(self.equals))
 
     def _text(self, condition: Any) -> str:
-        names = {str(free): str(dim) for free, dim in self.dims.items()}
+        names = _PLAIN_WORDS | {str(free): str(dim) for free, dim in self.dims.items()}
         return re.sub(r"\w+", lambda word: names.get(word[0], word[0]), _words(condition))
 
     def _integer(self, expression: Any) -> Dim:

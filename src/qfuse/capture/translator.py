@@ -12,7 +12,7 @@ import torch
 from torch import fx
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
-from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from qfuse.capture import aten, calls
 from qfuse.capture.builder import TRANSLATIONS, Builder, Translation
@@ -55,12 +55,12 @@ def translate(
 
     It takes the tensor placeholders that are not among `constants`, and gives one output for
     each tensor or symbolic number returned. `translations`, keyed like "aten.add", come before
-    ours and before constant folding. Without `copy`, constants share the tensors' memory.
+    ours and before constant folding. Without `copy`, constants share the weights' memory.
     """
     outputs = None
     if isinstance(program, ExportedProgram):
         program = functional(program)
-        constants = {**_state(program), **(constants or {})}
+        constants = {**_state(program, copy), **(constants or {})}
         outputs = [s.kind is OutputKind.USER_OUTPUT for s in program.graph_signature.output_specs]
         program = program.graph_module
     translator = _Translator(translations or {}, module_name, copy)
@@ -88,8 +88,14 @@ def functional(program: ExportedProgram) -> ExportedProgram:
     return program
 
 
-def _state(program: ExportedProgram) -> dict[str, Any]:
-    tensors = {**program.constants, **program.state_dict}
+def _state(program: ExportedProgram, copied_later: bool) -> dict[str, Any]:
+    # These may come from a closure or a global, which is the user's even in a borrowed model.
+    loose = (
+        program.constants
+        if copied_later
+        else tree_map_only(torch.Tensor, torch.clone, program.constants)
+    )
+    tensors = {**loose, **program.state_dict}
     specs = program.graph_signature.input_specs
     held = [spec for spec in specs if spec.kind not in (InputKind.USER_INPUT, InputKind.TOKEN)]
     return {spec.arg.name: tensors[str(spec.target)] for spec in held}

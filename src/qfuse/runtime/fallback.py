@@ -20,14 +20,22 @@ from qfuse.runtime.pure_operators import PURE_OPERATORS
 
 _DTYPES = frozenset({"bool", "uint8", "int8", "int16", "int32", "int64", "float32", "complex64"})
 
+_GATES = {
+    "aten.lstm.input": 4,
+    "aten.gru.input": 3,
+    "aten.rnn_relu.input": 1,
+    "aten.rnn_tanh.input": 1,
+}
+
 
 def is_allowed(target: object) -> bool:
     """Whether a file may name this operator, such as "aten.lstm.input". Needs no PyTorch."""
     if not isinstance(target, str) or target.count(".") != 2:
         return False
     namespace, name, overload = target.split(".")
-    writes = "out" in overload.lower().split("_") or overload.startswith("_")
-    return namespace == "aten" and name in PURE_OPERATORS and overload.isidentifier() and not writes
+    # The `data` forms of the recurrent layers trust a packed sequence's lengths.
+    unsafe = "out" in overload.lower().split("_") or overload.startswith("_") or overload == "data"
+    return namespace == "aten" and name in PURE_OPERATORS and overload.isidentifier() and not unsafe
 
 
 def run(node: Node, attrs: Attrs, arrays: Sequence[Array]) -> list[Array]:
@@ -53,8 +61,33 @@ def call(op: Any, attrs: Attrs, arrays: Sequence[Array]) -> Any:
     torch = require("torch")
     args = [_decode(item, arrays, torch) for item in attrs["args"]]
     kwargs = {name: _decode(item, arrays, torch) for name, item in attrs["kwargs"]}
+    if str(op) in _GATES:
+        _check_recurrent(_GATES[str(op)], *args, **kwargs)
     with torch.no_grad(), torch.autocast("cpu", enabled=False):
         return op(*args, **kwargs)
+
+
+def _check_recurrent(gates: int, x: Any, state: Any, weights: list[Any], *options: Any) -> None:
+    """Only PyTorch's modules check these shapes. Its operators would write past their buffers."""
+    biased, layers, _, _, bidirectional, batch_first = options
+    states = list(state) if gates == 4 else [state]
+    directions, narrow, hidden = 1 + bool(bidirectional), states[0].shape[-1], states[-1].shape[-1]
+    leading = (layers * directions, x.shape[0 if batch_first else 1])
+    fits = x.dim() == 3 and 0 < layers <= len(weights) and len(states) == 1 + (gates == 4)
+    expected = [(*leading, narrow), (*leading, hidden)][: len(states)]
+    for index in range(layers * directions if fits else 0):
+        features = x.shape[2] if index < directions else narrow * directions
+        expected += [(gates * hidden, features), (gates * hidden, narrow)]
+        expected += [(gates * hidden,)] * (2 * bool(biased)) + [(narrow, hidden)] * (
+            narrow != hidden
+        )
+    tensors = [*states, *weights]
+    if (
+        not fits
+        or [t.shape for t in tensors] != expected
+        or {t.dtype for t in tensors} != {x.dtype}
+    ):
+        raise ValueError("the state or the weights do not fit the input")
 
 
 @functools.cache

@@ -24,22 +24,36 @@ _GROWS_CONTAINER = ("aten::append", "aten::extend", "aten::insert", "aten::_set_
 
 
 class ScriptedModule(Replay):
-    """`frame` may be a subclass that gives some steps another meaning."""
+    """`frame` may be a subclass that gives some steps another meaning.
 
-    def __init__(self, script: torch.jit.ScriptModule, frame: type[Frame] | None = None) -> None:
-        root = Submodule(script)
-        parameters = script.named_parameters(remove_duplicate=False)
-        super().__init__(
-            root.signature(), [*parameters, *script.named_buffers(remove_duplicate=False)]
-        )
+    `path` is the script's qualified name, if it is part of a larger model.
+    """
+
+    def __init__(
+        self, script: torch.jit.ScriptModule, frame: type[Frame] | None = None, path: str = ""
+    ) -> None:
+        root = Submodule(script, path)
+        listings = script.named_parameters, script.named_buffers
+        tensors = [pair for named in listings for pair in named(path, remove_duplicate=False)]
+        super().__init__(root.signature(), tensors)
         self.root, self.frame = root, frame or Frame
         self.recorded_training = any(getattr(m, "training", False) for m in script.modules())
         if self.recorded_training:
             warn_of_training()
 
-    def operate(self, step: Step, args: list[Any]) -> Any:
-        """The result of one operator. A subclass may know more of them."""
-        return operators.apply(step, args, self.recorded_training)
+    def __getattr__(self, name: str) -> Any:
+        """A model that holds the script may read its attributes."""
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            if "root" not in vars(self):
+                raise
+            qualified = self.root.qualified(name)
+            return (
+                self.tensors()[qualified]
+                if qualified in self.slots
+                else getattr(self.root.script, name)
+            )
 
     def replay(self, arguments: Mapping[str, Any]) -> Any:
         state, args = dict(self.tensors()), tuple(arguments.values())
@@ -47,7 +61,7 @@ class ScriptedModule(Replay):
         def run(code: Any, *operands: Any) -> Any:
             if not isinstance(code, Body):
                 return code(self, *operands)
-            frame = self.frame(self.root, {}, state, self.operate)
+            frame = self.frame(self.root, {}, state, self.recorded_training)
             (result,) = frame.run(code, [self.root, *operands])
             return _as_declared(result, code.results[0].type)
 
@@ -106,12 +120,12 @@ class Frame:
         module: Submodule,
         variables: dict[int, Any],
         state: dict[str, Any],
-        operate: Callable[[Step, list[Any]], Any],
+        training: bool,
     ) -> None:
         self.module = module
         self.variables = variables
         self.state = state
-        self.operate = operate
+        self.training = training
 
     def run(self, body: Body, arguments: Sequence[Any] = ()) -> list[Any]:
         self.assign(body.params, arguments)
@@ -153,10 +167,10 @@ class Frame:
             case "prim::Loop":
                 return self.loop(step, *args)
             case kind if kind in (METHOD_CALL, "prim::CallMethod"):
-                callee = type(self)(args[0], {}, self.state, self.operate)
+                callee = type(self)(args[0], {}, self.state, self.training)
                 return callee.run(args[0].method(step.attrs["name"]), args)
             case _:
-                result = self.operate(step, args)
+                result = operators.apply(step, args, self.training)
                 return result if len(step.outputs) > 1 else [result]
         return []
 
@@ -178,7 +192,7 @@ class Frame:
         def frame(*given: Any) -> Frame:
             inner = dict(zip(operands, given, strict=True))
             copies = tree_unflatten([inner.get(id(leaf), leaf) for leaf in leaves], structure)
-            return type(self)(self.module, *copies, self.operate)
+            return type(self)(self.module, *copies, self.training)
 
         return list(operands.values()), frame
 
@@ -248,12 +262,16 @@ class Frame:
         changed = sorted(_Trial(body, operands, enter, [start[0], *start[2:]]).changed)
         count, bounded = len(start), not (isinstance(limit, int) and limit == sys.maxsize)
 
+        traced_limit = (limit,) if _is_traced(limit) else ()
+
         def test(turn: Any, go_on: Any, *rest: Any) -> Any:
-            return go_on & (turn < rest[-1]) if bounded else go_on.clone()
+            return (
+                go_on & (turn < (rest[-1] if traced_limit else limit)) if bounded else go_on.clone()
+            )
 
         def advance(turn: Any, _: Any, *rest: Any) -> Any:
-            carried, rest = list(map(_fresh, rest[: count - 2])), rest[count - 2 : -1]
-            own = list(rest[len(changed) :])
+            carried, rest = list(map(_fresh, rest[: count - 2])), rest[count - 2 :]
+            own = list(rest[len(changed) :][: len(operands)])
             for index, tensor in zip(changed, rest, strict=False):
                 own[index] = _fresh(tensor)
             results = enter(*own).run(body, [turn, *carried])
@@ -263,7 +281,9 @@ class Frame:
             return tuple(map(_fresh, [turn + 1, results[0], *kept, *(own[i] for i in changed)]))
 
         initial = tuple(map(_fresh, [*start, *(operands[index] for index in changed)]))
-        outputs = torch.ops.higher_order.while_loop(test, advance, initial, (*operands, limit))
+        outputs = torch.ops.higher_order.while_loop(
+            test, advance, initial, (*operands, *traced_limit)
+        )
         for index, tensor in zip(changed, outputs[count:], strict=True):
             operands[index].copy_(tensor)
         return list(outputs[2:count])

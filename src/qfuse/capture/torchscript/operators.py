@@ -15,6 +15,7 @@ from torch.nn import functional
 
 from qfuse.capture.replay import as_in_evaluation
 from qfuse.capture.torchscript.program import Step, declared_arguments
+from qfuse.errors import QfuseError
 
 NUMBERS = (int, float, torch.SymInt, torch.SymFloat, torch.SymBool)
 
@@ -95,6 +96,13 @@ def _append(items: list[Any], item: Any) -> list[Any]:
     return items
 
 
+def _format(text: str, *args: Any) -> str:
+    """Formatting a traced number would fix it, and only messages do that."""
+    for arg in args:
+        text = text.replace("{}", str(arg) if isinstance(arg, int | float | str) else "?", 1)
+    return text
+
+
 def _raise(message: Any, *kind: Any) -> None:
     raise ScriptError(message)
 
@@ -120,7 +128,7 @@ _PYTHON: dict[str, Callable[..., Any]] = {
     "aten::dict": lambda items=(): dict(items),
     "aten::dim": lambda x: as_tensor(x).dim(),
     "aten::extend": list.extend,
-    "aten::format": lambda text, *args: text,
+    "aten::format": _format,
     "aten::insert": list.insert,
     "aten::is_floating_point": torch.is_floating_point,
     "aten::item": lambda x: as_tensor(x).reshape(()),
@@ -200,7 +208,10 @@ def apply(step: Step, args: list[Any], recorded_training: bool) -> Any:
         if function := _ARITHMETIC.get(name if name.startswith("__") else name.removesuffix("_")):
             return function(*args)
     if step.op is None:
-        raise ScriptError(f"TorchScript's {step.kind} is not supported")
+        raise QfuseError(
+            f"The script uses {step.kind}, which qfuse cannot read. "
+            "Quantize the nn.Module that it was made from."
+        )
     return _call(step.op, as_in_evaluation(step.op, args) if recorded_training else args)
 
 

@@ -60,7 +60,7 @@ class Submodule:
 
     def __init__(self, module: torch.jit.ScriptModule, path: str = "") -> None:
         self.path = path
-        self._module = module
+        self.script = module
         self._methods: dict[str, Body] = {}
         self.children = {
             name: Submodule(child, self.qualified(name)) for name, child in module._modules.items()
@@ -70,25 +70,25 @@ class Submodule:
         return f"{self.path}.{name}" if self.path else name
 
     def attribute(self, name: str) -> Any:
-        return self.children[name] if name in self.children else self._module._c.getattr(name)
+        return self.children[name] if name in self.children else self.script._c.getattr(name)
 
     def method(self, name: str) -> Body:
         if name not in self._methods:
-            self._methods[name] = _read(self._module._c._get_method(name).graph)
+            self._methods[name] = _read(self.script._c._get_method(name).graph)
         return self._methods[name]
 
     def hooks(self) -> tuple[list[Any], list[Any]]:
         """Those before and after `forward`: bodies if they were scripted, else functions."""
         before, after = (
             [_read(hook.graph) if hasattr(hook, "graph") else hook for hook in hooks.values()]
-            for hooks in (self._module._forward_pre_hooks, self._module._forward_hooks)
+            for hooks in (self.script._forward_pre_hooks, self.script._forward_hooks)
         )
         return before, after
 
     def signature(self) -> inspect.Signature:
-        if not self._module._c._has_method("forward"):
+        if not self.script._c._has_method("forward"):
             raise QfuseError("The ScriptModule has no forward. Script a module that has one.")
-        arguments = self._module._c._get_method("forward").schema.arguments[1:]
+        arguments = self.script._c._get_method("forward").schema.arguments[1:]
         return inspect.Signature([_parameter(argument) for argument in arguments])
 
 
