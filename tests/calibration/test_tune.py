@@ -48,6 +48,45 @@ def test_only_the_harmful_layers_stay_float(spoiled):
     assert torch.equal(again(test), q(test))
 
 
+class Branching(Spoiled):
+    def forward(self, x):
+        y = super().forward(x)
+        return y if x.abs().max() > 0 else -y
+
+
+def test_a_model_with_python_control_flow():
+    spoiled, data, _, metric = case([2])
+    model = Branching([2]).eval()
+    model.load_state_dict(spoiled.state_dict())
+    q = qfuse.tune(model, data, metric=metric, max_drop=0.01)
+    assert list(q.recipe.keep_float) == ["layers.2"]
+    assert metric(q) >= -0.01
+
+
+class Attention(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.q, self.k, self.v, self.out = (nn.Linear(16, 16) for _ in range(4))
+        self.mix = nn.Parameter(torch.randn(16, 16) / 4)
+
+    def forward(self, x):
+        heads = (layer(x)[:, None] for layer in (self.q, self.k, self.v))
+        return self.out(F.scaled_dot_product_attention(*heads)[:, 0]).relu() @ self.mix
+
+
+def test_merged_projections_and_layers_without_a_module_can_go_to_float():
+    torch.manual_seed(0)
+    model, data = Attention().eval(), torch.randn(8, 5, 16)
+    expected = model(data).detach()
+
+    def metric(module):
+        return -(module(data) - expected).abs().max()
+
+    with pytest.warns(qfuse.QfuseWarning, match="Nothing was quantized"):
+        q = qfuse.tune(model, data, metric=metric, max_drop=1e-5)
+    assert metric(q) >= -1e-5
+
+
 def test_the_given_recipe_is_kept():
     model, data, _, metric = case([2])
     recipe = qfuse.Recipe(keep_float=["layers.0"], symmetric_activations=True)

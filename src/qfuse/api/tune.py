@@ -58,7 +58,8 @@ def tune(
         def attempt(recipe: Recipe | None) -> tuple[_Trial, Any]:
             with warnings.catch_warnings(record=True, action="always") as caught:
                 prepared = calibrate(model, calibration, recipe, inputs, threads, shown)
-                shown.begin("Choosing scales")
+                for compilation in prepared.compilations:
+                    compilation.on_stage = shown.begin
                 module = convert(prepared, threads=threads)
             shown.begin("Measuring the metric")
             return _Trial(module, _measure(metric, module), caught), prepared

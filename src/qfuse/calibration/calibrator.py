@@ -10,7 +10,7 @@ from qfuse.calibration import ranges
 from qfuse.calibration.converter import Attempt, Converter, Methods
 from qfuse.calibration.judge import Judge
 from qfuse.calibration.sample import Sample
-from qfuse.calibration.statistics import Statistics
+from qfuse.calibration.statistics import Key, Statistics
 from qfuse.calibration.survey import Survey
 from qfuse.calibration.trials import Trials
 from qfuse.errors import QfuseError
@@ -69,7 +69,8 @@ class Calibrator:
         if not fitted:
             raise QfuseError("Calibration saw no samples. Run the model on some before converting.")
         progress("Measuring the layers' inputs")
-        axes = {key: axis for key, axis in survey.axes.items() if isinstance(key, Value)}
+        # The ranges before residuals are for exporters, and play no part in the trials.
+        axes: dict[Key, int | None] = {k: a for k, a in survey.axes.items() if isinstance(k, Value)}
         fit = Statistics(survey.graph, axes, threads, survey.moments())
         fit.gather(fitted)
         converter = Converter(survey, fit, fitted, threads)

@@ -48,7 +48,8 @@ def round_layer(
     """
     rows, paired = float_rows(node), has_pair_limit(node)
     factors = np.ones_like(moments.mean) if equalized is None else moments.by_column(equalized)
-    mean, offset = moments.mean * factors, np.zeros(len(rows), np.float32)
+    mean = moments.mean * factors
+    offset: Array = np.zeros(len(rows), np.float32)
     if smoothing is not None:
         gain, shift = smoothing
         rows, factors, mean = rows / gain, factors * gain, mean * gain + shift
