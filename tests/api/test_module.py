@@ -110,6 +110,14 @@ def test_copies_are_equal_and_independent(quantized, duplicate):
     assert "changed" not in quantized.metadata
 
 
+def test_the_state_dict_holds_the_whole_model(quantized):
+    other = qfuse.quantize(Model().eval(), [(X, Y)])
+    assert not torch.equal(other(X, Y).logits, quantized(X, Y).logits)
+    other.load_state_dict(through_torch_save(quantized.state_dict()))
+    assert type(other(X, Y)) is Result
+    assert_same(other(X, Y), quantized(X, Y))
+
+
 def test_a_loaded_model_is_the_saved_one(quantized, tmp_path):
     quantized = copy.deepcopy(quantized)
     quantized.metadata["classes"] = ["cat", "dog"]

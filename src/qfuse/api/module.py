@@ -84,10 +84,12 @@ class QuantizedModule(CpuModule):
         if hasattr(config, "to_json_string"):
             graph.metadata["qfuse.config"] = json.loads(config.to_json_string(use_diff=False))
         super().__init__(_saved_config(graph) if config is None else config)
-        self.graph = graph
-        self.graphs = {**(stages or {}), "lowered": graph}
         self.threads = threads
-        self._model = Model(graph, threads=threads, beside_torch=True)
+        self._adopt({**(stages or {}), "lowered": graph})
+
+    def _adopt(self, graphs: dict[str, Graph]) -> None:
+        self._model = Model(graphs["lowered"], threads=self.threads, beside_torch=True)
+        self.graph, self.graphs = graphs["lowered"], graphs
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         arrays = self._model.executor.run(flat_inputs(self.graph, args, kwargs))
@@ -124,12 +126,26 @@ class QuantizedModule(CpuModule):
     def save(self, path: Path) -> None:
         """Writes a `.qf` file, whole or not at all."""
         file.write(path, [self.graph])
-        targets = {node.attrs["target"] for node in self.graph.walk() if node.op == "torch"}
-        if custom := sorted(target for target in targets if not fallback.is_allowed(target)):
+        if custom := self._custom_operators():
             warn(
                 f"The model calls {', '.join(custom)}, which a file may not name on its own. "
                 "Load it with qfuse.load(path, model=...), giving the float model."
             )
+
+    def _custom_operators(self) -> list[str]:
+        targets = {node.attrs["target"] for node in self.graph.walk() if node.op == "torch"}
+        return sorted(target for target in targets if not fallback.is_allowed(target))
+
+    def get_extra_state(self) -> torch.Tensor:
+        """The saved file's bytes. Without them, `state_dict()` would silently be empty."""
+        return torch.frombuffer(bytearray(file.to_bytes([self.graph])), dtype=torch.uint8)
+
+    def set_extra_state(self, state: torch.Tensor) -> None:
+        custom = bool(self._custom_operators())
+        graph = file.from_bytes(state.cpu().numpy().tobytes(), custom_operators=custom)[0][0]
+        if graph.signature == self.graph.signature:
+            graph.signature = self.graph.signature  # It knows the classes of the outputs.
+        self._adopt({"lowered": graph})
 
     def lint(self) -> list[Finding]:
         """What could be faster or more accurate, each with a remedy."""
@@ -149,7 +165,7 @@ class QuantizedModule(CpuModule):
                 fused = passes.fuse(capture(model, args, kwargs), self.recipe)
                 comparison = Comparison(fused, self._model)
             comparison.add(flat_inputs(self.graph, args, kwargs))
-            seconds += float_seconds(model, args, kwargs, warm_up=comparison.batches == 1)
+            seconds += float_seconds(model, args, kwargs)
         if comparison is None:
             raise QfuseError("`data` holds no batches. Pass at least one.")
         return build_report([self.graph], [comparison], float_seconds=seconds / comparison.batches)
@@ -201,7 +217,7 @@ def _saved_config(graph: Graph) -> Record | None:
     return config
 
 
-def float_seconds(model: Any, args: Any, kwargs: Any, *, warm_up: bool) -> float:
+def float_seconds(model: Any, args: Any, kwargs: Any, *, warm_up: bool = True) -> float:
     """How long the float model takes for one call, which leaves it and its arguments alone."""
     with (
         warnings.catch_warnings(action="ignore"),

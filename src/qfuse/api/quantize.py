@@ -35,10 +35,13 @@ def prepare(model: Any, example: Any, *, recipe: Recipe | None = None) -> Any:
     """A module that gives the float result and observes. `example` is one batch, not observed."""
     _check_arguments(model, recipe, None)
     model = as_module(model)
-    call = next(Feeder(model).calls([example]), None)
+    feeder = Feeder(model)
+    call = next(feeder.calls([example]), None)
     if call is None:
         raise QfuseError("The example is empty. Pass one batch of real inputs.")
-    return _prepare(model, call, recipe or Recipe(), None)
+    prepared = _prepare(model, call, recipe or Recipe(), None)
+    prepared.notes += feeder.notes
+    return prepared
 
 
 def convert(prepared: Any, *, threads: int | None = None) -> QuantizedModule:
@@ -80,7 +83,7 @@ def calibrate(
     for args, kwargs in itertools.chain([first], calls):
         prepared(*args, **kwargs)
         shown.advance()
-    prepared.notes = [*getattr(prepared, "notes", ()), *feeder.notes]
+    prepared.notes += feeder.notes
     return prepared
 
 

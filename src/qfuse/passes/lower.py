@@ -24,43 +24,32 @@ _FLOAT_BY_DESIGN = {
 }
 
 
-def lower(graph: Graph, twins: dict[Value, Value] | None = None) -> Graph:
-    """A copy without Q/DQ pairs. Fills `twins` with what holds each value that survives."""
-    copies: dict[Value, Value] = {}
-    lowered = graph.copy(copies)
-    moved: dict[Value, Value] = {}
+def lower(graph: Graph) -> Graph:
+    """A copy without Q/DQ pairs, in which every step that is not int8 has a reason."""
+    lowered = graph.copy()
     for block in lowered.body.blocks():
         tabulate_chains(block)
         for node in list(block.nodes):
+            # A node that an earlier one absorbed has lost its outputs to it.
             if node.outputs and node.output.producer is node:
-                _lower_node(block, node, moved)
+                _lower_node(block, node)
     lowered.body.prune()
     for node in lowered.walk():
         node.reason = _reason(node)
-    if twins is not None:
-        alive = {value for block in lowered.body.blocks() for value in block.params}
-        alive |= {value for node in lowered.walk() for value in node.outputs}
-        for value, twin in copies.items():
-            while twin not in alive and twin in moved:
-                twin = moved[twin]
-            if twin in alive:
-                twins[value] = twin
     return lowered
 
 
-def _lower_node(block: Block, node: Node, moved: dict[Value, Value]) -> None:
-    if node.op == "dequantize":
-        moved[node.output] = node.operands[0]
-    elif node.op in ("quantize", "requantize"):
-        _cancel(block, node, moved)
+def _lower_node(block: Block, node: Node) -> None:
+    if node.op in ("quantize", "requantize"):
+        _cancel(block, node)
     elif node.op == "quantize_rows":
         _join_norm(block, node)
     elif node.op in MOVES:
-        _move_codes(block, node, moved)
-    else:
+        _move_codes(block, node)
+    elif node.op != "dequantize":
         _read_codes(node)
         if OPERATORS[node.op].scales is not Scales.NONE or node.op == "lookup":
-            _write_codes(block, node, moved)
+            _write_codes(block, node)
 
 
 def _codes_of(value: Value | None) -> Value | None:
@@ -100,12 +89,11 @@ def _sole_quantizer(value: Value) -> Node | None:
     return users[0] if len(users) == 1 and users[0].op == "quantize" else None
 
 
-def _write_codes(block: Block, node: Node, moved: dict[Value, Value]) -> None:
+def _write_codes(block: Block, node: Node) -> None:
     quantizer = _sole_quantizer(node.output)
     if quantizer is None or (quant := quant_of(quantizer.output)) is None:
         return
     codes = quantizer.output
-    moved[node.output] = codes
     codes.name = codes.name or node.output.name
     block.remove(quantizer)
     node.outputs, codes.producer = (codes,), node
@@ -128,7 +116,7 @@ def _range_implies_clamp(node: Node, quant: Quant) -> bool:
     return bool((ends[0] == 0).all() and (ends[1] == 255).all())
 
 
-def _move_codes(block: Block, node: Node, moved: dict[Value, Value]) -> None:
+def _move_codes(block: Block, node: Node) -> None:
     """Moves codes, and dequantizes afterwards: a `quantize` that follows then cancels."""
     codes = _codes_of(node.operands[0])
     if codes is None or (quant := quant_of(codes)) is None or not _pads_alike(node, quant):
@@ -137,7 +125,6 @@ def _move_codes(block: Block, node: Node, moved: dict[Value, Value]) -> None:
     result = Value("uint8", real.shape, quant, real.name, producer=node)
     node.inputs, node.outputs = [codes, *node.inputs[1:]], (result,)
     block.insert_after(result, Node("dequantize", [result], [real]))
-    moved[real] = result
 
 
 def _pads_alike(node: Node, quant: Quant) -> bool:
@@ -148,14 +135,13 @@ def _pads_alike(node: Node, quant: Quant) -> bool:
     return quantizer is not None and quantizer.output.quant == quant
 
 
-def _cancel(block: Block, node: Node, moved: dict[Value, Value]) -> None:
+def _cancel(block: Block, node: Node) -> None:
     """Quantizing what was just dequantized changes the scale, or nothing."""
     codes = _codes_of(node.operands[0]) if node.op == "quantize" else node.operands[0]
     if codes is None or quant_of(codes) is None:
         return
     if codes.quant == node.output.quant:
         node.output.replace_with(codes)
-        moved[node.output] = codes
         block.remove(node)
     else:
         node.op, node.inputs = "requantize", [codes]

@@ -30,12 +30,10 @@ class Choices:
     reasons: Mapping[Any, str] = field(default_factory=dict)
 
 
-def insert_qdq(
-    graph: Graph, recipe: Recipe, choices: Choices, twins: dict[Value, Value] | None = None
-) -> Graph:
-    """A copy in which every int8 operator reads `dequantize` nodes. Fills `twins` like `copy`."""
+def insert_qdq(graph: Graph, recipe: Recipe, choices: Choices) -> Graph:
+    """A copy in which every int8 operator reads `dequantize` nodes."""
     placement = _feasible(graph, recipe, choices)
-    twins = {} if twins is None else twins
+    twins: dict[Value, Value] = {}
     result = graph.copy(twins)
     for original, block in zip(graph.body.blocks(), result.body.blocks(), strict=True):
         _Inserter(original, block, placement, choices, twins).run()

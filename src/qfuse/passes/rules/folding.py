@@ -1,5 +1,7 @@
 """What can be folded into a layer's weight, bias or padding."""
 
+from typing import Any
+
 import numpy as np
 
 from qfuse.ir import Array, Match, Node, Op, Rule, Value
@@ -34,7 +36,7 @@ def rescaled(layer: Node, scale: Array, shift: Array) -> dict[str, Value | None]
     return {"weight": weight, "bias": bias}
 
 
-def epilogue_of(node: Node) -> dict[str, object]:
+def epilogue_of(node: Node) -> dict[str, Any]:
     return {key: node.attrs[key] for key in EPILOGUE}
 
 
