@@ -41,6 +41,14 @@ def test_groups(check, kind):
         check(c, draw(c, "conv", kind, c.pick(1, 2, 4, 5, 8), c.pick(2, 3, 8, 17), c.between(2, 4)))
 
 
+def test_many_narrow_groups(check):
+    for c in cases(12, seed=4):
+        inputs, outputs = c.pick((1, 2), (2, 1), (3, 3), (4, 4), (8, 8))
+        check(
+            c, draw(c, "conv", c.pick("bell", "full"), inputs, outputs, c.pick(6, 7, 16), longest=5)
+        )
+
+
 def test_runs_with_windows_and_groups(check):
     for c in cases(12, seed=1):
         y = draw(c, "conv", "bell", c.pick(129, 131), c.edge(), c.between(1, 3), longest=4)
@@ -90,6 +98,14 @@ def test_extreme_codes(check, weight, groups):
     ends = itertools.product((0, 255), repeat=2)
     inputs = [c.given(np.full((1, 36, 5, 6), code, np.uint8), Quant(1, z)) for code, z in ends]
     check(c, *[c("conv", x, weight, groups=groups, **SAME) for x in inputs])
+
+
+@pytest.mark.parametrize("gap", [64, 65])
+def test_depthwise_with_wide_gaps(check, gap):
+    c = Case(gap)
+    x, weight = c.factors("full", (1, 5, 3, 140), (5, 1, 3, 3))
+    windows = [{**SAME, key: (1, gap)} for key in ("stride", "dilation")]
+    check(c, *[c("conv", x, weight, groups=5, **window) for window in windows])
 
 
 def test_float_sums_have_one_order(check):

@@ -7,7 +7,7 @@ import pytest
 from support import specimens
 from support.random_cases import Case, cases
 
-from qfuse.ir import constant
+from qfuse.ir import Quant, constant
 
 
 def any_tensor(c, shape):
@@ -113,6 +113,40 @@ def test_empty_tensors(check):
         c("embedding", c.weights((5, 8), "full"), c.tensor((0,), kind="int64")),
         *c("quantize_rows", hollow),
     )
+
+
+def any_layer(c, maps, quant):
+    """A layer that keeps the size of the map, on some of those so far."""
+    x, axes = c.pick(*maps[-3:]), maps[0].rank - 2
+    channels, ones, kernel = x.shape[1], (1,) * axes, c.pick(1, 3)
+    window = {"stride": ones, "dilation": ones, "padding": ((kernel // 2,) * 2,) * axes}
+    match c.pick("conv", "conv", "depthwise", "cat", "cat", "add", "pool", "flip"):
+        case "conv":
+            weight = c.weights((c.pick(3, 16, 20, 32), channels, *[kernel] * axes), "bell")
+            like = [m for m in maps if m.shape[1] == weight.shape[0]]
+            return c("conv", x, weight, None, c.pick(None, *like), quant=quant, **window)
+        case "depthwise":
+            weight = c.weights((channels, 1, *[kernel] * axes), "full")
+            return c("conv", x, weight, groups=channels, quant=quant, **window)
+        case "cat":
+            parts = [c.pick(*maps[-4:]) for _ in range(c.between(1, 3))]
+            return c("cat", *parts, axis=1, quant=quant)
+        case "add":
+            return c("add", x, c.pick(*[m for m in maps if m.shape == x.shape]), quant=quant)
+        case "pool":
+            return c("max_pool", x, kernel=(3,) * axes, stride=ones, padding=ones, dilation=ones)
+    axis = c.between(1, x.rank - 1)
+    return c("slice", x, axis=axis, start=x.shape[axis] - 1, length=x.shape[axis], step=-1)
+
+
+def test_branching_networks(check):
+    """Layers write into concatenations, read from them, and share the arena."""
+    for c in cases(30):
+        shared = Quant(0.03, 128)
+        maps = [c.tensor((c.between(1, 2), 16, *c.between(1, 6, c.pick(1, 2, 2))), shared)]
+        for _ in range(9):
+            maps.append(any_layer(c, maps, c.pick(shared, shared, shared, c.q())))
+        check(c, *[m for m in maps[1:] if not m.users or c.chance(0.15)])
 
 
 @pytest.mark.parametrize("name", specimens.SPECIMENS)

@@ -137,6 +137,23 @@ def test_sums_up_to_the_limit_of_int32(check):
         Executor(c.graph(layer(c, depth + 1))).run(c.arrays)
 
 
+@pytest.mark.parametrize("steps", [3e4, 7e4, 2**29, 2**31, 2**40])
+def test_results_far_outside_the_output_range_saturate(check, steps):
+    """Up to a bound the kernels leave out a clamp, and rely on saturating conversions."""
+    c, quant = Case(4), Quant(1, 200)
+    x, weight = c.factors("narrow", (3, 8), (64, 8))
+    far = constant(c.rng.choice([-steps, steps, 0], 64).astype(np.float32))
+    residual = c.tensor((3, 64), Quant(steps / 128, 128))
+    layers = [
+        c("linear", x, weight, *terms, quant=quant)
+        for terms in ([far], [None, residual], [None, None, far])
+    ]
+    clamped = [
+        c("linear", x, weight, clamp=(n, n), quant=quant) for n in (float(steps), -float(steps))
+    ]
+    check(c, *layers, *clamped, c("linear", x, weight, quant=Quant(1 / steps, 3)))
+
+
 def test_infinite_terms_saturate(check):
     c = Case(4)
     x, weight = c.factors("narrow", (3, 40), (40, 40))

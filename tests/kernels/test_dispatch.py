@@ -1,0 +1,12 @@
+"""An Arm processor is offered just the instruction sets that it has."""
+
+import pytest
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "offered"),
+    [("neon", ["neon", "portable"]), ("neondot", ["neondot", "neon", "portable"])],
+)
+def test_arm(replays, name, offered):
+    assert list(replays(name).isas) == offered
