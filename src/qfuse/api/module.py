@@ -88,7 +88,7 @@ class QuantizedModule(CpuModule):
         self._adopt({**(stages or {}), "lowered": graph})
 
     def _adopt(self, graphs: dict[str, Graph]) -> None:
-        self._model = Model(graphs["lowered"], threads=self.threads, beside_torch=True)
+        self._model = Model(graphs["lowered"], threads=self.threads)
         self.graph, self.graphs = graphs["lowered"], graphs
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
