@@ -189,6 +189,15 @@ def test_what_would_magnify_rounding_is_fed_floats(tail):
     assert [node.op for node in graph.walk() if node.output.quant] == ["quantize"]
 
 
+@pytest.mark.parametrize("floor", ["add", "maximum"])
+def test_a_filter_bank_before_a_logarithm_stays_in_float(floor):
+    d = Draft()
+    x = d("exp", d("mul", d.input(N, 8), 5))
+    bands = d("log", d(floor, d("matmul", x, np.eye(8)), 1e-6))
+    graph = lowered(d.graph(d.linear(bands, 4)))
+    assert [bool(node.reason) for node in find(graph, "linear")] == [True, False]
+
+
 def test_integers_and_what_is_cast_from_them_set_no_range():
     d = Draft()
     counts = d("add", d.input(N, 4, dtype="int64"), d.input(N, 4, dtype="int64"))

@@ -126,9 +126,17 @@ def _reaches_attention(value: Value) -> bool:
     )
 
 
+def ends_in_logarithm(layer: Node) -> bool:
+    """As a filter bank does, whose smallest inputs then matter as much as its largest."""
+    users = {user.op for user in layer.output.users}
+    return activation(layer) == "log" or (activation(layer) is None and users == {"log"})
+
+
 def _exact_operands(node: Node) -> list[Value]:
     if node.op in _DECIDES or node.op == "softmax":
         return variables(node)
+    if node.op in WEIGHTED and ends_in_logarithm(node):
+        return node.operands[:1]
     if node.op in LIGHT and activation(node) in _STEEP:
         return [node.output]
     return node.operands[1:] if node.op == "div" else []
