@@ -3,6 +3,7 @@
 import collections
 import copy
 import dataclasses
+import itertools
 import pickle
 import threading
 
@@ -111,6 +112,31 @@ def test_state_that_forward_updates_is_left_as_it_was():
         graph = capture(model, (X[:1],))
     assert (model.calls, model.seen, hasattr(model, "last")) == (0, [], False)
     torch.testing.assert_close(run(graph, X), X)
+
+
+def test_a_buffer_that_forward_replaces_starts_from_its_present_value():
+    def forward(model, x):
+        model.norm.running_mean = model.norm.running_mean + 1
+        return x + model.norm.running_mean
+
+    with pytest.warns(QfuseWarning, match="updates its buffers"):
+        graph = capture(Function(forward, norm=nn.BatchNorm1d(4)), (X,))
+    torch.testing.assert_close(run(graph, X), X + 1)
+
+
+def test_an_in_place_operator_without_a_result_is_not_lost():
+    def forward(x):
+        y = x * 2
+        torch._foreach_add_([y], 1)
+        return y
+
+    captured(Function(forward), X)
+
+
+def test_a_graph_that_misses_part_of_the_model_is_warned_of():
+    calls = itertools.count(1)
+    with pytest.warns(QfuseWarning, match="does not give the float model's result"):
+        capture(Function(lambda x: x * next(calls)), (X,))
 
 
 def test_a_model_that_changes_its_argument_warns_once():

@@ -18,38 +18,55 @@ def borrowed(model: nn.Module) -> Iterator[nn.Module]:
     A deep copy would not do: hooks and closures would still reach the original, and some
     models cannot be copied.
     """
-    modules = list(model.modules())
     # A script keeps its mode outside its `__dict__`, and a frozen one has none.
-    training = [module for module in modules if getattr(module, "training", False)]
+    training = [module for module in model.modules() if getattr(module, "training", False)]
     if training:
         warn_of_training()
-    states = [vars(module) for module in modules]
-    holders = [*states, *(v for s in states for v in s.values() if isinstance(v, dict | list))]
-    saved = [(holder, holder.copy()) for holder in holders if _is_plain(holder)]
     copies: dict[int, torch.Tensor] = {}
     try:
-        for holder, _ in saved:
-            for key, item in list(
-                holder.items() if isinstance(holder, dict) else enumerate(holder)
-            ):
-                if isinstance(item, torch.Tensor):
-                    if id(item) not in copies:
-                        copies[id(item)] = private_tensor(item)
-                    holder[key] = copies[id(item)]
-        model.eval()
-        yield model
+        with preserved(model) as holders:
+            for holder in holders:
+                keys: Any = list(holder) if isinstance(holder, dict) else range(len(holder))
+                for key in keys:
+                    if isinstance(tensor := holder[key], torch.Tensor):
+                        if id(tensor) not in copies:
+                            copies[id(tensor)] = private_tensor(tensor)
+                        holder[key] = copies[id(tensor)]
+            model.eval()
+            yield model
     finally:
-        for holder, content in saved:
-            holder.clear()
-            holder.update(content) if isinstance(holder, dict) else holder.extend(content)
         for module in training:
             module.training = True
+
+
+@contextlib.contextmanager
+def preserved(model: nn.Module) -> Iterator[list[Any]]:
+    """Undoes changes to the modules' attributes and to their lists and dicts, which it gives."""
+    states = [vars(module) for module in model.modules()]
+    found = [*states, *(v for s in states for v in s.values() if isinstance(v, dict | list))]
+    holders: list[Any] = list({id(h): h for h in found if _is_plain(h)}.values())
+    contents = [holder.copy() for holder in holders]
+    try:
+        yield holders
+    finally:
+        for holder, content in zip(holders, contents, strict=True):
+            holder.clear()
+            holder.update(content) if isinstance(holder, dict) else holder.extend(content)
 
 
 def warn_of_training() -> None:
     warnings.warn(
         "The model is in training mode. It is quantized as in evaluation mode, and left as it "
         "was. Call model.eval() first to silence this.",
+        QfuseWarning,
+        stacklevel=2,
+    )
+
+
+def warn_of_state() -> None:
+    warnings.warn(
+        "The model updates its buffers when it runs. The quantized model starts every call "
+        "from their present values. Pass state as an argument if it must carry over.",
         QfuseWarning,
         stacklevel=2,
     )

@@ -11,6 +11,7 @@ import torch.fx.experimental._config as fx_config
 from torch import fx, nn
 
 from qfuse.capture import trees
+from qfuse.capture.borrowing import preserved, warn_of_state
 from qfuse.capture.errors import NotExportable, summary
 from qfuse.capture.loosening import PlainSizes, whole_recurrent_layers
 from qfuse.capture.naming import module_names
@@ -52,7 +53,8 @@ class FlatModel(nn.Module):
         self.dtypes: set[torch.dtype] = set()
         # A closure, since export restores whatever `forward` assigns to a module.
         results: list[Tree] = [Fixed(None)]
-        self.remember, self.result = results.append, lambda: results[-1]
+        self.remember = results.append
+        self.result: Callable[[], Tree] = lambda: results[-1]
 
     def forward(self, *tensors: torch.Tensor) -> tuple[Any, ...]:
         for index in self.masks:
@@ -67,14 +69,18 @@ class FlatModel(nn.Module):
         return tuple(leaves)
 
     def run(self, tensors: Sequence[torch.Tensor]) -> Any:
-        """The float result in plain containers. Neither the tensors nor any buffers change."""
-        buffers = [(buffer, buffer.clone()) for buffer in self.buffers()]
+        """The float result in plain containers. Neither the tensors nor the model change."""
+        buffers = dict(self.named_buffers())
+        contents = [(buffer, buffer.clone()) for buffer in buffers.values()]
         try:
-            with torch.no_grad():
+            with torch.no_grad(), preserved(self.model):
                 outputs = self.forward(*(tensor.clone() for tensor in tensors))
+                # Export reports a buffer that is changed in place, but not one that is replaced.
+                if any(buffers.get(name, now) is not now for name, now in self.named_buffers()):
+                    warn_of_state()
             return Signature((), self.result()).unflatten(outputs, classes=False)
         finally:
-            for buffer, before in buffers:
+            for buffer, before in contents:
                 buffer.data = before
 
     def is_coarse(self) -> bool:
@@ -93,7 +99,7 @@ def export(flat: FlatModel, tensors: Sequence[torch.Tensor], free: Collection[Ax
         {axis: torch.export.Dim.AUTO for axis in range(tensor.dim()) if (index, axis) in free}
         for index, tensor in enumerate(inputs)
     )
-    with tracing():
+    with tracing(), preserved(flat.model):
         try:
             program = torch.export.export(
                 flat, inputs, dynamic_shapes=(shapes,) if free else None, strict=False
@@ -106,7 +112,7 @@ def export(flat: FlatModel, tensors: Sequence[torch.Tensor], free: Collection[Ax
         )
     flat.dtypes |= traced_dtypes(program)
     returned = program.graph.output_node().args[0]
-    graph.signature = flat.signature([n.meta["val"] for n in returned if isinstance(n, fx.Node)])  # type: ignore[union-attr]
+    graph.signature = flat.signature([n.meta["val"] for n in returned if isinstance(n, fx.Node)])
     return graph
 
 

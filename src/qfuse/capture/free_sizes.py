@@ -176,6 +176,11 @@ def _float_result(flat: FlatModel, tensors: Tensors) -> list[Any] | None:
         return None
 
 
+def reproduces(graph: Graph, flat: FlatModel, expected: Any) -> bool:
+    """Whether the graph gives about the float model's result on the example."""
+    return _agrees(Executor(graph), flat.examples, expected, coarse=True)
+
+
 def _agrees(executor: Executor, tensors: Tensors, expected: Any, coarse: bool) -> bool:
     try:
         with torch.random.fork_rng([]):

@@ -12,7 +12,7 @@ from torch.export import ExportedProgram
 from qfuse.capture.borrowing import borrowed
 from qfuse.capture.errors import summary
 from qfuse.capture.exporting import FlatModel, export
-from qfuse.capture.free_sizes import capture_free
+from qfuse.capture.free_sizes import capture_free, reproduces
 from qfuse.capture.programs import ProgramModule
 from qfuse.capture.torchscript import ScriptedModule
 from qfuse.errors import QfuseError, QfuseWarning
@@ -29,8 +29,19 @@ def capture(model: Any, args: Sequence[Any], kwargs: Mapping[str, Any] | None = 
         with borrowed(module):
             _open_scripts(module)
             flat = FlatModel(module, args, kwargs or {})
-            _require_running(flat)
-            return capture_free(flat, export)
+            expected = _float_result(flat)
+            graph = capture_free(flat, export)
+            if not reproduces(graph, flat, expected) and all(
+                t.isfinite().all() for t in flat.examples
+            ):
+                warnings.warn(
+                    "On the first batch, the captured graph does not give the float model's "
+                    "result. The model may draw random numbers, or compute outside PyTorch's "
+                    "operators. Compare the quantized model with it before you rely on it.",
+                    QfuseWarning,
+                    stacklevel=1,
+                )
+            return graph
 
 
 def as_module(model: Any) -> nn.Module:
@@ -58,10 +69,10 @@ def _open_scripts(module: nn.Module, path: str = "") -> None:
             _open_scripts(child, f"{path}{name}.")
 
 
-def _require_running(flat: FlatModel) -> None:
+def _float_result(flat: FlatModel) -> Any:
     try:
         with torch.random.fork_rng([]):
-            flat.run(flat.examples)
+            return flat.run(flat.examples)
     except QfuseError:
         raise
     except Exception as error:

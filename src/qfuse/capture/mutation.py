@@ -25,6 +25,8 @@ def pure_twin(op: Any) -> Any:
     """`add` for `add_`; the operator itself if it is pure; `None` if there is no such twin."""
     if not op._schema.is_mutable:
         return op
+    if len(op._schema.returns) != 1:
+        return None
     name = op.overloadpacket.__name__
     name = name.replace("__i", "__") if name.startswith("__i") else name.removesuffix("_")
     twin = getattr(getattr(getattr(torch.ops, op.namespace), name, None), op._overloadname, None)

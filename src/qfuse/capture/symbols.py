@@ -49,10 +49,11 @@ class Symbols:
 
     def declare(self, inputs: Sequence[tuple[str, torch.Tensor]]) -> list[Shape]:
         """The inputs' shapes, in which every symbol stands bare at least once."""
-        free = [
+        shapes: list[Sequence[Any]] = [tensor.shape for _, tensor in inputs]
+        free: list[tuple[int, int, Any]] = [
             (index, axis, size.node)
-            for index, (_, tensor) in enumerate(inputs)
-            for axis, size in enumerate(tensor.shape)
+            for index, shape in enumerate(shapes)
+            for axis, size in enumerate(shape)
             if isinstance(size, torch.SymInt)
         ]
         derived: dict[tuple[int, int], Dim] = {}

@@ -15,6 +15,7 @@ from torch.export.graph_signature import InputKind, OutputKind
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from qfuse.capture import aten, calls
+from qfuse.capture.borrowing import warn_of_state
 from qfuse.capture.builder import TRANSLATIONS, Builder, Translation
 from qfuse.capture.decomposition import decompose
 from qfuse.capture.errors import NotExportable, Unsupported, summary
@@ -62,11 +63,11 @@ def translate(
         program = functional(program)
         constants = {**_state(program, copy), **(constants or {})}
         outputs = [s.kind is OutputKind.USER_OUTPUT for s in program.graph_signature.output_specs]
-        program = program.graph_module
+    module = program.graph_module if isinstance(program, ExportedProgram) else program
     translator = _Translator(translations or {}, module_name, copy)
     with torch.no_grad():
         try:
-            return translator.graph(program, constants or {}, input_names, outputs)
+            return translator.graph(module, constants or {}, input_names, outputs)
         except (Unbound, Unsupported) as error:
             raise NotExportable(f"The model is not one graph: {summary(error)}.") from error
 
@@ -79,12 +80,7 @@ def functional(program: ExportedProgram) -> ExportedProgram:
         message = "The model changes its arguments in place. The quantized model does not."
         warnings.warn(message, QfuseWarning, stacklevel=2)
     if kinds & {OutputKind.BUFFER_MUTATION, OutputKind.PARAMETER_MUTATION}:
-        warnings.warn(
-            "The model updates its buffers when it runs. The quantized model starts every call "
-            "from their present values. Pass state as an argument if it must carry over.",
-            QfuseWarning,
-            stacklevel=2,
-        )
+        warn_of_state()
     return program
 
 

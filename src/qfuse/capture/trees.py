@@ -130,7 +130,7 @@ class _Constructor:
     def __call__(self, children: list[Any]) -> Any:
         cls, fields = self.cls, dict(zip(self.keys, children, strict=True))
         if issubclass(cls, tuple):
-            return cls._make(children) if hasattr(cls, "_make") else cls(children)  # type: ignore[attr-defined]
+            return cls._make(children) if hasattr(cls, "_make") else cls(children)
         if issubclass(cls, Mapping):
             return _mapping(cls, fields)
         instance = cls.__new__(cls)
@@ -141,6 +141,6 @@ class _Constructor:
 
 def _mapping(cls: Any, fields: dict[Any, Any]) -> Any:
     try:
-        return cls(**fields) if dataclasses.is_dataclass(cls) else cls(fields)
+        return cls(**fields) if hasattr(cls, "__dataclass_fields__") else cls(fields)
     except TypeError:
         return fields

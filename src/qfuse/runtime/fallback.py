@@ -74,7 +74,7 @@ def _check_recurrent(gates: int, x: Any, state: Any, weights: list[Any], *option
     directions, narrow, hidden = 1 + bool(bidirectional), states[0].shape[-1], states[-1].shape[-1]
     leading = (layers * directions, x.shape[0 if batch_first else 1])
     fits = x.dim() == 3 and 0 < layers <= len(weights) and len(states) == 1 + (gates == 4)
-    expected = [(*leading, narrow), (*leading, hidden)][: len(states)]
+    expected: list[tuple[int, ...]] = [(*leading, size) for size in (narrow, hidden)[: len(states)]]
     for index in range(layers * directions if fits else 0):
         features = x.shape[2] if index < directions else narrow * directions
         expected += [(gates * hidden, features), (gates * hidden, narrow)]

@@ -21,7 +21,7 @@ def _affine(b: Builder, x: Value, weight: Value | None, bias: Value | None) -> V
     """Scales and shifts the channels."""
     given = [value for value in (weight, bias) if value is not None]
     if given and all(value.data is not None for value in given):
-        zeros = np.zeros(x.shape[1], np.float32)  # type: ignore[call-overload]
+        zeros = np.zeros_like(data(given[0], "weight"))
         return b.op("batch_norm", x, weight or constant(zeros + 1), bias or constant(zeros))
     shape = (x.shape[1], *[1] * (x.rank - 2))
     x = x if weight is None else b.op("mul", x, b.reshape(weight, shape))
@@ -52,7 +52,8 @@ def batch_norm_in_evaluation(b: Builder, *args: Any) -> Value:
 
 @translates("_native_batch_norm_legit")
 def batch_norm_without_statistics(b: Builder, *args: Any) -> Value:
-    return batch_norm(b, *(args if len(args) == 8 else (*args[:3], None, None, *args[3:])))
+    absent: tuple[Any, ...] = (None,) * (8 - len(args))
+    return batch_norm(b, *args[:3], *absent, *args[3:])
 
 
 @translates("instance_norm")

@@ -71,7 +71,8 @@ def variance(
     floats(x)
     if args and isinstance(args[0], bool):
         args = (None, *args)
-    dim, unbiased, keepdim = (*args, *(None, True, keepdim)[len(args) :])
+    defaults: list[Any] = [None, True, keepdim]
+    dim, unbiased, keepdim = [*args, *defaults[len(args) :]]
     mean = _reduce(b, "mean", x, dim, True)
     centred = b.op("add", x, mean, weights=(1, -1))
     squares = b.op("mul", centred, centred)

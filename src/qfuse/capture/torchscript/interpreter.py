@@ -191,8 +191,10 @@ class Frame:
 
         def frame(*given: Any) -> Frame:
             inner = dict(zip(operands, given, strict=True))
-            copies = tree_unflatten([inner.get(id(leaf), leaf) for leaf in leaves], structure)
-            return type(self)(self.module, *copies, self.training)
+            variables, state = tree_unflatten(
+                [inner.get(id(leaf), leaf) for leaf in leaves], structure
+            )
+            return type(self)(self.module, variables, state, self.training)
 
         return list(operands.values()), frame
 

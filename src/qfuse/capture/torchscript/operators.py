@@ -204,7 +204,8 @@ def apply(step: Step, args: list[Any], recorded_training: bool) -> Any:
     ]
     if not any(is_tensor):
         if name == "add_" and isinstance(args[0], list):
-            return operator.iadd(*args)
+            args[0] += args[1]
+            return args[0]
         if function := _ARITHMETIC.get(name if name.startswith("__") else name.removesuffix("_")):
             return function(*args)
     if step.op is None:

@@ -58,7 +58,7 @@ class Body:
 class Submodule:
     """A scripted module, with its qualified name."""
 
-    def __init__(self, module: torch.jit.ScriptModule, path: str = "") -> None:
+    def __init__(self, module: Any, path: str = "") -> None:
         self.path = path
         self.script = module
         self._methods: dict[str, Body] = {}
