@@ -38,6 +38,7 @@ def through_file(program):
     return torch.export.load(buffer)
 
 
+@pytest.mark.slow
 def test_branches_and_loops_are_blocks_with_their_modules_names():
     model = nn.Sequential(Branching()).eval()
     graph = reloaded(captured(model, X))
@@ -49,6 +50,7 @@ def test_branches_and_loops_are_blocks_with_their_modules_names():
     assert str(captured(program, X)) == str(graph)
 
 
+@pytest.mark.slow
 def test_branches_may_differ_in_size_or_depend_on_one():
     model = Resizing().eval()
     graph = captured(model, X)

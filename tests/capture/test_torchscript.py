@@ -140,6 +140,7 @@ class Loops(Layers):
         return y
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("model", "kind"), [(Branches, "if"), (Loops, "while")])
 def test_control_flow_on_data_stays(model, kind):
     torch.manual_seed(0)
