@@ -88,6 +88,16 @@ def test_nested_names_of_a_model_in_training_mode():
     assert not block[1].num_batches_tracked
 
 
+def test_a_batch_norm_that_holds_its_activation():
+    class NormAct(nn.BatchNorm2d):
+        def forward(self, x):
+            return self.act(super().forward(x))
+
+    model = nn.Sequential(nn.Conv2d(3, 4, 1), NormAct(4))
+    model[1].act = nn.ReLU()
+    assert qfuse.find_fusions(model, images(0)) == [["0", "1", "1.act"]]
+
+
 def test_an_exported_program():
     model = nn.Sequential(nn.Conv2d(3, 4, 1), nn.BatchNorm2d(4), nn.ReLU()).eval()
     program = torch.export.export(model, (images(0),))

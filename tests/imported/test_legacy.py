@@ -109,6 +109,21 @@ def test_scales_and_weights_are_kept_exactly():
         assert (quant.scale, quant.zero_point) == (layer.scale, layer.zero_point)
 
 
+@pytest.mark.slow
+def test_a_deep_model_keeps_its_batch_size_free():
+    """With random weights it magnifies every code that rounds the other way."""
+    models = pytest.importorskip("torchvision.models.quantization")
+    torch.manual_seed(0)
+    model, x = models.mobilenet_v3_large(num_classes=50), images(0, 8, 64, 64)
+    for module in model.modules():
+        module.momentum = None
+    model(x)
+    model.eval().fuse_model()
+    q = qfuse.from_quantized(torch.jit.script(converted(model, [x], per_channel=True)), x[:1])
+    assert {layer.precision for layer in q.report().layers} == {"int8"}
+    assert torch.equal(q(x[:3])[:1], q(x[:1]))
+
+
 LAYERS = {
     "conv1d": lambda: nn.Sequential(nn.Flatten(2), nn.Conv1d(3, 4, 3, stride=2, padding=1)),
     "transposed": lambda: nn.ConvTranspose2d(3, 4, 3, stride=2, padding=1, output_padding=1),

@@ -58,7 +58,10 @@ def _graphs(model: Any, call: Call) -> Iterator[Graph]:
 
 
 def _layers(sources: Sequence[Source]) -> set[str]:
-    """The modules that are one operator. A function called in a larger module has no name."""
+    """The modules that are one operator. A function called in a larger module has no name.
+
+    A batch norm may hold its activation as a submodule, as timm's does.
+    """
     ops: dict[str, set[str]] = {}
     for source in sources:
         ops.setdefault(source.module, set()).add(source.op)
@@ -68,7 +71,7 @@ def _layers(sources: Sequence[Source]) -> set[str]:
     return {
         name
         for name, own in ops.items()
-        if name and name not in parents and len(own & _STAGES.keys()) == 1
+        if name and len(own & _STAGES.keys()) == 1 and (name not in parents or "batch_norm" in own)
     }
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,6 +13,7 @@ from qfuse.errors import QfuseError
 from qfuse.ir import Quant, Value
 from qfuse.ops.codes import dequantize
 
+ROUNDS = ContextVar("rounds", default=True)
 # What turns each type's codes into uint8.
 _OFFSETS = {torch.uint8: 0, torch.quint8: 0, torch.int8: 128, torch.qint8: 128}
 
@@ -55,6 +57,8 @@ class Grid(NamedTuple):
 
     def snap(self, x: torch.Tensor) -> torch.Tensor:
         """The nearest values on the grid, as floats."""
+        if not ROUNDS.get():
+            return x.clone(memory_format=torch.contiguous_format)
         snapped: torch.Tensor = _snap(x, self.scale, self.zero_point, self.low, self.high)
         return snapped
 

@@ -1,5 +1,6 @@
 """The way in for a quantized model: tells its form, and captures it."""
 
+import dataclasses
 import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -14,6 +15,7 @@ from qfuse.capture.exporting import FlatModel, export
 from qfuse.capture.free_sizes import capture_free
 from qfuse.capture.models import each_warning_once
 from qfuse.capture.quantized.decomposed import DecomposedModel, all_nodes, quantizer_name
+from qfuse.capture.quantized.grids import ROUNDS
 from qfuse.capture.quantized.legacy import LegacyModel
 from qfuse.capture.quantized.pairs import arrange
 from qfuse.errors import QfuseError
@@ -55,24 +57,52 @@ def _scripted(model: nn.Module) -> torch.jit.ScriptModule:
     return script
 
 
-class _Rounding(FlatModel):
+class _Unrounded(FlatModel):
+    """Capture checks sizes by comparing results, so there neither side rounds its activations.
+
+    A sum that is off in its last bit may round to another code, and a deep model magnifies that.
+    """
+
+    def run(self, tensors: Sequence[torch.Tensor]) -> Any:
+        token = ROUNDS.set(False)
+        try:
+            return super().run(tensors)
+        finally:
+            ROUNDS.reset(token)
+
     def is_coarse(self) -> bool:
-        """A sum that is off in its last bit may round to another code."""
+        """Tracing has rounded the constants among the activations."""
         return True
+
+
+def _capture(flat: _Unrounded) -> Graph:
+    exported: list[Graph] = []
+
+    def without_rounding(*arguments: Any) -> Graph:
+        exported.append(export(*arguments))
+        plain = exported[-1].copy()
+        for node in plain.walk():
+            if any(source.op == "snap" for source in node.sources):
+                node.output.replace_with(node.operands[0])
+        plain.body.prune()
+        return plain
+
+    guards = capture_free(flat, without_rounding).guards
+    return dataclasses.replace(exported[-1], guards=guards)
 
 
 def capture_quantized(
     model: DecomposedModel | LegacyModel, args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> Graph:
     """The graph with the model's own scales and weights, in quantize/dequantize form."""
-    flat = _Rounding(model, args, kwargs)
+    flat = _Unrounded(model, args, kwargs)
     with each_warning_once():
         expected = _run(flat)
         if isinstance(model, DecomposedModel):
             model.any_batch = True
             model.any_batch = _takes_any_batch(flat, expected)
         try:
-            graph = capture_free(flat, export)
+            graph = _capture(flat)
         except NotExportable as error:
             raise QfuseError(
                 f"The model cannot be imported: {error} Quantize the float model instead."
@@ -101,7 +131,7 @@ def _takes_any_batch(flat: FlatModel, expected: Any) -> bool:
         doubled = flat.run([torch.cat([tensor, tensor]) for tensor in flat.examples])
         for twice, once in zip(tree_leaves(doubled), tree_leaves(expected), strict=True):
             if isinstance(once, torch.Tensor):
-                margin = 0.05 * float(once.float().abs().max())
+                margin = 1e-3 * float(once.float().abs().max())
                 torch.testing.assert_close(twice, torch.cat([once, once]), rtol=0, atol=margin)
     except Exception:
         return False
