@@ -42,10 +42,17 @@ INLINE vi vi_dot16(vi sum, vi a, vi b) { return _mm256_dpwssd_avx_epi32(sum, a, 
 #define TILE_ROWS 5
 #define PAIR_LIMITED 1
 #define RUNS 1
+#ifdef __clang__
+#define ANYWHERE "x" /* Offered memory, Clang always takes it, by way of the stack. */
+#else
+#define ANYWHERE "xm"
+#endif
 /* Left to itself, GCC computes all of a tile's products before it adds any, and spills them. */
 INLINE vi vi_dot16(vi sum, vi a, vi b) {
   vi product;
-  __asm__("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0" : "+x"(sum), "=x"(product) : "x"(a), "xm"(b));
+  __asm__("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0"
+          : "+x"(sum), "=x"(product)
+          : "x"(a), ANYWHERE(b));
   return sum;
 }
 INLINE vi vi_dot8(vi sum, vi a, vi b) {

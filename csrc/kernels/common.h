@@ -14,7 +14,12 @@
 #define PANEL_BYTES (4 * PANEL)
 
 #if LANES > 1
+#ifdef __clang__
+/* Given a number, Clang unrolls before it knows the count, and a tile's sums stay in memory. */
+#define UNROLLED(i, count) _Pragma("clang loop unroll(full)") for (int i = 0; i < (count); i++)
+#else
 #define UNROLLED(i, count) _Pragma("GCC unroll 16") for (int i = 0; i < (count); i++)
+#endif
 #define OUTLINED static __attribute__((noinline))
 #define PREFETCH(address) __builtin_prefetch((const void *)(address), 0, 2)
 #else
