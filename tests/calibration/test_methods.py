@@ -121,6 +121,19 @@ def test_smoothing_moves_outlier_channels_into_the_weights():
     assert snr_db(model, q, x) > max(28, snr_db(model, plain, x) + 10)
 
 
+def test_rows_of_zeros_stay_exact_where_the_model_relies_on_it():
+    class Cosine(nn.Linear):
+        def forward(self, x):
+            return F.normalize(super().forward(x), dim=-1)
+
+    torch.manual_seed(0)
+    model, x = Cosine(32, 32, bias=False).eval(), 1 + torch.randn(16, 10, 32)
+    x[:, 7:] = 0
+    q = qfuse.quantize(model, x, recipe=Recipe(per_token=True))
+    assert not q(x)[:, 7:].any()
+    assert snr_db(model, q, x) > 30
+
+
 def test_per_token_scales_are_taken_up_only_where_static_ones_do_badly():
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(16, 32, bias=False), nn.ReLU(), nn.Linear(32, 8, bias=False))

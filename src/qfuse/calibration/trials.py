@@ -9,7 +9,7 @@ import numpy as np
 from qfuse.calibration.converter import Attempt, Converter, Methods, Observers
 from qfuse.calibration.judge import Judge, Score
 
-# Per-token scales cost a little time, so they spread to more layers only below this.
+# Only below this are the trials made that cost time, when the model runs or before.
 POOR_DB = 25
 
 
@@ -33,18 +33,19 @@ class Trials:
 
         The other trials take ranges from all, so that clipping does not drown what they measure.
         """
-        fit, everything = self.converter.fit.observers, self.everything
+        fit = self.converter.fit.observers
         # Error feedback is slow, so what changes the weights is settled without it.
-        best = self._better(Methods(error_feedback=False), "equalize", False, fit, fit)
-        if self.converter.survey.per_token:
-            score = self.score(self.converter.attempt(best, everything, everything))
-            if min(score.snrs_db, default=POOR_DB) < POOR_DB:
-                best = self._better(best, "per_token", True, everything, everything)
-        for name in ("smooth", "bias_correction", "error_feedback"):
-            best = replace(best, error_feedback=name == "error_feedback")
-            best = self._better(best, name, False, everything, everything)
+        best = self._better(Methods(error_feedback=False), {"equalize": False}, fit, fit)
+        if self.converter.survey.per_token and self._is_poor(best):
+            best = self._better(best, {"per_token": True})
+        best = self._better(best, {"smooth": False})
+        best = self._better(best, {"bias_correction": False})
+        # Either keeps a row of zeros from giving exactly the bias, which a model may rely on.
+        if best.bias_correction and self._attempt(best).smoothing and self._is_poor(best):
+            best = self._better(best, {"smooth": False, "bias_correction": False})
+        best = self._better(replace(best, error_feedback=True), {"error_feedback": False})
         for method in ("mse", "percentile"):
-            best = self._better(best, "range", method, fit, everything)
+            best = self._better(best, {"range": method}, fit, self.everything)
         return best
 
     def score(self, attempt: Attempt) -> Score:
@@ -53,14 +54,20 @@ class Trials:
             self._scores[identity] = self.judge.score(attempt.qdq())
         return self._scores[identity]
 
-    def _better(self, best: Methods, name: str, value: Any, *observers: Observers) -> Methods:
-        self.progress(f"Judging {name.replace('_', ' ')}")
-        rival = replace(best, **{name: value})
-        attempts = [self.converter.attempt(methods, *observers) for methods in (best, rival)]
+    def _attempt(self, methods: Methods, *observers: Observers) -> Attempt:
+        return self.converter.attempt(methods, *(observers or (self.everything, self.everything)))
+
+    def _is_poor(self, methods: Methods) -> bool:
+        return any(snr < POOR_DB for snr in self.score(self._attempt(methods)).snrs_db)
+
+    def _better(self, best: Methods, change: dict[str, Any], *observers: Observers) -> Methods:
+        self.progress(f"Judging {' and '.join(change).replace('_', ' ')}")
+        rival = replace(best, **change)
+        attempts = [self._attempt(methods, *observers) for methods in (best, rival)]
         if attempts[0].identity == attempts[1].identity:
             return best
         old, new = map(self.score, attempts)
         won = new.beats(old)
         gain = float(10 * np.log10((old.total + 1e-20) / (new.total + 1e-20)))
-        self.log.append({"setting": name, "value": value, "gain_db": round(gain, 2), "taken": won})
+        self.log.append({"change": change, "gain_db": round(gain, 2), "taken": won})
         return rival if won else best
