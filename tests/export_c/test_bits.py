@@ -5,7 +5,7 @@ import re
 import numpy as np
 import pytest
 from support import specimens
-from support.toolchains import STRICT, Library, call, needs_cortex_m4, self_test_on_cortex_m4
+from support.toolchains import FPU, STRICT, Library, call, needs_cortex_m4, self_test_on_cortex_m4
 
 from qfuse import ops
 from qfuse.export.c import export_c
@@ -105,9 +105,9 @@ def test_an_optimizing_compiler_keeps_the_bits(name, tmp_path):
 @pytest.mark.parametrize(
     ("name", "flags"),
     [
-        *[(name, "-O2") for name in INT8],
-        ("mobile_float", "-Os -std=gnu11"),
-        ("pointwise_float", "-O2 -std=gnu11"),
+        *[(name, f"-O2 {FPU}") for name in INT8],
+        ("mobile_float", f"-Os -std=gnu11 {FPU}"),
+        ("pointwise_float", f"-O2 -std=gnu11 {FPU}"),
         ("encoder_float", "-O1 -mfloat-abi=soft"),
     ],
 )

@@ -10,7 +10,8 @@ import pytest
 
 BOARD = Path(__file__).parents[2] / "examples" / "keyword_spotting"
 STRICT = ["-std=c99", "-Wall", "-Wextra", "-Werror", "-pedantic"]
-CORTEX_M4 = ["-mcpu=cortex-m4", "-mthumb", "-mfloat-abi=hard", "-mfpu=fpv4-sp-d16"]
+CORTEX_M4 = ["-mcpu=cortex-m4", "-mthumb"]
+FPU = "-mfloat-abi=hard -mfpu=fpv4-sp-d16"
 
 needs_cortex_m4 = pytest.mark.skipif(
     not (shutil.which("arm-none-eabi-gcc") and shutil.which("qemu-system-arm")),
