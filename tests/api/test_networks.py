@@ -13,7 +13,7 @@ RESNETS = {
     "timm-50": ("timm", lambda library: library.create_model("resnet50", zero_init_last=False)),
     "transformers-50": (
         "transformers",
-        lambda library: library.ResNetForImageClassification(library.ResNetConfig()),
+        lambda library: library.ResNetForImageClassification(library.ResNetConfig(num_labels=1000)),
     ),
 }
 # The methods that improve accuracy are slow, and have no bearing on structure.
@@ -50,9 +50,9 @@ def test_a_mobile_network_passes_codes_between_all_its_steps():
     torch.manual_seed(0)
     model = pytest.importorskip("torchvision.models").mobilenet_v3_small()
     x = noise(8, 3, 32, 32)
-    for _ in range(20):
-        model(x)  # Without statistics of their own, the batch norms let the signal die out.
-    quantized = qfuse.quantize(model.eval(), x, recipe=qfuse.Recipe(per_token=False))
+    # Without statistics of their own, the batch norms let the signal die out.
+    torch.optim.swa_utils.update_bn([x], model)
+    quantized = qfuse.quantize(model.eval(), x[:1], recipe=QUICK)
     assert is_all_int8(quantized)
     firsts = {step["ops"][0] for step in layers(quantized)}
     assert firsts == {"conv2d", "adaptive_avg_pool2d", "mul", "linear"}
@@ -66,7 +66,7 @@ def test_a_hugging_face_encoder_as_it_comes(attention, tmp_path):
     torch.manual_seed(0)
     sizes = {"vocab_size": 50, "hidden_size": 32, "intermediate_size": 64}
     config = transformers.BertConfig(
-        **sizes, num_hidden_layers=1, num_attention_heads=2, attn_implementation=attention
+        **sizes, num_hidden_layers=2, num_attention_heads=2, attn_implementation=attention
     )
     model = transformers.BertForSequenceClassification(config).eval()
 
@@ -77,7 +77,8 @@ def test_a_hugging_face_encoder_as_it_comes(attention, tmp_path):
     quantized = qfuse.quantize(model, [{**batch(4, n), "labels": torch.ones(4)} for n in (6, 9)])
     assert {step["engine"] for step in layers(quantized)} == {"native"}
     kinds = [node.op for node in quantized.graph.walk()]
-    assert (kinds.count("linear"), kinds.count("attention")) == (6, 1)
+    # The last layer's query is apart from its key and value, since only one token needs it.
+    assert (kinds.count("linear"), kinds.count("attention")) == (4 + 5 + 2, 2)
     assert not {"quantize", "dequantize", "softmax"} & set(kinds)
 
     quantized.save(tmp_path / "model.qf")
