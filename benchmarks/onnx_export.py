@@ -11,7 +11,7 @@ from typing import Annotated
 import numpy as np
 import typer
 
-from benchmarks.__main__ import Cache, Data, Models, Threads, _cases, console
+from benchmarks.__main__ import Cache, Data, Models, Requantize, Threads, _cases, console
 from benchmarks.case import DEFAULT_CACHE, Case, first_output
 from benchmarks.compare import Row, grid, snr_db
 from benchmarks.data import batches
@@ -28,12 +28,14 @@ def main(
     samples: Annotated[int, typer.Option(min=0, help="At most this many; 0 only times.")] = 1000,
     turns: Annotated[int, typer.Option(min=0, help="0 times nothing.")] = 9,
     openvino: Annotated[bool, typer.Option(help="Also run the export in OpenVINO.")] = True,
+    requantize: Requantize = False,
     cache: Cache = DEFAULT_CACHE,
 ) -> None:
     """Accuracy and latency of the export, beside qfuse and ONNX Runtime's own int8 model."""
     for case in _cases(models, data, cache):
         own = ORT_DYNAMIC_7 if case.network.transformer else ORT_STATIC_7
         own.ensure(case, 1)
+        QFUSE.ensure(case, 1, requantize)
         with exported(case) as folder:
             runs = {
                 "qfuse": QFUSE.open(QFUSE.folder(case, 1), threads),
@@ -60,7 +62,6 @@ def exported(case: Case) -> Iterator[Path]:
     from qfuse.export.onnx import export_onnx
     from qfuse.runtime.file import read_graph
 
-    QFUSE.ensure(case, 1)
     with tempfile.TemporaryDirectory() as name:
         export_onnx(read_graph(QFUSE.folder(case, 1) / "model.qf"), Path(name) / "model.onnx")
         yield Path(name)

@@ -67,6 +67,17 @@ def test_forms_that_openvino_would_get_wrong_on_codes(op, attrs, safe, sizes):
     assert_agrees(graph, arrays, run(session(model), arrays), CODES_DB)
 
 
+@pytest.mark.slow
+def test_two_expands_of_free_sizes_in_openvino():
+    s = Sketch(None, codes=False)
+    x = s.input(N, 4, H, 6)
+    grey = s("expand", s("slice", x, axis=1, start=0, length=1), shape=(N, 3, H, 6))
+    tiles = s("expand", s("reshape", x, shape=(1, N, 1, 4, H, 1, 6)), shape=(2, N, 2, 4, H, 3, 6))
+    graph = Graph.of(s.block([grey, s("reshape", tiles, shape=(2, N, 8, H, 18))]))
+    arrays = specimens.example(graph, n=3)
+    assert_agrees(graph, arrays, compile_in_openvino(checked(graph))(arrays).to_tuple(), FLOAT_DB)
+
+
 def check(draw, sizes=SIZES, codes=False):
     """Exports the graph that `draw` sketches, and runs it at several sizes."""
     sketch = Sketch(np.random.default_rng(0), codes)
@@ -177,6 +188,7 @@ def test_every_dtype(dtype):
             s("pad", a, padding=((0, 0), (1, 2)), value=1),
             s("cat", a, b, axis=0),
             s("expand", a, shape=(2, N, T)),
+            s("expand", s("reshape", a, shape=(N, 1, T)), shape=(N, T, T)),
         ]
 
     check(draw)

@@ -12,7 +12,11 @@ from qfuse.passes.lint import Finding
 from qfuse.report import Report
 from qfuse.report.report import Layer, Range
 
-NAMES = ['</td><script>document.title="x"</script>', '"><img src=x>', "[bold]&amp; слой\x1b[2J"]
+NAMES = [
+    '</td><script>document.title="x"</script>',
+    '"><img src=x alt=y>',
+    "[bold]&amp; слой\x1b[2J",
+]
 
 
 class Page(HTMLParser):

@@ -7,7 +7,7 @@ from qfuse.report.markup import Markup, tag
 from qfuse.report.report import Layer, Range
 
 ROW = 28  # The height of a row of the table, as in page.css.
-LANE, WIDEST_GUTTER = 10, 160
+LANE, WIDEST_GUTTER = 10, 100
 
 
 def kind(layer: Layer) -> str:

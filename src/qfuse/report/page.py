@@ -144,8 +144,8 @@ def _graph(layers: Sequence[Layer]) -> Content:
 
 def _cell(name: str, heading: str, content: Content, whole: str = "") -> Markup:
     """A long text is cut short, and shows in full under the pointer."""
-    title = whole if len(whole) > 30 else None
-    return tag(name, content, class_="number" if heading in NUMBERS else None, title=title)
+    style = "number" if heading in NUMBERS else "reason" if heading == "why not int8" else None
+    return tag(name, content, class_=style, title=whole if len(whole) > 16 else None)
 
 
 def _float_parts(layers: Sequence[Layer]) -> Content:

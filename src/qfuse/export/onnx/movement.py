@@ -36,7 +36,12 @@ def permute(scope: Scope, node: Node, x: Tensor) -> Tensor:
 
 @translates("expand")
 def expand(scope: Scope, node: Node, x: Tensor) -> Tensor:
-    return x.apply("Expand", scope.sizes(node.attrs["shape"]))
+    old, new = node.operands[0].shape, node.attrs["shape"]
+    pairs = list(zip(old, new, strict=False))
+    if 0 < len(old) == len(new) and all(m in (1, n) for m, n in pairs):
+        # OpenVINO 2026.5 can get one of two Expands wrong, but not Tiles.
+        return x.apply("Tile", scope.sizes([1 if m == n else n for m, n in pairs]))
+    return x.apply("Expand", scope.sizes(new))
 
 
 @translates("slice")
