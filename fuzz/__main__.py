@@ -9,11 +9,18 @@ import sys
 from pathlib import Path
 
 import atheris
+from atheris.import_hook import HookManager
+
+from fuzz import mutations
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 
-with atheris.instrument_imports(include=["qfuse"], enable_loader_override=False):
-    from fuzz import mutations, target
+# The mutator keeps the quick copy of qfuse that it has. The target gets an instrumented one,
+# without the tracing of comparisons, which is slow and helps only a mutator of bytes.
+for name in [name for name in sys.modules if name.startswith("qfuse") and "_native" not in name]:
+    del sys.modules[name]
+with HookManager({"qfuse"}, set(), enable_loader_override=False, trace_dataflow=False):
+    from fuzz import target
 
 DEFAULTS = ["-max_total_time=1200", "-timeout=30", "-max_len=200000", "-rss_limit_mb=4096"]
 outcomes = collections.Counter()
@@ -21,7 +28,7 @@ outcomes = collections.Counter()
 
 def test_one(data):
     outcomes[target.load_and_run(data)] += 1
-    if outcomes.total() % 5000 == 0:
+    if outcomes.total() % 1000 == 0:
         print(dict(outcomes), file=sys.stderr)
 
 
@@ -40,7 +47,7 @@ def main():
         for name, data in target.seeds().items():
             (corpus / f"{name}.qf").write_bytes(data)
     # libFuzzer stacks mutations, but a stack of these would nearly always be refused.
-    options = [*DEFAULTS, "-mutate_depth=2", "-len_control=0", "-reduce_inputs=0", *sys.argv[1:]]
+    options = [*DEFAULTS, "-mutate_depth=2", "-cross_over=0", "-len_control=0", "-reduce_inputs=0", *sys.argv[1:]]
     atheris.Setup([sys.argv[0], *options], test_one, custom_mutator=mutate)
     atheris.Fuzz()
 
