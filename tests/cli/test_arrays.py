@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from qfuse.errors import QfuseError
+from qfuse import QfuseError
 from qfuse.cli.arrays import read_arrays
 from qfuse.cli.data import Data
 

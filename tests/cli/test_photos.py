@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from PIL import ExifTags, Image
 
-from qfuse.errors import QfuseError
+from qfuse import QfuseError
 from qfuse.cli.photos import find_photos, read_photo
 
 COLOUR = np.random.default_rng(0).integers(0, 256, (6, 10, 3), np.uint8)

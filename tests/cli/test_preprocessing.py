@@ -7,7 +7,7 @@ import pytest
 import transformers
 from PIL import Image
 
-from qfuse.errors import QfuseWarning
+from qfuse import QfuseWarning
 from qfuse.cli.preprocessing import image_settings, text_settings
 from qfuse.cli.sources import load_source
 

@@ -3,7 +3,7 @@ import json
 
 import pytest
 
-from qfuse.errors import QfuseError
+from qfuse import QfuseError
 from qfuse.cli.texts import read_texts
 
 SENTENCES = ["a café, at last", 'so-called "fun"; dull', "12"]
