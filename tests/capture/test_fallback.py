@@ -71,6 +71,8 @@ def test_operands_are_never_changed():
         ("aten.mm.default", (("tensor", 0), ("tensor", 0)), "could not run aten.mm"),
         ("aten.sin.default", (("tensor", 5),), "could not run aten.sin"),
         ("aten.argsort.default", (("tensor", 0),), "gave other types"),
+        ("aten.remainder.int", (1, 0), "not an operator on tensors"),
+        ("aten.view.dtype", (("tensor", 0), -1), "dtype is a number"),
         ("absent.layer.default", (), "Import the package that defines it"),
     ],
 )

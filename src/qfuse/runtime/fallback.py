@@ -20,6 +20,7 @@ from qfuse.runtime.pure_operators import PURE_OPERATORS
 
 _DTYPES = frozenset({"bool", "uint8", "int8", "int16", "int32", "int64", "float32", "complex64"})
 
+_ENUMERATIONS = ("ScalarType", "Layout", "MemoryFormat")
 _GATES = {
     "aten.lstm.input": 4,
     "aten.gru.input": 3,
@@ -61,6 +62,11 @@ def call(op: Any, attrs: Attrs, arrays: Sequence[Array]) -> Any:
     torch = require("torch")
     args = [_decode(item, arrays, torch) for item in attrs["args"]]
     kwargs = {name: _decode(item, arrays, torch) for name, item in attrs["kwargs"]}
+    declared = {argument.name: str(argument.real_type) for argument in op._schema.arguments}
+    for name, item in [*zip(declared, args, strict=False), *kwargs.items()]:
+        # PyTorch would take any number for one of these, unchecked.
+        if isinstance(item, int) and any(kind in declared[name] for kind in _ENUMERATIONS):
+            raise ValueError(f"{name} is a number")
     if str(op) in _GATES:
         _check_recurrent(_GATES[str(op)], *args, **kwargs)
     with torch.no_grad(), torch.autocast("cpu", enabled=False):
@@ -103,6 +109,9 @@ def _operator(target: str) -> Any:
         ) from None
     if not pure:
         raise QfuseError(f"{target} changes its operands, so no model may use it. Quantize again.")
+    if "Tensor" not in str(op._schema):
+        # TorchScript's arithmetic shares these names, and traps on a division by zero.
+        raise QfuseError(f"{target} is not an operator on tensors. Quantize again.")
     return op
 
 

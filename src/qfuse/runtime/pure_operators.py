@@ -36,7 +36,7 @@ split split_with_sizes squeeze stack t take take_along_dim tensor_split to _to_c
 triu type_as unbind unflatten unfold unsqueeze view view_as_complex view_as_real
 """
 _CREATION = """
-arange bernoulli blackman_window eye full full_like hamming_window hann_window linspace logspace
+bernoulli blackman_window eye full full_like hamming_window hann_window linspace logspace
 multinomial new_full new_ones new_zeros normal ones ones_like rand rand_like randint randn
 randn_like randperm scalar_tensor tril_indices triu_indices zeros zeros_like
 """
