@@ -51,6 +51,8 @@ def archive():
     ("data", "cause"),
     [
         pytest.param(GOOD + b"\n", "follow its end", id="longer"),
+        pytest.param(b"\xef\xbb\xbf" + GOOD, "not a qfuse model", id="byte-order mark"),
+        pytest.param(GOOD.decode(errors="replace").encode(), "(damaged|not a)", id="saved as text"),
         pytest.param(archive(), "zip archive", id="zip"),
         pytest.param(gzip.compress(GOOD), "gzip", id="gzip"),
         (b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),

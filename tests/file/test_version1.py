@@ -1,0 +1,46 @@
+"""Files that version 1 wrote. They are never written again: every release must still run them.
+
+Their expected outputs are those of the reference operators.
+"""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from qfuse import runtime
+from qfuse.runtime import file
+from qfuse.runtime.executor import Executor
+
+FILES = sorted((Path(__file__).parent / "version1").glob("*.qf"))
+
+
+def recorded(path, kind):
+    with np.load(path.with_suffix(".npz")) as arrays:
+        return [arrays[name] for name in arrays.files if name.startswith(kind)]
+
+
+def test_the_files_use_every_operator_of_version_1():
+    used = {node.op for path in FILES for node in file.read_graph(path).walk()}
+    assert len(used) == 75
+
+
+@pytest.mark.parametrize("isa", runtime.isas())
+@pytest.mark.parametrize("path", FILES, ids=lambda path: path.stem)
+def test_an_old_file_gives_its_recorded_outputs(path, isa):
+    outputs = Executor(file.read_graph(path), threads=1, isa=isa).run(recorded(path, "input"))
+    for output, expected in zip(outputs, recorded(path, "output"), strict=True):
+        if path.stem.endswith("int8") and path.stem != "encoder_int8":  # Its norms are float.
+            np.testing.assert_array_equal(output, expected, strict=True)
+        else:
+            np.testing.assert_allclose(output, expected, rtol=1e-5, atol=1e-5, strict=True)
+
+
+def test_an_old_file_keeps_its_signature_guards_and_metadata():
+    path = FILES[0].with_name("signature.qf")
+    model, (ids, mask) = runtime.load(path), recorded(path, "input")
+    assert model({"ids": ids, 3: [mask, None]}, top=5).a.shape == (2, 5, 16)
+    assert [guard.text for guard in model.graph.guards] == ["t <= 12"]
+    np.testing.assert_equal(
+        model.metadata, {"labels": {0: "cat"}, "pair": (1, [np.inf]), "table": np.arange(3)}
+    )
