@@ -80,7 +80,9 @@ def check(seed, *, free_sizes):
 
 
 @pytest.mark.filterwarnings("ignore::qfuse.QfuseWarning", "ignore::UserWarning")
-@pytest.mark.parametrize("seed", range(36))
+@pytest.mark.parametrize(
+    "seed", [*range(18), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(18, 36))]
+)
 def test_random_model(seed):
     check(seed, free_sizes=seed % 6 == 0)
 

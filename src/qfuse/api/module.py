@@ -217,14 +217,14 @@ def _saved_config(graph: Graph) -> Record | None:
     return config
 
 
-def float_seconds(model: Any, args: Any, kwargs: Any, *, warm_up: bool = True) -> float:
+def float_seconds(model: Any, args: Any, kwargs: Any) -> float:
     """How long the float model takes for one call, which leaves it and its arguments alone."""
     with (
         warnings.catch_warnings(action="ignore"),
         borrowed(as_module(model)) as module,
         torch.no_grad(),
     ):
-        for _ in range(1 + warm_up):
+        for _ in range(2):  # The first warms the caches, as for the quantized model.
             private_args, private_kwargs = copy.deepcopy((args, kwargs))
             start = time.perf_counter()
             module(*private_args, **private_kwargs)
