@@ -218,6 +218,12 @@ def test_copies(q):
         assert torch.equal(twin(x), q(x))
 
 
+def test_a_state_dict_holds_the_stretches(q, model):
+    other = qfuse.quantize(model, [images(1) * 3])
+    other.load_state_dict(q.state_dict())
+    assert torch.equal(other(images(-1)), q(images(-1)))
+
+
 def test_export_says_why_not(q, tmp_path):
     with pytest.raises(QfuseError, match=r"torch.cond"):
         q.export_onnx(tmp_path / "gated.onnx")

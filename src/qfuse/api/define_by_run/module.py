@@ -64,7 +64,7 @@ class StretchedModule(QuantizedModule):
         self._native = Library(entries, lambda g: self._models[g].executor.run, self._by_place)
         self._strays: set[str] = set()
 
-    @torch.compiler.disable
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         return self._call(Visit(self._native), args, kwargs)
 
@@ -158,7 +158,7 @@ class StretchedModule(QuantizedModule):
                     fused = passes.fuse(capture_tape(tape, template), self.recipe)
                     comparisons[graph] = Comparison(fused, self._models[graph])
                 comparisons[graph].add(template.arrays(tape))
-            seconds.append(float_seconds(model, args, kwargs, warm_up=not seconds))
+            seconds.append(float_seconds(model, args, kwargs))
         if not seconds:
             raise QfuseError("`data` holds no batches. Pass at least one.")
         for comparison in comparisons.values():
@@ -181,6 +181,17 @@ class StretchedModule(QuantizedModule):
         return StretchedModule(
             host, self._entries, metadata, stages=self.graphs, threads=self.threads, code=self._code
         )
+
+    def get_extra_state(self) -> torch.Tensor:
+        data = file.to_bytes(list(self.graph), self._extra())
+        return torch.frombuffer(bytearray(data), dtype=torch.uint8)
+
+    def set_extra_state(self, state: Any) -> None:
+        """Takes the stretches of another quantization of the same float model."""
+        saved = _Saved(*file.from_bytes(state.numpy().tobytes(), custom_operators=True))
+        _check_weights(self._caller.host, saved.weights)
+        loaded = saved.module(self._caller.host, threads=self.threads)
+        vars(self).update({k: v for k, v in vars(loaded).items() if k not in vars(nn.Module())})
 
     def __reduce__(self) -> tuple[Any, ...]:
         data = file.to_bytes(list(self.graph), self._extra())

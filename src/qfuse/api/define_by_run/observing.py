@@ -106,10 +106,10 @@ class Catalogue:
         if len(kin) >= MAX_VARIANTS[tape.has_layers]:
             return None
         for example in _examples(tape, wider):
-            stretch = self._make(example, tape.read, _differing(example, tape), tape)
-            if stretch and (example is tape or (stretch.captured and stretch.takes(tape))):
-                self.stretches.append(stretch)
-                return stretch
+            fresh = self._make(example, tape.read, _differing(example, tape), tape)
+            if fresh and (example is tape or (fresh.captured and fresh.takes(tape))):
+                self.stretches.append(fresh)
+                return fresh
         return None
 
     def _widen(

@@ -66,7 +66,7 @@ class PreparedStretches(CpuModule):
         """The fused graphs with their `observe` nodes."""
         return Graphs(compilation.calibrator.graph for compilation in self.compilations)
 
-    @torch.compiler.disable
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         with _CALIBRATING:
             batch, self._calls = self._calls, self._calls + 1

@@ -78,7 +78,8 @@ def _spread_inside(node: Node, grids: dict[Value, Quant]) -> list[Quant | None]:
     operands = [grids.get(value) for value in node.operands[node.op == "if" :]]
     if node.op == "while":
         # What the loop carries keeps its grid only if the body ends on it, whatever came in.
-        _spread(body := node.blocks[1].copy(), ends := {})
+        ends: dict[Value, Quant] = {}
+        _spread(body := node.blocks[1].copy(), ends)
         body_ends = [ends.get(value) for value in body.results]
         operands[: len(body_ends)] = map(_agreed, operands, body_ends)
     for block in node.blocks:

@@ -26,7 +26,8 @@ def private_copy(model: nn.Module, shared: frozenset[int] = frozenset()) -> nn.M
         copies = memo | _uncopyable(model, memo)
         twin = copy.deepcopy(model, copies)
     for module in twin.modules():
-        for holder in (vars(module), module._forward_hooks, module._forward_pre_hooks):
+        holders: list[Any] = [vars(module), module._forward_hooks, module._forward_pre_hooks]
+        for holder in holders:
             if isinstance(holder, dict):
                 holder.update({key: _rebound(item, copies) for key, item in holder.items()})
     return twin

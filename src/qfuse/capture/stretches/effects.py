@@ -159,7 +159,7 @@ def number_kinds(form: Form) -> Iterator[str]:
 
 class _Spy(TorchDispatchMode):
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.seen: list[Any] = []
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -197,7 +197,7 @@ def effect_of(
     if not results or any(map(_is_random, spy.seen)):
         return None
     aliases = tuple(
-        next((i for i, tensor in enumerate(tensors) if torch._C._is_alias_of(r, tensor)), None)
+        next((i for i, tensor in enumerate(tensors) if share_memory(r, tensor)), None)
         for r in results
     )
     operators = {operator.overloadpacket.__name__ for operator in spy.seen}
@@ -216,6 +216,10 @@ def effect_of(
         or "attention" in name,
         f"{name}{form}{types}",
     )
+
+
+def share_memory(first: torch.Tensor, second: torch.Tensor | None) -> bool:
+    return bool(torch._C._is_alias_of(first, second))  # type: ignore[attr-defined]
 
 
 def _is_random(operator: Any) -> bool:

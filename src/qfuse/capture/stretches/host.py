@@ -159,7 +159,7 @@ class Host:
         forwards = [
             vars(c).get("forward") for c in classes if not c.__module__.startswith("torch.")
         ]
-        return digest(sorted(f.__code__.co_code for f in forwards if hasattr(f, "__code__")))  # type: ignore[union-attr]
+        return digest(sorted(f.__code__.co_code for f in forwards if hasattr(f, "__code__")))
 
 
 def _named_tensors(modules: Mapping[str, nn.Module]) -> dict[str, torch.Tensor]:

@@ -81,7 +81,7 @@ class Lazy(torch.Tensor):
         return func(*_real(args), **_real(kwargs or {}))
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         # TorchScript and C++ extensions arrive here, with the recorder still listening.
         with torch._C.DisableTorchFunction():
             return func(*_real(args), **_real(kwargs or {}))
@@ -198,8 +198,8 @@ class Recorder(TorchFunctionMode):
         if not (call.only_moves or call.is_constant):
             self._waiting.append(weakref.ref(call))
         if effect.changes is not None:
-            target.handle.move_to(slots[0])
-            return target
+            given[effect.changes].handle.move_to(slots[0])
+            return given[effect.changes]
         return effect.pack([self._lazy(slot) for slot in slots])
 
     def _weight_name(self, tensor: torch.Tensor) -> str:
@@ -222,7 +222,7 @@ class Recorder(TorchFunctionMode):
 
     def _lazy(self, slot: Slot) -> Lazy:
         shape, strides, dtype = slot.layout
-        lazy: Lazy = torch.Tensor._make_wrapper_subclass(  # type: ignore[assignment]
+        lazy: Lazy = torch.Tensor._make_wrapper_subclass(
             Lazy, shape, strides, dtype=dtype, device=torch.device("cpu")
         )
         lazy.handle = Handle(self, slot)
@@ -231,7 +231,7 @@ class Recorder(TorchFunctionMode):
 
     def _site(self, with_place: bool) -> Site:
         frame: FrameType | None = sys._getframe(1)
-        frames = []
+        frames: list[FrameType] = []
         whole = with_place or self.is_watchful
         while frame is not None and frame is not self._entry and (whole or not frames):
             if not frame.f_code.co_filename.startswith(_LIBRARIES):
@@ -275,7 +275,7 @@ class Recorder(TorchFunctionMode):
         if name := self._weight_name(tensor):
             return name
         owners = [slot for slot in self._weight_slots.values() if slot.memory is not None]
-        shared = (s.weight for s in owners if torch._C._is_alias_of(tensor, s.memory))  # type: ignore[arg-type]
+        shared = (s.weight for s in owners if effects.share_memory(tensor, s.memory))
         return next(shared, "")
 
     def _keep_weight(self, name: str) -> torch.Tensor | None:

@@ -77,10 +77,10 @@ class Tape:
     @property
     def is_worth_a_graph(self) -> bool:
         """Not if it computes on nothing, or outside the layers in floats that graphs lack."""
-        results = [layout for step in self.steps for layout in step.effect.results]
-        if not self.inputs or any(0 in item.shape for item in (*self.inputs, *results)):
+        items: list[Any] = [*self.inputs, *(r for step in self.steps for r in step.effect.results)]
+        if not self.inputs or any(0 in item.shape for item in items):
             return False
-        dtypes = {item.dtype for item in (*self.inputs, *results)}
+        dtypes = {item.dtype for item in items}
         return self.has_layers or not dtypes & {torch.float64, torch.float16, torch.bfloat16}
 
     def layout(self, operand: Operand) -> Layout:

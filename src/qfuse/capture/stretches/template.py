@@ -120,7 +120,7 @@ class Template:
             layout = tape.layout(result)
             if array.shape != layout.shape:
                 return None
-            results[result] = torch.from_numpy(np.require(array, requirements="CW")).to(
+            results[result] = torch.from_numpy(np.require(array, requirements=["C", "W"])).to(
                 layout.dtype
             )
         return results
