@@ -22,7 +22,9 @@ for name in [name for name in sys.modules if name.startswith("qfuse") and "_nati
 with HookManager({"qfuse"}, set(), enable_loader_override=False, trace_dataflow=False):
     from fuzz import target
 
-DEFAULTS = ["-max_total_time=1200", "-timeout=30", "-max_len=200000", "-rss_limit_mb=4096"]
+LIMITS = ["-max_total_time=1200", "-timeout=30", "-max_len=200000", "-rss_limit_mb=4096"]
+# libFuzzer stacks mutations and splices files, which would nearly always be refused.
+MUTATION = ["-mutate_depth=2", "-cross_over=0", "-len_control=0", "-reduce_inputs=0"]
 outcomes = collections.Counter()
 
 
@@ -46,9 +48,7 @@ def main():
         corpus.mkdir(parents=True, exist_ok=True)
         for name, data in target.seeds().items():
             (corpus / f"{name}.qf").write_bytes(data)
-    # libFuzzer stacks mutations, but a stack of these would nearly always be refused.
-    options = [*DEFAULTS, "-mutate_depth=2", "-cross_over=0", "-len_control=0", "-reduce_inputs=0", *sys.argv[1:]]
-    atheris.Setup([sys.argv[0], *options], test_one, custom_mutator=mutate)
+    atheris.Setup([sys.argv[0], *LIMITS, *MUTATION, *sys.argv[1:]], test_one, custom_mutator=mutate)
     atheris.Fuzz()
 
 
