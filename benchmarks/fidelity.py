@@ -12,6 +12,7 @@ import multiprocessing
 import re
 import subprocess
 import time
+import wave
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -20,7 +21,6 @@ import numpy as np
 import torch
 import torchvision
 import transformers
-from scipy.io import wavfile
 from scipy.signal import resample_poly
 
 import qfuse
@@ -91,9 +91,10 @@ def whisper(data: Path | None) -> Subject:
 
     def speak(text: str) -> Batch:
         command = ["espeak-ng", "--stdout", "--stdin"]
-        wave = subprocess.run(command, input=text.encode(), capture_output=True, check=True).stdout
-        rate, sound = wavfile.read(io.BytesIO(wave))
-        sound = resample_poly(sound / 2**15, 16000, rate)
+        file = subprocess.run(command, input=text.encode(), capture_output=True, check=True).stdout
+        with wave.open(io.BytesIO(file)) as speech:
+            samples = np.frombuffer(speech.readframes(len(file)), np.int16)
+            sound = resample_poly(samples / 2**15, 16000, speech.getframerate())
         return {"input_features": extractor(sound, sampling_rate=16000).input_features}
 
     def clips(split: Split, count: int) -> list[Batch]:
