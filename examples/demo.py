@@ -60,8 +60,9 @@ def photo_crops(count: int, seed: int = 0) -> list[Image.Image]:
 
 
 def imagenet_task(model: nn.Module, folder: Path | None) -> Task:
-    from qfuse.cli.photos import find_photos, read_photo
     from timm.data import ImageNetInfo, create_transform, resolve_model_data_config
+
+    from qfuse.cli.photos import find_photos, read_photo
 
     if folder is None:
         console.print("Calibrating on crops of the photos that scikit-image ships.")

@@ -27,7 +27,8 @@ def nearest_sources(attrs: Attrs, axis: int, size: int) -> Array:
     wanted = attrs["size"][axis]
     small_map = len(attrs["size"]) == 2 and sum(attrs["size"]) <= 128
     if small_map and not attrs["exact"] and wanted in (size, 2 * size):
-        return np.arange(wanted) // (wanted // size)  # PyTorch ignores the factor here.
+        # PyTorch ignores the factor here.
+        return np.asarray(np.arange(wanted) // (wanted // size))
     outputs = np.arange(wanted, dtype=F) + F(0.5 if attrs["exact"] else 0)
     return np.asarray(np.fmin(np.floor(outputs * _step(attrs, axis, size)), size - 1), np.int64)
 

@@ -88,7 +88,8 @@ def kernels(source: Source) -> dict[str, str]:
 
 
 def self_test(name: str, calls: Sequence[Call]) -> str:
-    definitions, checks = [], []
+    definitions: list[str] = []
+    checks = []
 
     def stored(array: Array) -> str:
         definitions.append(syntax.table(f"data{len(definitions)}", array))

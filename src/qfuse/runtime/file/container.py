@@ -49,7 +49,7 @@ def pack(document: dict[str, Any], tensors: Sequence[Array]) -> bytes:
     limit(len(metadata[KEY]), rules.MAX_HEADER_BYTES, "bytes of graphs and metadata")
     named = {str(index): tensor for index, tensor in enumerate(tensors)}
     data = memoryview(save({**named, CHECKSUM: np.zeros(4, np.uint8)}, metadata))
-    head, header = _read_header(io.BytesIO(data.obj), len(data))  # type: ignore[arg-type]
+    head, header = _read_header(io.BytesIO(data.obj), len(data))
     start, stop = (len(head) + offset for offset in header[CHECKSUM]["data_offsets"])
     checksum = zlib.crc32(data[stop:], zlib.crc32(data[:start]))
     return b"".join([data[:start], checksum.to_bytes(4, "little"), data[stop:]])
