@@ -104,10 +104,35 @@ def _linear(rng, x):
     return nn.Linear(x.shape[-1], features, bias=rng.random() < 0.7)
 
 
+class Block(nn.Module):
+    """A layer with what usually fuses into it. Single draws seldom line these up."""
+
+    def __init__(self, rng, x):
+        super().__init__()
+        if x.ndim == 2:
+            self.layer = nn.Linear(x.shape[1], x.shape[1])
+        else:
+            kind = getattr(nn, f"Conv{x.ndim - 2}d")
+            self.layer = kind(x.shape[1], x.shape[1], rng.choice([1, 3]), padding="same")
+        self.norm = rng.choice([nn.Identity(), _batch_norm(rng, x)])
+        self.combine = rng.choice([lambda a, b: a, *COMBINATIONS[:14]])
+        self.swap = rng.random() < 0.3
+        self.activation = rng.choice([F.relu, rng.choice(ACTIVATIONS)])
+
+    def forward(self, x):
+        y = self.norm(self.layer(x))
+        return self.activation(self.combine(x.clone(), y) if self.swap else self.combine(y, x))
+
+
+def _batch_norm(rng, x):
+    return batch_norm(x.shape[1], nn.BatchNorm2d if x.ndim == 4 else nn.BatchNorm1d)
+
+
 MAKERS = [
+    *[Block] * 6,
     *[_convolution] * 6,
     *[_linear] * 3,
-    *[lambda rng, x: batch_norm(x.shape[1], nn.BatchNorm2d if x.ndim == 4 else nn.BatchNorm1d)] * 2,
+    *[_batch_norm] * 2,
     *[lambda rng, x: rng.choice(ACTIVATIONS)] * 5,
     *[lambda rng, x: rng.choice(MOVES)] * 3,
     _pool,
