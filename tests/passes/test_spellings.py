@@ -65,6 +65,20 @@ def test_near_misses_are_not_mistaken_for_one(spelling):
     assert not {"silu", "gelu", "gelu_tanh", "hardswish"} & set("+".join(names(graph)).split("+"))
 
 
+@pytest.mark.parametrize(
+    ("guard", "name"),
+    [
+        (lambda d, p: d("add", p, 1e-8), "add"),
+        (lambda d, p: d("clamp", p, clamp=(1e-6, math.inf)), "clamp"),
+        (lambda d, p: d("clamp", p, clamp=(0, 1 - 1e-6)), "clamp"),
+    ],
+)
+def test_an_epsilon_after_a_sigmoid_is_kept(guard, name):
+    d = Draft()
+    graph = fused(d.graph(guard(d, d("sigmoid", d.input(N, 8)))))
+    assert [node.op for node in graph.walk()] == ["sigmoid", name]
+
+
 def norm(d, x, axis, *, centre, divide=False, other_axis=None):
     if centre:
         mean = d("mean", x, axes=(other_axis or axis,), keepdim=True)

@@ -53,12 +53,18 @@ def _identify(match: Match) -> tuple[Value, list[Node], str, float] | None:
         factors = [c for node in chain for v in node.operands if (c := scalar(v)) is not None]
         for name in _KNOWN:
             for parameter in [1.0, *factors] if name in ("silu", "leaky_relu") else [1.0]:
-                expected = _values(name, parameter)
-                with np.errstate(all="ignore"):
-                    error = np.abs(known[match.root.output] - expected)
-                if (error <= _TOLERANCE + 1e-5 * np.abs(expected)).all():
+                if _agrees(known[match.root.output], _values(name, parameter)):
                     return x, chain, name, parameter
     return None
+
+
+@np.errstate(all="ignore")
+def _agrees(actual: Array, expected: Array) -> bool:
+    """Stopping just short of 0 or 1 is no rounding: it guards a logarithm or a division."""
+    close = np.abs(actual - expected) <= _TOLERANCE + 1e-5 * np.abs(expected)
+    far = np.abs(_PROBES) > 1e3
+    short = ((expected == 0) & (actual != 0)) | ((expected == 1) & (actual < 1))
+    return bool(close.all() and not short[far].any())
 
 
 def _replace(match: Match) -> Value:
