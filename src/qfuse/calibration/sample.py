@@ -78,10 +78,7 @@ class Sample:
         except QfuseError:
             return False
         pairs = [(a, b[:size]) for a, b in zip(alone, outputs, strict=True) if a.shape != b.shape]
-        return bool(pairs) and all(
-            a.shape == b.shape and np.allclose(a, b, 1e-3, 1e-3 * np.abs(b).max(initial=0))
-            for a, b in pairs
-        )
+        return bool(pairs) and all(a.shape == b.shape and _close(a, b) for a, b in pairs)
 
     def _offer(self, piece: Piece) -> None:
         self._offered += 1
@@ -98,3 +95,9 @@ class Sample:
         size = sum(piece.size for piece in pieces)
         nbytes = sum(array.nbytes for piece in pieces for array in piece.arrays)
         return len(pieces) > 2 and (size > self._size or nbytes > MAX_BYTES)
+
+
+def _close(actual: Array, expected: Array) -> bool:
+    # Masked logits would make any difference look small.
+    peak = np.abs(expected[np.abs(expected) < 1e30]).max(initial=0)
+    return np.allclose(actual, expected, 1e-3, 1e-3 * peak)

@@ -115,6 +115,12 @@ def function(b: Builder, x: Operand) -> Value:
     return b.op(_FUNCTION_ALIASES.get(b.name, b.name), b.cast(x, b.dtype))
 
 
+@translates("log2 log10")
+def logarithm(b: Builder, x: Value) -> Value:
+    base = int(b.name.removeprefix("log"))
+    return div(b, b.op("log", b.cast(x, b.dtype)), math.log(base))
+
+
 @translates("abs absolute")
 def absolute(b: Builder, x: Value) -> Value:
     return b.op("abs", x) if x.is_float else _binary(b, "maximum", x, neg(b, x))
