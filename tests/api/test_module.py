@@ -3,6 +3,7 @@
 import copy
 import io
 import pickle
+import warnings
 from typing import NamedTuple
 
 import pytest
@@ -175,3 +176,42 @@ def test_a_custom_operator_needs_the_model_to_load(tmp_path):
     with pytest.raises(QfuseError, match="model="):
         qfuse.load(tmp_path / "model.qf")
     assert_close(model, qfuse.load(tmp_path / "model.qf", model=model), X)
+
+
+def test_leaving_out_an_argument_that_was_not_at_its_default_warns(model, quantized, tmp_path):
+    qfuse.quantize(model, {"x": X, "y": Y, "scale": 5.0}).save(tmp_path / "model.qf")
+    loaded = qfuse.load(tmp_path / "model.qf")
+    with pytest.warns(QfuseWarning, match=r"'scale' is left out.*5\.0"):
+        loaded(X, Y)
+    with warnings.catch_warnings(action="error"):
+        loaded(X, Y, 5.0), loaded(X, Y, scale=5.0), quantized(X, Y)
+
+
+def test_an_output_that_a_half_model_widens_stays_wide(tmp_path):
+    model = Net(lambda m, x: (y := m.linear(x), y.float() * 1e6), linear=nn.Linear(8, 8)).half()
+    qfuse.quantize(model, X.half()).save(tmp_path / "model.qf")
+    assert_close(model, qfuse.load(tmp_path / "model.qf"), X.half())
+
+
+def test_a_sparse_input_is_read_as_dense_and_a_nested_one_refused():
+    model, edges = Net(lambda m, a, x: a @ m.linear(x), linear=nn.Linear(8, 8)), torch.eye(16)
+    quantized = qfuse.quantize(model, [(edges.to_sparse(), X)], inputs=tuple)
+    assert_close(model, quantized, edges.to_sparse(), X)
+    with pytest.raises(QfuseError, match="nested"):
+        quantized(edges, torch.nested.nested_tensor([X, X[:3]], layout=torch.jagged))
+
+
+def test_a_prepared_model_says_that_it_cannot_be_copied(model):
+    with pytest.raises(QfuseError, match="Convert it"):
+        copy.deepcopy(qfuse.prepare(model, (X, Y)))
+
+
+def test_another_default_device_is_no_obstacle():
+    model = Net(lambda m, x: m.linear(x) + torch.ones(8), linear=nn.Linear(8, 8))
+    with torch.device("meta"):
+        prepared = qfuse.prepare(model, X[:1])
+        prepared(X)
+        results = [qfuse.convert(prepared), qfuse.quantize(model, X)]
+        assert torch.get_default_device().type == "meta"
+    for quantized in results:
+        assert_close(model, quantized, X)

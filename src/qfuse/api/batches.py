@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from qfuse.capture import as_module
+from qfuse.capture.tensors import dense
 from qfuse.errors import QfuseError
 
 _LABELS = ("labels", "label")
@@ -125,7 +126,7 @@ class Feeder:
             tensor = torch.from_numpy(item.astype(item.dtype.newbyteorder("="), order="C"))
             return tensor.to(self.float_type) if tensor.is_floating_point() else tensor
         if isinstance(item, torch.Tensor):
-            return item.detach().cpu()
+            return dense(item.detach().cpu())
         if type(item) in (tuple, list):
             return type(item)(map(self._on_cpu, item))
         return {k: self._on_cpu(v) for k, v in item.items()} if type(item) is dict else item
@@ -152,7 +153,7 @@ def refuse_non_finite(
 ) -> None:
     """Only a mask may hold -inf: an input in `masks` (`None`: any), or one that is 0 elsewhere."""
     for name, item in tensors:
-        tensor = torch.as_tensor(item)
+        tensor = torch.as_tensor(item, device="cpu")
         if not tensor.is_floating_point() or tensor.isfinite().all():
             continue
         rest = tensor[~tensor.isneginf()]

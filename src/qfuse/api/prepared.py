@@ -51,6 +51,12 @@ class PreparedModule(CpuModule):
             raise _in_batch(batch, error) from None
         return structured_outputs(captured, outputs)
 
+    def __getstate__(self) -> Any:
+        raise QfuseError(
+            "A prepared model cannot be copied or saved. Convert it, which leaves it free to "
+            "observe more, and copy or save the result."
+        )
+
     def convert(self, threads: int | None = None) -> QuantizedModule:
         if not self.compilation.batches:
             raise QfuseError(

@@ -1,9 +1,12 @@
 """The main job, in one step or in two."""
 
+import contextlib
 import copy
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
+
+import torch
 
 from qfuse.api.batches import Call, Feeder, batches_of, refuse_non_finite
 from qfuse.api.module import CpuModule, QuantizedModule
@@ -12,6 +15,14 @@ from qfuse.api.progress import Stages, stages
 from qfuse.capture import NotExportable, as_module, capture
 from qfuse.errors import QfuseError
 from qfuse.recipe import Recipe
+
+
+@contextlib.contextmanager
+def _on_cpu() -> Iterator[None]:
+    """Tensors that the model makes must join its copy, also after `torch.set_default_device`."""
+    elsewhere = torch.get_default_device().type != "cpu"
+    with torch.device("cpu") if elsewhere else contextlib.nullcontext():
+        yield
 
 
 def quantize(
@@ -31,6 +42,7 @@ def quantize(
         return convert(prepared, threads=threads)
 
 
+@_on_cpu()
 def prepare(model: Any, example: Any, *, recipe: Recipe | None = None) -> Any:
     """A module that gives the float result and observes. `example` is one batch, not observed."""
     _check_arguments(model, recipe, None)
@@ -57,6 +69,7 @@ def convert(prepared: Any, *, threads: int | None = None) -> QuantizedModule:
     return quantized
 
 
+@_on_cpu()
 def calibrate(
     model: Any,
     calibration: Any,

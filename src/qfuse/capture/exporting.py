@@ -51,6 +51,7 @@ class FlatModel(nn.Module):
             if self.examples[index].shape == self.examples[index - 1].shape
         ]
         self.dtypes: set[torch.dtype] = set()
+        self.output_types: list[torch.dtype | None] = []
         # A closure, since export restores whatever `forward` assigns to a module.
         results: list[Tree] = [Fixed(None)]
         self.remember = results.append
@@ -78,6 +79,7 @@ class FlatModel(nn.Module):
                 # Export reports a buffer that is changed in place, but not one that is replaced.
                 if any(buffers.get(name, now) is not now for name, now in self.named_buffers()):
                     warn_of_state()
+            self.output_types = [getattr(output, "dtype", None) for output in outputs]
             return Signature((), self.result()).unflatten(outputs, classes=False)
         finally:
             for buffer, before in contents:

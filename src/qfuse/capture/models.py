@@ -1,6 +1,7 @@
 """The way in: any kind of PyTorch model, with one example call, to a graph."""
 
 import contextlib
+import inspect
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -16,7 +17,7 @@ from qfuse.capture.free_sizes import capture_free, reproduces
 from qfuse.capture.programs import ProgramModule
 from qfuse.capture.torchscript import ScriptedModule
 from qfuse.errors import QfuseError, QfuseWarning
-from qfuse.ir import Graph
+from qfuse.ir import Fixed, Graph
 
 
 def capture(model: Any, args: Sequence[Any], kwargs: Mapping[str, Any] | None = None) -> Graph:
@@ -31,6 +32,8 @@ def capture(model: Any, args: Sequence[Any], kwargs: Mapping[str, Any] | None = 
             flat = FlatModel(module, args, kwargs or {})
             expected = _float_result(flat)
             graph = capture_free(flat, export)
+            _record_wider_outputs(graph, flat)
+            _record_changed_defaults(graph, flat)
             if not reproduces(graph, flat, expected) and all(
                 t.isfinite().all() for t in flat.examples
             ):
@@ -67,6 +70,28 @@ def _open_scripts(module: nn.Module, path: str = "") -> None:
             module._modules[name] = ScriptedModule(child, path=path + name)
         elif child is not None:
             _open_scripts(child, f"{path}{name}.")
+
+
+def _record_wider_outputs(graph: Graph, flat: FlatModel) -> None:
+    """A half model may give float32 logits, which float16 might not even hold."""
+    usual = getattr(torch, graph.signature.float_type)
+    for index, dtype in enumerate(flat.output_types):
+        if dtype in (torch.float32, torch.float64) and dtype.itemsize > usual.itemsize:
+            graph.metadata.setdefault("qfuse.wider_outputs", []).append([index, dtype.itemsize])
+
+
+def _record_changed_defaults(graph: Graph, flat: FlatModel) -> None:
+    """A call that leaves such an argument out means something else to the float model."""
+    declared = inspect.signature(flat.model.forward).parameters
+    for parameter in flat.call:
+        name, tree = parameter.name, parameter.tree
+        default = declared[name].default if name in declared else inspect.Parameter.empty
+        if isinstance(tree, Fixed) and default is not inspect.Parameter.empty:
+            changed = tree.value is not default and (
+                hasattr(default, "shape") or tree.value != default
+            )
+            if changed:
+                graph.metadata.setdefault("qfuse.changed_defaults", []).append(name)
 
 
 def _float_result(flat: FlatModel) -> Any:

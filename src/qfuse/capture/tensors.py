@@ -30,12 +30,17 @@ def narrow(numbers: Any, dtype: str) -> Array:
     return np.asarray(array, dtype, order="C")
 
 
+def dense(tensor: torch.Tensor) -> torch.Tensor:
+    if tensor.is_nested:
+        raise QfuseError("A nested tensor has no one shape. Pad it, and pass a mask beside it.")
+    return tensor if tensor.layout == torch.strided else tensor.to_dense()
+
+
 def to_array(tensor: torch.Tensor, *, copy: bool = False) -> Array:
     dtype = dtype_name(tensor.dtype)
     if tensor.is_meta:
         raise QfuseError("The model has tensors on the meta device. Load its weights first.")
-    if tensor.layout != torch.strided:
-        tensor = tensor.to_dense()
+    tensor = dense(tensor)
     if tensor.is_floating_point() and tensor.dtype != torch.float64:
         tensor = tensor.float()
     array = narrow(tensor.numpy(force=True), dtype)
