@@ -8,6 +8,7 @@
 
 #include <cstring>
 #include <stdexcept>
+#include <unistd.h>
 
 extern "C" {
 #include "executor/program.h"
@@ -22,6 +23,19 @@ namespace {
 void require(bool condition) {
   if (!condition) throw std::invalid_argument("the arguments are malformed");
 }
+
+// Releases the GIL for as long as it lives.
+struct Unlocked {
+  PyThreadState *state = PyEval_SaveThread();
+  ~Unlocked() {
+    // At exit Python ends a daemon thread here, by an unwinding that would abort the process.
+    try {
+      PyEval_RestoreThread(state);
+    } catch (...) {
+      for (;;) pause();
+    }
+  }
+};
 
 // Borrows the memory of Python objects for as long as it lives.
 class Borrowed {
@@ -89,7 +103,7 @@ public:
       require(static_cast<size_t>(view.len) == steps.size() * sizeof(double));
       call.seconds = static_cast<double *>(view.buf);
     }
-    nb::gil_scoped_release released;
+    const Unlocked unlocked;
     return qf_execute(&call);
   }
 
@@ -122,7 +136,7 @@ void find_runs(nb::handle panels, nb::handle reordered, nb::handle orders) {
   require(from.ndim == 3 && from.shape[1] < 65536 && to.len == from.len);
   const qf_int count = from.shape[0], depth = from.shape[1], bytes = depth * QF_RUN_STEP_BYTES;
   require(from.len == count * bytes && order.len == 2 * count * (QF_LONGEST_RUN + depth));
-  nb::gil_scoped_release released;
+  const Unlocked unlocked;
   for (qf_int i = 0; i < count; i++)
     qf_find_runs(static_cast<const int8_t *>(from.buf) + i * bytes, depth,
                  static_cast<int8_t *>(to.buf) + i * bytes,

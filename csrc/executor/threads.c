@@ -75,7 +75,7 @@ static void forget_threads(void) {
   pool.forked = 1;
 }
 
-static void watch_forks(void) {
+__attribute__((constructor)) static void watch_forks(void) {
   pthread_atfork(0, 0, forget_threads);
   /* Linux tells whether this process is itself a fork, by a flag in the ninth field. */
   unsigned flags;
@@ -122,8 +122,6 @@ static void start_threads(int wanted) {
 }
 
 void qf_share(void (*work)(void *job, int thread), void *job, int threads, int beside_torch) {
-  static pthread_once_t once = PTHREAD_ONCE_INIT;
-  pthread_once(&once, watch_forks);
   if (threads == 1 || atomic_exchange(&pool.taken, 1)) {
     work(job, 0);
     return;

@@ -50,16 +50,16 @@ INLINE vi vi_dot16(vi sum, vi a, vi b) { return _mm256_dpwssd_avx_epi32(sum, a, 
 /* Left to itself, GCC computes all of a tile's products before it adds any, and spills them. */
 INLINE vi vi_dot16(vi sum, vi a, vi b) {
   vi product;
-  __asm__("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0"
-          : "+x"(sum), "=x"(product)
-          : "x"(a), ANYWHERE(b));
+  __asm__ volatile("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0"
+                   : "+x"(sum), "=x"(product)
+                   : "x"(a), ANYWHERE(b));
   return sum;
 }
 INLINE vi vi_dot8(vi sum, vi a, vi b) {
   vi product;
-  __asm__("vpmaddubsw %3, %2, %1\n\tvpmaddwd %4, %1, %1\n\tvpaddd %1, %0, %0"
-          : "+x"(sum), "=&x"(product)
-          : "x"(a), "x"(b), "x"(_mm256_set1_epi16(1)));
+  __asm__ volatile("vpmaddubsw %3, %2, %1\n\tvpmaddwd %4, %1, %1\n\tvpaddd %1, %0, %0"
+                   : "+x"(sum), "=&x"(product)
+                   : "x"(a), "x"(b), "x"(_mm256_set1_epi16(1)));
   return sum;
 }
 /* For runs: each pair of codes times its weights as an int16, and two int16 into a lane. */
@@ -90,6 +90,18 @@ INLINE void vi_store_codes(void *p, const vi a[VECTORS], int32_t zero_point) {
   const __m128i bytes =
       _mm_packus_epi16(_mm256_castsi256_si128(halves), _mm256_extracti128_si256(halves, 1));
   _mm_storeu_si128(p, _mm_shuffle_epi32(bytes, 0xD8));
+}
+
+/* vi_store_codes for two panels at once, which fills the vectors. For epilogue.h. */
+#define STORES_TWO_ROWS
+INLINE void vi_store_two_rows(void *p, void *q, vi a[2][VECTORS], int32_t zero_point) {
+  const vi zero = _mm256_set1_epi16((int16_t)zero_point);
+  const vi bytes =
+      _mm256_packus_epi16(_mm256_adds_epi16(_mm256_packs_epi32(a[0][0], a[0][1]), zero),
+                          _mm256_adds_epi16(_mm256_packs_epi32(a[1][0], a[1][1]), zero));
+  const vi rows = _mm256_permutevar8x32_epi32(bytes, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7));
+  _mm_storeu_si128(p, _mm256_castsi256_si128(rows));
+  _mm_storeu_si128(q, _mm256_extracti128_si256(rows, 1));
 }
 
 /* A quicker way to a panel of lanes that each hold two codes as int16, for depthwise.h. */

@@ -121,9 +121,9 @@ OUTLINED void depthwise_sums(const qf_epilogue *e, const spread_layout *layout, 
   starting_sums(e, at->channels, start);
   if (e->dot == QF_REAL) {
     depthwise_lines(QF_REAL, s, inputs, weights, start, at);
-  } else if (LANES > 1 && s.pixel == PANEL_BYTES && s.taps_x == 2) {
+  } else if (LANES > 1 && s.pixel == PANEL_BYTES && s.taps_x == 2 && s.taps_y == 3) {
     /* Constant distances free the registers that addresses would take. */
-    s.pixel = PANEL_BYTES, s.taps_x = 2;
+    s.pixel = PANEL_BYTES, s.taps_x = 2, s.taps_y = 3;
     depthwise_lines(QF_WIDE, s, inputs, weights, start, at);
   } else if (LANES > 1 && s.pixel == PANEL_BYTES) {
     s.pixel = PANEL_BYTES;

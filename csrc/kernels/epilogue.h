@@ -46,44 +46,60 @@ INLINE int same_stages(const stages a, const stages b) {
          a.bounded == b.bounded && a.width == b.width;
 }
 
+/* One row's results, as far as the pass takes them. */
+INLINE panel finished_row(const qf_epilogue *e, const stages s, const panel terms[CHANNEL_PANELS],
+                          const char *sums, qf_int row, qf_int column) {
+  panel p = load_panel(sums);
+  if (s.reads_sums)
+    EACH_VECTOR (v) {
+      vi sum = vf_bits(p.v[v]);
+      if (s.per_row) {
+        const vi zero_point = vi_splat((const int32_t *)e->row_zero_points + row);
+        sum = vi_sub(sum, vi_mul(zero_point, vf_bits(terms[WEIGHT_SUMS].v[v])));
+      }
+      vf x = vf_mul(s.integer ? vf_from_int(sum) : p.v[v], terms[SCALES].v[v]);
+      if (s.per_row) x = vf_mul(x, vf_set(((const float *)e->row_scales)[row]));
+      p.v[v] = vf_add(x, terms[BIASES].v[v]);
+    }
+  if (s.residual != NONE) {
+    qf_tensor residual = e->residual;
+    residual.type = s.residual == FLOATS ? QF_FLOAT32 : QF_UINT8;
+    const panel r = load_reals(&residual, row * residual.pitch + column, s.width);
+    EACH_VECTOR (v) p.v[v] = vf_add(p.v[v], r.v[v]);
+  }
+  if (s.clamped) p = apply_clamp(&e->activation, p);
+  if (s.output != NONE)
+    EACH_VECTOR (v) p.v[v] = vf_mul(p.v[v], terms[GAINS].v[v]);
+  return p;
+}
+
 INLINE void finish_pass(const qf_epilogue *epilogue, const patch *at, const stages s) {
   /* Copies, since any store through a char pointer could change the originals. */
   const qf_epilogue e = *epilogue;
   const patch b = *at;
-  const panel scales = load_panel(b.channels + SCALES * PANEL_BYTES);
-  const panel biases = load_panel(b.channels + BIASES * PANEL_BYTES);
-  const panel gains = load_panel(b.channels + GAINS * PANEL_BYTES);
+  panel terms[CHANNEL_PANELS];
+  UNROLLED (i, CHANNEL_PANELS) terms[i] = load_panel(b.channels + i * PANEL_BYTES);
   char *sums = b.sums;
   for (qf_int line = 0; line < b.lines; line++) {
-    const qf_int first = b.row + line * b.line_pitch;
-    for (qf_int row = first; row < first + b.rows; row++, sums += PANEL_BYTES) {
-      panel p = load_panel(sums);
-      if (s.reads_sums) {
-        EACH_VECTOR (v) {
-          vi sum = vf_bits(p.v[v]);
-          if (s.per_row) {
-            const vi zero_point = vi_splat((const int32_t *)e.row_zero_points + row);
-            sum = vi_sub(sum, vi_mul(zero_point, vi_load(b.channels + v * VECTOR_BYTES)));
-          }
-          vf x = vf_mul(s.integer ? vf_from_int(sum) : p.v[v], scales.v[v]);
-          if (s.per_row) x = vf_mul(x, vf_set(((const float *)e.row_scales)[row]));
-          p.v[v] = vf_add(x, biases.v[v]);
-        }
-        if (s.residual != NONE) {
-          qf_tensor residual = e.residual;
-          residual.type = s.residual == FLOATS ? QF_FLOAT32 : QF_UINT8;
-          const panel r = load_reals(&residual, row * residual.pitch + b.column, s.width);
-          EACH_VECTOR (v) p.v[v] = vf_add(p.v[v], r.v[v]);
-        }
+    qf_int row = b.row + line * b.line_pitch;
+    const qf_int end = row + b.rows;
+#ifdef STORES_TWO_ROWS
+    for (; s.bounded && row + 1 < end; row += 2, sums += 2 * PANEL_BYTES) {
+      vi rounded[2][VECTORS];
+      UNROLLED (i, 2) {
+        const panel p = finished_row(&e, s, terms, sums + i * PANEL_BYTES, row + i, b.column);
+        EACH_VECTOR (v) rounded[i][v] = vf_round(p.v[v]);
       }
-      if (s.output == NONE) {
-        store_panel(sums, p);
-        continue;
-      }
-      if (s.clamped) p = apply_clamp(&e.activation, p);
-      EACH_VECTOR (v) p.v[v] = vf_mul(p.v[v], gains.v[v]);
+      char *to = (char *)e.y.data + row * e.y.pitch + b.column;
+      vi_store_two_rows(to, to + e.y.pitch, rounded, (int32_t)e.y.zero_point);
+    }
+#endif
+    for (; row < end; row++, sums += PANEL_BYTES) {
+      const panel p = finished_row(&e, s, terms, sums, row, b.column);
       const qf_int index = row * e.y.pitch + b.column;
-      if (s.output == FLOATS)
+      if (s.output == NONE)
+        store_panel(sums, p);
+      else if (s.output == FLOATS)
         store_floats((float *)e.y.data + index, s.width, p);
       else if (s.bounded)
         store_bounded_codes((char *)e.y.data + index, p, e.y.zero_point);

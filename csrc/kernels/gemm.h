@@ -21,6 +21,22 @@ INLINE void widen(int16_t *restrict to, const uint8_t *restrict codes, qf_int n,
   for (qf_int i = 0; i < n; i++) to[i] = (int16_t)(codes[i] - zero);
 }
 
+#define COPY_RUNS \
+  for (qf_int i = 0; i < count; i++) copy_bytes(to + i * to_pitch, from + i * from_pitch, bytes)
+
+/* The branches are alike, but in each the compiler knows how to copy: an image's runs are short. */
+INLINE void copy_runs(char *to, qf_int to_pitch, const char *from, qf_int from_pitch, qf_int count,
+                      qf_int bytes) {
+  if (LANES > 1 && bytes >= 8 && bytes < 16)
+    COPY_RUNS;
+  else if (LANES > 1 && bytes >= 16 && bytes <= 32)
+    COPY_RUNS;
+  else
+    COPY_RUNS;
+}
+
+#undef COPY_RUNS
+
 OUTLINED void gather_rows(const qf_gemm *p, const char *input, const block *b, char *rows) {
   const qf_window w = p->window;
   const qf_int size = size_of(p->x.type), pixel = p->x.pitch * size, line = w.width * pixel;
@@ -34,20 +50,26 @@ OUTLINED void gather_rows(const qf_gemm *p, const char *input, const block *b, c
   char *const narrow = rows + b->rows * pitch;
   qf_int out_x = b->row % w.out_width, out_y = b->row / w.out_width % w.out_height;
   qf_int image = b->row / w.out_width / w.out_height * w.height * line;
-  for (char *row = rows; row != narrow; row += pitch) {
+  for (char *row = rows; row != narrow;) {
     const qf_int y = out_y * w.stride_y - w.top, x = out_x * w.stride_x - w.left;
     char *to = wide ? narrow : row;
+    qf_int windows = 1;
     /* Bytes past the window meet zero weights, so they may hold anything. */
     if (y < 0 || y > last_y || x < 0 || x > last_x) {
       gather_edge(p, input + image, y, x, to);
     } else {
+      if (!wide)
+        windows = least(least((last_x - x) / w.stride_x + 1, w.out_width - out_x),
+                        (narrow - row) / pitch);
       qf_int from = image + y * line + x * pixel;
       for (qf_int i = 0; i < w.kernel_height; i++, from += w.dilation_y * line)
         for (qf_int j = 0; j < runs; j++, to += run)
-          copy_bytes(to, input + from + j * w.dilation_x * pixel, run);
+          copy_runs(to, pitch, input + from + j * w.dilation_x * pixel, w.stride_x * pixel, windows,
+                    run);
     }
     if (wide) widen((int16_t *)row, (const uint8_t *)narrow, used, zero_point);
-    if (++out_x == w.out_width) {
+    row += windows * pitch;
+    if ((out_x += windows) == w.out_width) {
       out_x = 0;
       if (++out_y == w.out_height) out_y = 0, image += w.height * line;
     }

@@ -97,7 +97,7 @@ static int qf_run_map(const void *arguments, qf_task task) {
   const int computes = p->operation != QF_CAST || activation.function != QF_IDENTITY;
   float *const buffers = (float *)task.scratch, *const out = buffers + 3 * CHUNK;
   const float *operands[3] = {buffers, buffers, buffers};
-  qf_int loaded[3] = {-1, -1, -1};
+  qf_int loaded[3] = {PTRDIFF_MIN, PTRDIFF_MIN, PTRDIFF_MIN};
   cursor c;
   start_walk(&p->walk, task.index, &c);
   int dense = LANES > 1 && c.n >= PANEL && c.step[0] == 1 && activation.function == QF_IDENTITY;

@@ -5,6 +5,9 @@
 
 #include "common.h"
 
+/* AVX2's loops are limited by their number of instructions, so two steps share the loop's own. */
+#define STEPS_A_TURN (LANES == 8 ? 2 : 1)
+
 typedef struct {
   const char *rows;
   qf_int count, pitch_bytes, step_bytes, depth;
@@ -19,6 +22,16 @@ INLINE vi multiply_add(int dot, vi sum, vi a, vi b) {
   return vf_bits(vf_fma(vf_from_bits(a), vf_from_bits(b), vf_from_bits(sum)));
 }
 
+INLINE void product_step(int dot, int rows, const char *a, qf_int pitch, const char *b,
+                         vi sums[TILE_ROWS][VECTORS]) {
+  vi weights[VECTORS];
+  EACH_VECTOR (v) weights[v] = vi_load(b + v * VECTOR_BYTES);
+  UNROLLED (r, rows) {
+    const vi x = dot == QF_BYTES ? vi_splat_codes(a + r * pitch) : vi_splat(a + r * pitch);
+    EACH_VECTOR (v) sums[r][v] = multiply_add(dot, sums[r][v], x, weights[v]);
+  }
+}
+
 INLINE void product_tile(const product *p, int dot, int rows, qf_int first, uintptr_t ahead,
                          qf_int ahead_step) {
   const qf_int pitch = p->pitch_bytes, step = dot == QF_REAL ? p->step_bytes : 4;
@@ -28,14 +41,13 @@ INLINE void product_tile(const product *p, int dot, int rows, qf_int first, uint
   vi sums[TILE_ROWS][VECTORS];
   UNROLLED (r, TILE_ROWS)
     EACH_VECTOR (v) sums[r][v] = p->start[v];
-  for (; b != end; a += step, b += PANEL_BYTES, ahead += (uintptr_t)ahead_step) {
-    vi weights[VECTORS];
+  if (p->depth % STEPS_A_TURN)
+    product_step(dot, rows, a, pitch, b, sums), a += step, b += PANEL_BYTES;
+  for (; b != end; a += STEPS_A_TURN * step, b += STEPS_A_TURN * PANEL_BYTES) {
     PREFETCH(ahead);
-    EACH_VECTOR (v) weights[v] = vi_load(b + v * VECTOR_BYTES);
-    UNROLLED (r, rows) {
-      const vi x = dot == QF_BYTES ? vi_splat_codes(a + r * pitch) : vi_splat(a + r * pitch);
-      EACH_VECTOR (v) sums[r][v] = multiply_add(dot, sums[r][v], x, weights[v]);
-    }
+    ahead += (uintptr_t)(STEPS_A_TURN * ahead_step);
+    UNROLLED (k, STEPS_A_TURN)
+      product_step(dot, rows, a + k * step, pitch, b + k * PANEL_BYTES, sums);
   }
   UNROLLED (r, rows)
     EACH_VECTOR (v) vi_store(out + r * PANEL_BYTES + v * VECTOR_BYTES, sums[r][v]);

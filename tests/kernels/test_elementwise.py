@@ -128,3 +128,9 @@ def test_division_by_zero_is_an_error(check, op, at):
     c, divisors = Case(7), np.ones(5000, np.int64)
     divisors[at] = 0
     check.refuses(c, c(op, c.given(np.int64(3)), c.given(divisors)), "divides an integer by zero")
+
+
+def test_a_task_may_start_one_element_before_a_flipped_operand(check):
+    c = Case(8)
+    x, gate = (c.given(np.random.default_rng(8).random((31, 28, n), np.float32)) for n in (256, 1))
+    check(c, c("mul", x, c("slice", gate, axis=0, start=30, length=31, step=-1)))

@@ -1,6 +1,8 @@
 """Runs a graph on the native kernels: one call into C for each stretch without control flow."""
 
 import contextvars
+import os
+import threading
 import time
 from collections.abc import Hashable, Sequence
 from typing import Any, TypeVar
@@ -22,6 +24,16 @@ from qfuse.runtime.planning.views import Ints, order_of, row_major
 T = TypeVar("T")
 PLANS_PER_STRETCH = 64
 _timings: contextvars.ContextVar[list[Timing] | None] = contextvars.ContextVar("t", default=None)
+# Threads that made their first plans at once would each pack, and keep, all the weights.
+_planning = threading.Lock()
+
+
+def _unlock_in_child() -> None:
+    global _planning
+    _planning = threading.Lock()
+
+
+os.register_at_fork(after_in_child=_unlock_in_child)
 
 
 def run_fallback(node: Node, attrs: Attrs, arrays: list[Array]) -> list[Array]:
@@ -35,7 +47,7 @@ def run_fallback(node: Node, attrs: Attrs, arrays: list[Array]) -> list[Array]:
 
 
 class Executor(Interpreter):
-    """Any number of threads may call it at once. It takes no lock, so a fork is safe too."""
+    """Any number of threads may call it at once. Only making a plan takes a lock."""
 
     plan_type = Plan
 
@@ -121,11 +133,14 @@ class Executor(Interpreter):
     def _plan(self, stretch: Stretch, inputs: Sequence[Array], symbols: Symbols) -> Plan:
         layouts = tuple([(array.shape, _order(array)) for array in inputs])
         key = (layouts, *[symbols[name] for name in stretch.symbols])
-        plan = self._plans[stretch].get(key)
-        if plan is None:
-            schedule = stretch.schedule(self.target, layouts, symbols)
-            plan = self.plan_type(schedule, self.target, **self._options)
-            _remember(self._plans[stretch], key, plan)
+        plans = self._plans[stretch]
+        if plan := plans.get(key):
+            return plan
+        with _planning:
+            if not (plan := plans.get(key)):
+                schedule = stretch.schedule(self.target, layouts, symbols)
+                plan = self.plan_type(schedule, self.target, **self._options)
+                _remember(plans, key, plan)
         return plan
 
     def _refuse_nan(self, arrays: Sequence[Array]) -> None:
