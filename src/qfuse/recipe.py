@@ -123,7 +123,10 @@ class Recipe(_Methods):
         super().__post_init__()
         names = _listed("keep_float", self.keep_float, str, 'a list of names, such as ["head*"]')
         rules = _listed("rules", self.rules, (Rule, Mapping), "a list of qfuse.Rule")
-        rules = tuple(rule if isinstance(rule, Rule) else Rule(**rule) for rule in rules)
+        rules = tuple(
+            rule if isinstance(rule, Rule) else Rule(**{str(key): rule[key] for key in rule})
+            for rule in rules
+        )
         vars(self).update(keep_float=names, rules=rules)
         for name, least in (("samples", 1), ("seed", 0)):
             value = getattr(self, name)

@@ -183,6 +183,8 @@ def test_leaving_out_an_argument_that_was_not_at_its_default_warns(model, quanti
     loaded = qfuse.load(tmp_path / "model.qf")
     with pytest.warns(QfuseWarning, match=r"'scale' is left out.*5\.0"):
         loaded(X, Y)
+    with pytest.warns(QfuseWarning, match="'scale' is left out"):
+        qfuse.runtime.load(tmp_path / "model.qf")(X.numpy(), Y.numpy())
     with warnings.catch_warnings(action="error"):
         loaded(X, Y, 5.0), loaded(X, Y, scale=5.0), quantized(X, Y)
 

@@ -73,6 +73,7 @@ def test_a_recipe_is_a_frozen_value():
         ({"keep_float": True}, "keep_float"),
         ({"keep_float": [nn.ReLU()]}, "keep_float"),
         ({"rules": ["head"]}, "rules"),
+        ({"rules": [{"name": "head", 12: 2}]}, "12"),
         ({"rules": [{"keep_float": True}]}, "name or an op"),
         ({"rules": [{"name": "head"}]}, "a setting"),
         ({"rules": [{"name": "head", "samples": 3}]}, "samples"),

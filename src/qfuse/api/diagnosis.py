@@ -1,28 +1,15 @@
 """Warnings about a model that works, but is perhaps not what its user hoped for."""
 
-import os
-import sys
-import warnings
 from collections import Counter
 from collections.abc import Sequence
-from pathlib import Path
 
-from qfuse.errors import QfuseWarning
+from qfuse.errors import warn
 from qfuse.ir import Graph
 from qfuse.passes import is_int8, journal
 from qfuse.passes.steps import reason, steps
 
 # Below this, the error is a fair part of the output itself.
 POOR_SNR_DB = 8.0
-_PACKAGE = str(Path(__file__).parents[1]) + os.sep
-
-
-def warn(message: str) -> None:
-    """Points the warning at the user's own call."""
-    frame, level = sys._getframe(), 1
-    while frame.f_back and frame.f_code.co_filename.startswith(_PACKAGE):
-        frame, level = frame.f_back, level + 1
-    warnings.warn(message, QfuseWarning, stacklevel=level)
 
 
 def warn_of_shortcomings(graphs: Sequence[Graph]) -> None:

@@ -16,10 +16,9 @@ from torch import nn
 
 from qfuse import passes
 from qfuse.api.batches import Feeder
-from qfuse.api.diagnosis import warn
 from qfuse.api.tensors import flat_inputs, structured_outputs
 from qfuse.capture import as_module, borrowed, capture
-from qfuse.errors import QfuseError
+from qfuse.errors import QfuseError, warn
 from qfuse.extras import require
 from qfuse.ir import Graph, Record
 from qfuse.ops import Interpreter

@@ -6,35 +6,22 @@ from typing import Any
 import numpy as np
 import torch
 
-from qfuse.api.diagnosis import warn
 from qfuse.capture.tensors import to_array
 from qfuse.errors import QfuseError
-from qfuse.ir import Array, Fixed, Graph
+from qfuse.ir import Array, Graph
 from qfuse.passes import journal
+from qfuse.runtime.model import call_leaves
 
 
 def flat_inputs(graph: Graph, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Array]:
     """The arguments' arrays, without a copy where they are float32 or integers on the CPU."""
-    leaves = graph.signature.flatten(args, kwargs)
-    if "qfuse.changed_defaults" in graph.metadata:
-        _warn_of_omissions(graph, args, kwargs)
+    leaves = call_leaves(graph, args, kwargs)
     try:
         if graph.signature.float_type == "float32":
             return [leaf.numpy() for leaf in leaves]
     except (AttributeError, TypeError, RuntimeError):
         pass
     return [_array(graph, index, leaf) for index, leaf in enumerate(leaves)]
-
-
-def _warn_of_omissions(graph: Graph, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
-    omitted = set(journal.read(graph, "changed_defaults")) - set(kwargs)
-    for parameter in graph.signature.parameters[len(args) :]:
-        if parameter.name in omitted and isinstance(parameter.tree, Fixed):
-            warn(
-                f"The argument {parameter.name!r} is left out, but was fixed at "
-                f"{parameter.tree.value!r} when the model was quantized, so the result is not "
-                "that for its default. Pass that value, or quantize again without it."
-            )
 
 
 def _array(graph: Graph, index: int, leaf: Any) -> Array:

@@ -20,7 +20,6 @@ _FORMS: dict[str, Any] = {
     "errors": {"output": str, "snr_db": float},
     "refusals": {"layer": str, "ops": [str], "reason": str},
     "uncalibrated": str,
-    "changed_defaults": str,
     "wider_outputs": (int, int),  # An output's index, and the bytes of its floats.
     "ranges": {"layer": str, "seen": (float, float), "chosen": (float, float), "counts": [int]},
     "factors": {"step": str, "factors": [float]},

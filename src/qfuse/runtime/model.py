@@ -1,11 +1,12 @@
 """A graph as a callable on NumPy arrays."""
 
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from qfuse.errors import QfuseError
-from qfuse.ir import Array, Graph, Signature
+from qfuse.errors import QfuseError, warn
+from qfuse.ir import Array, Fixed, Graph, Signature
 from qfuse.runtime.executor import Executor
 from qfuse.runtime.file import from_bytes, to_bytes
 from qfuse.runtime.plan import Timing
@@ -54,7 +55,7 @@ class Model:
 
     def _arrays(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Array]:
         plain = len(args) == self._plain_count and not kwargs
-        leaves = args if plain else self.graph.signature.flatten(args, kwargs)
+        leaves = args if plain else call_leaves(self.graph, args, kwargs)
         try:
             return [np.asarray(leaf) for leaf in leaves]
         except (ValueError, TypeError, RuntimeError) as error:
@@ -62,6 +63,22 @@ class Model:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _restore, (to_bytes([self.graph], {}), self._threads)
+
+
+def call_leaves(graph: Graph, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+    """A call's tensors. Warns if it counts on a default that calibration overrode."""
+    leaves = graph.signature.flatten(args, kwargs)
+    changed = graph.metadata.get("qfuse.changed_defaults")
+    if isinstance(changed, list):
+        for parameter in graph.signature.parameters[len(args) :]:
+            omitted = parameter.name in changed and parameter.name not in kwargs
+            if omitted and isinstance(parameter.tree, Fixed):
+                warn(
+                    f"The argument {parameter.name!r} is left out, but was fixed at "
+                    f"{parameter.tree.value!r} when the model was quantized, so the result is not "
+                    "that for its default. Pass that value, or quantize again without it."
+                )
+    return leaves
 
 
 def _restore(data: bytes, threads: int | None) -> Model:

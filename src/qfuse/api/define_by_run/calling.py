@@ -8,10 +8,9 @@ import torch
 from torch._dynamo.exc import TorchDynamoException
 from torch.utils._pytree import tree_map
 
-from qfuse.api.diagnosis import warn
 from qfuse.capture.errors import summary
 from qfuse.capture.stretches import Host, Run, Runner
-from qfuse.errors import QfuseError
+from qfuse.errors import QfuseError, warn
 from qfuse.ir import Graph, Node
 
 

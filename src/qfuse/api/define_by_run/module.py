@@ -17,11 +17,10 @@ from qfuse import passes
 from qfuse.api.batches import Feeder
 from qfuse.api.define_by_run.calling import Caller, Graphs
 from qfuse.api.define_by_run.library import Entry, Library, Visit
-from qfuse.api.diagnosis import warn
 from qfuse.api.module import CpuModule, Path, QuantizedModule, float_seconds
 from qfuse.capture.models import as_module
 from qfuse.capture.stretches import Host, Template, capture_tape
-from qfuse.errors import QfuseError
+from qfuse.errors import QfuseError, warn
 from qfuse.ir import Graph
 from qfuse.ops import Interpreter
 from qfuse.passes import journal

@@ -17,12 +17,12 @@ from qfuse.api.define_by_run.calling import Caller, Graphs
 from qfuse.api.define_by_run.library import Entry
 from qfuse.api.define_by_run.module import StretchedModule
 from qfuse.api.define_by_run.observing import Catalogue
-from qfuse.api.diagnosis import warn, warn_of_shortcomings
+from qfuse.api.diagnosis import warn_of_shortcomings
 from qfuse.api.module import CpuModule
 from qfuse.capture.borrowing import warn_of_training
 from qfuse.capture.models import as_module
 from qfuse.capture.stretches import Host, Run, Tape
-from qfuse.errors import QfuseError
+from qfuse.errors import QfuseError, warn
 from qfuse.ir import Node, Source
 from qfuse.passes import journal
 from qfuse.recipe import Recipe
