@@ -10,11 +10,12 @@ import typer
 from rich.console import Console
 from rich.table import Table
 
-from benchmarks import chart, compare, layers, overheads
+from benchmarks import chart, compare, layers, limit, overheads
 from benchmarks.case import DEFAULT_CACHE, Case
 from benchmarks.data import BUILT_IN
 from benchmarks.models import GROUPS, NETWORKS
 from benchmarks.runners import QFUSE, peers
+from qfuse import runtime
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 console = Console(markup=False, highlight=False)
@@ -122,6 +123,26 @@ def layers_command(
         if steps:
             console.print(layers.table(title, profile, threads), "")
         console.print(layers.table(f"{title} by kernel", layers.by_kernel(profile), threads), "")
+
+
+@app.command("limit")
+def limit_command(
+    models: Models = "main",
+    data: Data = None,
+    threads: Threads = 2,
+    turns: Turns = 7,
+    cache: Cache = DEFAULT_CACHE,
+) -> None:
+    """Each model's share of the rate of AVX2's bare int8 loop."""
+    if "avx2" not in runtime.isas():
+        raise SystemExit("The limit is measured with AVX2, which this CPU lacks.")
+    table = Table("model", "GMAC/s a thread", "bare loop", "share", box=None)
+    for case in _cases(models, data, cache):
+        QFUSE.ensure(case, 1)
+        model = QFUSE.load(QFUSE.folder(case, 1), threads)
+        ours, bare = limit.rates(model, case.example(1), threads, turns)
+        table.add_row(case.network.title, f"{ours:.1f}", f"{bare:.1f}", f"{ours / bare:.0%}")
+    console.print(table)
 
 
 @app.command("overheads")
