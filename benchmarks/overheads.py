@@ -78,7 +78,7 @@ def fallback(threads: int) -> Figures:
 
     class Block(torch.nn.Conv2d):
         def forward(self, x: torch.Tensor) -> torch.Tensor:
-            return super().forward(x).relu().cumsum(-1) / x.shape[-1]  # No native `cumsum`.
+            return super().forward(x).relu().atan()  # No kernel of ours computes `atan`.
 
     def run(model: Any, torch_threads: int) -> None:
         if torch.get_num_threads() != torch_threads:
@@ -88,11 +88,13 @@ def fallback(threads: int) -> Figures:
     x = np.random.default_rng(0).standard_normal((1, 64, 56, 56), np.float32)
     network = torch.nn.Sequential(*(Block(64, 64, 3, padding=1) for _ in range(6)))
     counts = sorted({1, threads})
+    models = _compiled(network, x, counts)
+    assert any(step.op == "torch" for step in models[0].profile(x))
     calls = {
         f"with fallback steps, on {ours} of our threads and {theirs} of PyTorch's (ms)": partial(
             run, model, theirs
         )
-        for ours, model in zip(counts, _compiled(network, x, counts), strict=True)
+        for ours, model in zip(counts, models, strict=True)
         for theirs in counts
     }
     return {name: latency * 1e3 for name, latency in median_latencies(calls, TURNS).items()}

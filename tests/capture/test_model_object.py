@@ -139,6 +139,23 @@ def test_a_graph_that_misses_part_of_the_model_is_warned_of():
         capture(Function(lambda x: x * next(calls)), (X,))
 
 
+class PaddedEncoder(nn.Module):
+    def __init__(self, nested):
+        super().__init__()
+        layer = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True)
+        self.encoder = nn.TransformerEncoder(layer, 1, enable_nested_tensor=nested)
+
+    def forward(self, x, padding):
+        return self.encoder(x, src_key_padding_mask=padding)
+
+
+def test_the_encoders_zeros_at_padded_positions_are_named_with_a_remedy_that_works():
+    inputs = randn(2, 5, 8), torch.arange(5) >= torch.tensor([[5], [3]])
+    with pytest.warns(QfuseWarning, match="enable_nested_tensor=False"):
+        capture(PaddedEncoder(nested=True).eval(), inputs)
+    captured(PaddedEncoder(nested=False).eval(), *inputs)
+
+
 def test_a_model_that_changes_its_argument_warns_once():
     x = X[:1].clone()
     with pytest.warns(QfuseWarning, match="changes its arguments") as caught:

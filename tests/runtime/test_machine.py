@@ -6,6 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 from support import specimens
 
@@ -71,6 +72,10 @@ def test_the_environment_chooses_the_instruction_set(monkeypatch):
 def test_a_bad_thread_count_is_refused(threads):
     with pytest.raises(QfuseError, match="positive integer"):
         machine.choose_threads(threads)
+
+
+def test_a_numpy_integer_counts_threads():
+    assert machine.choose_threads(np.int64(3)) == 3
 
 
 def test_more_threads_than_the_pool_has_are_capped():

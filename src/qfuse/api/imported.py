@@ -10,13 +10,13 @@ from qfuse import passes
 from qfuse.api.batches import Feeder
 from qfuse.api.diagnosis import warn_of_shortcomings
 from qfuse.api.module import QuantizedModule
-from qfuse.api.quantize import check_threads
 from qfuse.api.tensors import flat_inputs
 from qfuse.capture.quantized import Grid, as_importable, capture_quantized
 from qfuse.capture.quantized.legacy import LegacyModel
 from qfuse.errors import QfuseError
 from qfuse.ops import bind_inputs
 from qfuse.passes import journal
+from qfuse.runtime.machine import check_threads
 
 
 def from_quantized(model: Any, example: Any, *, threads: int | None = None) -> QuantizedModule:

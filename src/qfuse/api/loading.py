@@ -4,9 +4,10 @@ import os
 from typing import Any, cast
 
 from qfuse.api.module import QuantizedModule
-from qfuse.api.quantize import check_threads, config_of
+from qfuse.api.quantize import config_of
 from qfuse.errors import QfuseError
 from qfuse.runtime import file
+from qfuse.runtime.machine import check_threads
 
 
 def load(

@@ -15,6 +15,7 @@ from qfuse.api.progress import Stages, stages
 from qfuse.capture import NotExportable, as_module, capture
 from qfuse.errors import QfuseError
 from qfuse.recipe import Recipe
+from qfuse.runtime.machine import check_threads
 
 
 @contextlib.contextmanager
@@ -132,10 +133,3 @@ def _check_arguments(model: Any, recipe: Any, threads: Any) -> None:
             "qfuse.Recipe.load(path) for a file."
         )
     check_threads(threads)
-
-
-def check_threads(threads: Any) -> None:
-    if threads is not None and (
-        isinstance(threads, bool) or not hasattr(threads, "__index__") or threads < 1
-    ):
-        raise QfuseError(f"threads cannot be {threads!r}. Pass a number from 1, or None for all.")

@@ -39,8 +39,8 @@ def capture(model: Any, args: Sequence[Any], kwargs: Mapping[str, Any] | None = 
             ):
                 warnings.warn(
                     "On the first batch, the captured graph does not give the float model's "
-                    "result. The model may draw random numbers, or compute outside PyTorch's "
-                    "operators. Compare the quantized model with it before you rely on it.",
+                    f"result. {_likely_cause(module)} Compare the quantized model with it before "
+                    "you rely on it.",
                     QfuseWarning,
                     stacklevel=1,
                 )
@@ -61,6 +61,15 @@ def as_module(model: Any) -> nn.Module:
     # `torch.compile` only wraps a module.
     original = model._modules.get("_orig_mod")
     return model if original is None else original
+
+
+def _likely_cause(module: nn.Module) -> str:
+    if any(getattr(part, "use_nested_tensor", False) for part in module.modules()):
+        return (
+            "Without gradients, nn.TransformerEncoder writes zeros at padded positions, while the "
+            "graph computes them as in training; enable_nested_tensor=False makes them agree."
+        )
+    return "The model may draw random numbers, or compute outside PyTorch's operators."
 
 
 def _open_scripts(module: nn.Module, path: str = "") -> None:

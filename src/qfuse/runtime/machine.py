@@ -2,10 +2,11 @@
 
 import functools
 import math
+import numbers
 import os
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from qfuse import _native
 from qfuse.errors import QfuseError
@@ -46,13 +47,18 @@ def choose_isa(name: str | None = None) -> Isa:
     return _ISAS[name]
 
 
+def check_threads(threads: Any) -> None:
+    whole = isinstance(threads, numbers.Integral) and not isinstance(threads, bool)
+    if threads is not None and not (whole and threads > 0):
+        raise QfuseError(f"threads={threads!r} is not valid. Give a positive integer, or None.")
+
+
 def choose_threads(threads: int | None = None) -> int:
     """By default one for each core that affinity and the container's quota leave us."""
+    check_threads(threads)
     if threads is None:
         threads = min([_cores(), *map(math.ceil, _quotas())])
-    elif isinstance(threads, bool) or not isinstance(threads, int) or threads < 1:
-        raise QfuseError(f"threads={threads!r} is not valid. Give a positive integer, or None.")
-    return min(threads, MAX_THREADS)
+    return min(int(threads), MAX_THREADS)
 
 
 @functools.cache
