@@ -74,6 +74,8 @@ def operator_row(op: Operator) -> str:
 def translations() -> str:
     families = defaultdict(list)
     for target, function in sorted(TRANSLATIONS.items()):
+        if target.startswith("qfuse."):  # The importers' own, which no model is written with.
+            continue
         module = inspect.getmodule(getattr(function, "func", function))
         families[module.__name__.rpartition(".")[2]].append(f"`{target.removeprefix('aten.')}`")
     return "\n\n".join(
