@@ -92,7 +92,7 @@ INLINE void vi_store_codes(void *p, const vi a[VECTORS], int32_t zero_point) {
   _mm_storeu_si128(p, _mm_shuffle_epi32(bytes, 0xD8));
 }
 
-/* vi_store_codes for two panels at once, which fills the vectors. For epilogue.h. */
+/* vi_store_codes for two panels at once, which fills the vectors. For outlet.h. */
 #define STORES_TWO_ROWS
 INLINE void vi_store_two_rows(void *p, void *q, vi a[2][VECTORS], int32_t zero_point) {
   const vi zero = _mm256_set1_epi16((int16_t)zero_point);

@@ -81,56 +81,57 @@ typedef struct {
   qf_int pixel, line, tap_x, tap_y, taps_x, taps_y;
 } spread_layout;
 
-INLINE void depthwise_tile(int dot, int pixels, const spread_layout s, const char *inputs,
-                           const char *weights, const vi start[VECTORS], char *out) {
+/* The pixels from `x` on, in one line of a patch. */
+INLINE void depthwise_tile(int dot, int pixels, const spread_layout s, const product *p,
+                           const patch *at, qf_int line, qf_int x) {
+  const char *inputs = p->rows + line * s.line + x * s.pixel, *weights = p->panel;
   vi sums[DEPTHWISE_PIXELS][VECTORS];
   UNROLLED (i, DEPTHWISE_PIXELS)
-    EACH_VECTOR (v) sums[i][v] = start[v];
-  for (qf_int y = 0; y < s.taps_y; y++)
-    for (qf_int x = 0; x < s.taps_x; x++, weights += PANEL_BYTES)
+    EACH_VECTOR (v) sums[i][v] = p->start[v];
+  for (qf_int j = 0; j < s.taps_y; j++)
+    for (qf_int k = 0; k < s.taps_x; k++, weights += PANEL_BYTES)
       EACH_VECTOR (v) {
         const vi weight = vi_load(weights + v * VECTOR_BYTES);
-        const char *tap = inputs + y * s.tap_y + x * s.tap_x + v * VECTOR_BYTES;
+        const char *tap = inputs + j * s.tap_y + k * s.tap_x + v * VECTOR_BYTES;
         UNROLLED (i, pixels)
           sums[i][v] = multiply_add(dot, sums[i][v], weight, vi_load(tap + i * s.pixel));
       }
-  UNROLLED (i, pixels)
-    EACH_VECTOR (v) vi_store(out + i * PANEL_BYTES + v * VECTOR_BYTES, sums[i][v]);
+  if (dot == QF_WIDE && is_open(&p->outlet))
+    write_tile(&p->outlet, line * at->line_pitch + x, pixels, sums);
+  else
+    store_tile(at->sums + (line * at->rows + x) * PANEL_BYTES, pixels, sums);
 }
 
-INLINE void depthwise_lines(int dot, const spread_layout s, const char *inputs, const char *weights,
-                            const vi start[VECTORS], const patch *at) {
-  const qf_int lines = at->lines, pixels = at->rows;
-  char *out = at->sums;
-  for (qf_int line = 0; line < lines; line++, out += pixels * PANEL_BYTES) {
-    const char *from = inputs + line * s.line;
+INLINE void depthwise_lines(int dot, const spread_layout s, const product *p, const patch *at) {
+  for (qf_int line = 0; line < at->lines; line++) {
     qf_int x = 0;
-    for (; x + DEPTHWISE_PIXELS <= pixels; x += DEPTHWISE_PIXELS)
-      depthwise_tile(dot, DEPTHWISE_PIXELS, s, from + x * s.pixel, weights, start,
-                     out + x * PANEL_BYTES);
+    for (; x + DEPTHWISE_PIXELS <= at->rows; x += DEPTHWISE_PIXELS)
+      depthwise_tile(dot, DEPTHWISE_PIXELS, s, p, at, line, x);
     UNROLLED (rest, DEPTHWISE_PIXELS)
-      if (rest && rest == pixels - x)
-        depthwise_tile(dot, rest, s, from + x * s.pixel, weights, start, out + x * PANEL_BYTES);
+      if (rest && rest == at->rows - x) depthwise_tile(dot, rest, s, p, at, line, x);
   }
 }
 
-OUTLINED void depthwise_sums(const qf_epilogue *e, const spread_layout *layout, const char *inputs,
-                             const char *weights, const patch *at) {
+OUTLINED void depthwise_patch(const qf_epilogue *e, const spread_layout *layout, const char *inputs,
+                              const char *weights, const patch *given) {
   spread_layout s = *layout;
-  vi start[VECTORS];
-  starting_sums(e, at->channels, start);
+  const patch at = *given;
+  product p;
+  p.rows = inputs, p.panel = weights, p.outlet = outlet_of(e, &at);
+  starting_sums(e, at.channels, p.start);
   if (e->dot == QF_REAL) {
-    depthwise_lines(QF_REAL, s, inputs, weights, start, at);
+    depthwise_lines(QF_REAL, s, &p, &at);
   } else if (LANES > 1 && s.pixel == PANEL_BYTES && s.taps_x == 2 && s.taps_y == 3) {
     /* Constant distances free the registers that addresses would take. */
     s.pixel = PANEL_BYTES, s.taps_x = 2, s.taps_y = 3;
-    depthwise_lines(QF_WIDE, s, inputs, weights, start, at);
+    depthwise_lines(QF_WIDE, s, &p, &at);
   } else if (LANES > 1 && s.pixel == PANEL_BYTES) {
     s.pixel = PANEL_BYTES;
-    depthwise_lines(QF_WIDE, s, inputs, weights, start, at);
+    depthwise_lines(QF_WIDE, s, &p, &at);
   } else {
-    depthwise_lines(QF_WIDE, s, inputs, weights, start, at);
+    depthwise_lines(QF_WIDE, s, &p, &at);
   }
+  if (!is_open(&p.outlet)) finish(e, given);
 }
 
 static int qf_run_depthwise(const void *arguments, qf_task task) {
@@ -164,8 +165,7 @@ static int qf_run_depthwise(const void *arguments, qf_task task) {
                         r.width};
       const char *weights = (const char *)p->weights + index * s.taps_y * s.taps_x * PANEL_BYTES;
       (taps_per_lane == 1 ? spread_reals : spread_codes)(p, &r, inputs);
-      depthwise_sums(&p->epilogue, &s, inputs, weights, &at);
-      finish(&p->epilogue, &at);
+      depthwise_patch(&p->epilogue, &s, inputs, weights, &at);
     }
   }
   return QF_OK;

@@ -2,7 +2,7 @@
 #ifndef QF_EPILOGUE_H
 #define QF_EPILOGUE_H
 
-#include "functions.h"
+#include "outlet.h"
 
 /* `lines` runs of `rows` rows of one panel. The runs follow each other in `sums`, and start
  * `line_pitch` rows apart in the output. */
@@ -12,7 +12,6 @@ typedef struct {
   qf_int row, rows, lines, line_pitch, column, width;
 } patch;
 
-enum { WEIGHT_SUMS, SCALES, BIASES, GAINS, CHANNEL_PANELS };
 enum { NONE, FLOATS, CODES }; /* What a residual or an output is. */
 
 INLINE const char *channels_of(const qf_epilogue *e, qf_int panel_index) {
@@ -25,16 +24,19 @@ INLINE void starting_sums(const qf_epilogue *e, const char *channels, vi start[V
     start[v] = vi_mul(vi_load(channels + v * VECTOR_BYTES), vi_set((int32_t)e->code_bias));
 }
 
-/* Vector conversions and packing are good for any int32, so there is no need to clamp first. */
-INLINE void store_bounded_codes(void *to, panel steps, qf_int zero_point) {
-  vi rounded[VECTORS];
-  EACH_VECTOR (v) rounded[v] = vf_round(steps.v[v]);
-  vi_store_codes(to, rounded, (int32_t)zero_point);
+/* The patch's outlet, which is open if its layer and its width allow. */
+INLINE outlet outlet_of(const qf_epilogue *e, const patch *at) {
+  outlet o = {0, 0, at->channels, e};
+  if (!e->bounded || at->width != PANEL) return o;
+  o.codes = (char *)e->y.data + at->row * e->y.pitch + at->column;
+  if (e->residual.data)
+    o.residual = (const char *)e->residual.data + at->row * e->residual.pitch + at->column;
+  return o;
 }
 
 /* Which stages a pass over a patch has. With constants here, each call becomes its own loop. */
 typedef struct {
-  int reads_sums, integer, per_row, residual, clamped, output, bounded;
+  int reads_sums, integer, per_row, residual, clamped, output;
   qf_int width;
 } stages;
 
@@ -43,7 +45,7 @@ INLINE int kind_of(const qf_tensor *t) { return t->type == QF_FLOAT32 ? FLOATS :
 INLINE int same_stages(const stages a, const stages b) {
   return a.reads_sums == b.reads_sums && a.integer == b.integer && a.per_row == b.per_row &&
          a.residual == b.residual && a.clamped == b.clamped && a.output == b.output &&
-         a.bounded == b.bounded && a.width == b.width;
+         a.width == b.width;
 }
 
 /* One row's results, as far as the pass takes them. */
@@ -81,28 +83,14 @@ INLINE void finish_pass(const qf_epilogue *epilogue, const patch *at, const stag
   UNROLLED (i, CHANNEL_PANELS) terms[i] = load_panel(b.channels + i * PANEL_BYTES);
   char *sums = b.sums;
   for (qf_int line = 0; line < b.lines; line++) {
-    qf_int row = b.row + line * b.line_pitch;
-    const qf_int end = row + b.rows;
-#ifdef STORES_TWO_ROWS
-    for (; s.bounded && row + 1 < end; row += 2, sums += 2 * PANEL_BYTES) {
-      vi rounded[2][VECTORS];
-      UNROLLED (i, 2) {
-        const panel p = finished_row(&e, s, terms, sums + i * PANEL_BYTES, row + i, b.column);
-        EACH_VECTOR (v) rounded[i][v] = vf_round(p.v[v]);
-      }
-      char *to = (char *)e.y.data + row * e.y.pitch + b.column;
-      vi_store_two_rows(to, to + e.y.pitch, rounded, (int32_t)e.y.zero_point);
-    }
-#endif
-    for (; row < end; row++, sums += PANEL_BYTES) {
+    const qf_int first = b.row + line * b.line_pitch;
+    for (qf_int row = first; row < first + b.rows; row++, sums += PANEL_BYTES) {
       const panel p = finished_row(&e, s, terms, sums, row, b.column);
       const qf_int index = row * e.y.pitch + b.column;
       if (s.output == NONE)
         store_panel(sums, p);
       else if (s.output == FLOATS)
         store_floats((float *)e.y.data + index, s.width, p);
-      else if (s.bounded)
-        store_bounded_codes((char *)e.y.data + index, p, e.y.zero_point);
       else
         store_codes((char *)e.y.data + index, s.width, p, e.y.zero_point);
     }
@@ -126,11 +114,7 @@ OUTLINED void finish_stages(const qf_epilogue *e, const patch *at, int reads_sum
                     .residual = reads_sums && e->residual.data ? kind_of(&e->residual) : NONE,
                     .clamped = writes && e->activation.clamped,
                     .output = writes ? kind_of(&e->y) : NONE,
-                    .bounded = LANES > 1 && writes && e->bounded && at->width == PANEL,
                     .width = at->width};
-  SPECIAL(.reads_sums = 1, .output = CODES, .bounded = 1);
-  SPECIAL(.reads_sums = 1, .output = CODES, .bounded = 1, .clamped = 1);
-  SPECIAL(.reads_sums = 1, .output = CODES, .bounded = 1, .residual = CODES);
   SPECIAL(.reads_sums = 1, .output = FLOATS, .per_row = 1);
   SPECIAL(.reads_sums = 1, .output = FLOATS, .per_row = 1, .residual = FLOATS);
   SPECIAL(.reads_sums = 1, .per_row = 1);
@@ -142,7 +126,29 @@ OUTLINED void finish_stages(const qf_epilogue *e, const patch *at, int reads_sum
 
 #undef SPECIAL
 
-INLINE void finish(const qf_epilogue *e, const patch *at) {
+/* For sums that could not stay in registers. */
+INLINE void drain(const outlet *o, const patch *at) {
+  const char *from = at->sums;
+  vi sums[2][VECTORS];
+  for (qf_int line = 0; line < at->lines; line++)
+    for (qf_int row = 0; row < at->rows; row += 2) {
+      const int pair = row + 1 < at->rows;
+      EACH_VECTOR (v) sums[0][v] = vi_load(from + v * VECTOR_BYTES);
+      EACH_VECTOR (v) sums[1][v] = vi_load(from + pair * PANEL_BYTES + v * VECTOR_BYTES);
+      if (pair)
+        write_tile(o, line * at->line_pitch + row, 2, sums);
+      else
+        write_tile(o, line * at->line_pitch + row, 1, sums);
+      from += (1 + pair) * PANEL_BYTES;
+    }
+}
+
+OUTLINED void finish(const qf_epilogue *e, const patch *at) {
+  const outlet o = outlet_of(e, at);
+  if (is_open(&o)) {
+    drain(&o, at);
+    return;
+  }
   const int plain = e->activation.function == QF_IDENTITY;
   finish_stages(e, at, 1, plain);
   if (plain) return;

@@ -104,6 +104,7 @@ static int qf_run_gemm(const void *arguments, qf_task task) {
                       least(PANEL, p->grid.columns - column)};
     m.panel = (const char *)p->weights + index * p->depth * PANEL_BYTES;
     starting_sums(e, at.channels, m.start);
+    m.outlet = outlet_of(e, &at);
     if (p->order)
       multiply_runs(&m, (const uint16_t *)p->order + index * (QF_LONGEST_RUN + p->depth));
     else if (e->dot == QF_BYTES)
@@ -112,7 +113,7 @@ static int qf_run_gemm(const void *arguments, qf_task task) {
       multiply_wide(&m);
     else
       multiply_reals(&m);
-    finish(e, &at);
+    if (e->dot != QF_BYTES || !is_open(&m.outlet)) finish(e, &at);
   }
   return QF_OK;
 }

@@ -3,7 +3,7 @@
 #ifndef QF_PRODUCT_H
 #define QF_PRODUCT_H
 
-#include "common.h"
+#include "outlet.h"
 
 /* AVX2's loops are limited by their number of instructions, so two steps share the loop's own. */
 #define STEPS_A_TURN (LANES == 8 ? 2 : 1)
@@ -14,6 +14,7 @@ typedef struct {
   const char *panel;
   vi start[VECTORS];
   char *sums;
+  outlet outlet; /* For bytes only. */
 } product;
 
 INLINE vi multiply_add(int dot, vi sum, vi a, vi b) {
@@ -32,12 +33,18 @@ INLINE void product_step(int dot, int rows, const char *a, qf_int pitch, const c
   }
 }
 
+INLINE void end_tile(const product *p, int dot, qf_int first, int rows, vi sums[][VECTORS]) {
+  if (dot == QF_BYTES && is_open(&p->outlet))
+    write_tile(&p->outlet, first, rows, sums);
+  else
+    store_tile(p->sums + first * PANEL_BYTES, rows, sums);
+}
+
 INLINE void product_tile(const product *p, int dot, int rows, qf_int first, uintptr_t ahead,
                          qf_int ahead_step) {
   const qf_int pitch = p->pitch_bytes, step = dot == QF_REAL ? p->step_bytes : 4;
   const char *a = p->rows + first * pitch, *b = p->panel;
   const char *const end = b + p->depth * PANEL_BYTES;
-  char *const out = p->sums + first * PANEL_BYTES;
   vi sums[TILE_ROWS][VECTORS];
   UNROLLED (r, TILE_ROWS)
     EACH_VECTOR (v) sums[r][v] = p->start[v];
@@ -49,8 +56,7 @@ INLINE void product_tile(const product *p, int dot, int rows, qf_int first, uint
     UNROLLED (k, STEPS_A_TURN)
       product_step(dot, rows, a + k * step, pitch, b + k * PANEL_BYTES, sums);
   }
-  UNROLLED (r, rows)
-    EACH_VECTOR (v) vi_store(out + r * PANEL_BYTES + v * VECTOR_BYTES, sums[r][v]);
+  end_tile(p, dot, first, rows, sums);
 }
 
 /* Panels are used in the order of their addresses, so each tile fetches its share of the next. */

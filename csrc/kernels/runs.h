@@ -39,9 +39,7 @@ INLINE void runs_tile(const product *p, const uint16_t *order, int rows, qf_int 
       b += length * PANEL_BYTES, ahead += (uintptr_t)(length * ahead_step);
     }
   }
-  char *const out = p->sums + first * PANEL_BYTES;
-  UNROLLED (r, rows)
-    EACH_VECTOR (v) vi_store(out + r * PANEL_BYTES + v * VECTOR_BYTES, sums[r][v]);
+  end_tile(p, QF_BYTES, first, rows, sums);
 }
 
 OUTLINED void multiply_runs(const product *given, const uint16_t *order) {

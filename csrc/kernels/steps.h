@@ -40,7 +40,8 @@ typedef ptrdiff_t qf_int;
 
 /* Turns sums into outputs. For each panel of columns, `channels` holds four panels: the weights'
  * sums, the scales, the biases and the gains. `code_bias` times the first starts every sum.
- * With `bounded`, the plan has proved that no result is 2^31 steps from zero, or NaN. */
+ * With `bounded`, all tensors hold codes, there is no function, and the plan has proved that no
+ * result is 2^31 steps from zero, or NaN. */
 #define QF_FIELDS_epilogue(PTR, INT, INTS, REAL, PART) \
   PART(tensor, y) PART(tensor, residual) PART(activation, activation) PTR(channels) \
   PTR(row_scales) PTR(row_zero_points) INT(dot) INT(code_bias) INT(bounded)

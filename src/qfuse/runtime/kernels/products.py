@@ -108,7 +108,12 @@ def _is_bounded(node: Node) -> bool:
     """Whether every result lies within an int32's worth of the output's steps."""
     (x, weight), residual = node.operands[:2], operand(node, "residual")
     codes = all(value is None or value.quant for value in (x, residual, node.output))
-    if not codes or node.op not in WEIGHTED or node.attrs["activation"]:
+    if (
+        not codes
+        or node.op not in WEIGHTED
+        or node.attrs["activation"]
+        or operand(node, "row_scale")
+    ):
         return False
     scale, bias, gain = _float_terms(node)
     terms: Any = count(weight.shape[1:])
