@@ -81,6 +81,33 @@ INLINE vf vf_softplus(vf x) {
   return vf_add(at_least(x, 0), vf_log(vf_add(K(1), vf_exp(vf_negate(vf_abs(x))))));
 }
 
+INLINE vf vf_fraction(vf x) {
+  const vf large = vf_select(vf_less(x, K(0)), K(-0x1p23f), K(0x1p23f));
+  const vf whole = vf_sub(vf_add(x, large), large);
+  return vf_sub(x, vf_select(vf_less(vf_abs(x), K(0x1p23f)), whole, x));
+}
+
+INLINE vf vf_turns(vf x) {
+  const vf rough = vf_mul(x, K(0.15915494f));
+  const vf rest = vf_fma(x, K(6.4206382e-9f), vf_fma(x, K(0.15915494f), vf_negate(rough)));
+  return vf_fraction(vf_add(vf_fraction(rough), rest));
+}
+
+/* For up to a quarter of a turn either way. */
+INLINE vf sine_of_turns(vf t) {
+  const vf square = vf_mul(t, t);
+  const vf y = vf_fma(vf_fma(K(39.760498f), square, K(-76.58125f)), square, K(81.60248f));
+  const vf sine = vf_mul(t, vf_fma(vf_fma(y, square, K(-41.341682f)), square, K(6.2831855f)));
+  return at_most(at_least(sine, -1), 1);
+}
+
+INLINE vf vf_sin(vf x) {
+  const vf t = vf_turns(x);
+  return sine_of_turns(vf_max(vf_sub(K(-0.5f), t), vf_min(vf_sub(K(0.5f), t), t)));
+}
+
+INLINE vf vf_cos(vf x) { return sine_of_turns(vf_sub(K(0.25f), vf_abs(vf_turns(x)))); }
+
 #define APPLY(name, result)                 \
   case QF_##name:                           \
     for (qf_int i = 0; i < n; i += LANES) { \
@@ -94,6 +121,7 @@ OUTLINED void apply_function(const qf_activation *activation, float *values, qf_
   const vf p = K(activation->parameter);
   switch (activation->function) {
     APPLY(ABS, vf_abs(x));
+    APPLY(COS, vf_cos(x));
     APPLY(ELU, vf_select(vf_less(K(0), x), x, vf_mul(p, vf_sub(vf_exp(x), K(1)))));
     APPLY(ERF, vf_erf(x));
     APPLY(EXP, vf_exp(x));
@@ -107,6 +135,7 @@ OUTLINED void apply_function(const qf_activation *activation, float *values, qf_
     APPLY(RSQRT, vf_div(K(1), vf_sqrt(x)));
     APPLY(SIGMOID, gated(K(1), x));
     APPLY(SILU, gated(x, vf_mul(x, p)));
+    APPLY(SIN, vf_sin(x));
     APPLY(SOFTPLUS, vf_softplus(x));
     APPLY(SQRT, vf_sqrt(x));
     APPLY(TANH, vf_tanh(x));

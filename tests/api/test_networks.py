@@ -2,7 +2,8 @@
 
 import pytest
 import torch
-from support.checks import fusions, is_all_int8, layers, noise, snr_db
+from support.checks import Net, assert_close, checked, fusions, is_all_int8, layers, noise, snr_db
+from torch import nn
 
 import qfuse
 
@@ -88,3 +89,25 @@ def test_a_hugging_face_encoder_as_it_comes(attention, tmp_path):
     assert snr_db(expected.logits, result.logits) > 25
     assert torch.equal(loaded(**inputs).logits, result.logits)
     assert loaded.config.id2label == quantized.config.id2label == config.id2label
+
+
+def rotate(m, x):
+    positions = torch.arange(x.shape[1]).float().expand(x.shape[0], 1, -1)
+    angles = (m.frequencies[None, :, None] @ positions).mT
+    real, imaginary = m.project(x).chunk(2, -1)
+    return m.head(real * angles.cos() - imaginary * angles.sin())
+
+
+def test_rotary_positions_are_native_and_hold_far_past_the_calibrated_length():
+    torch.manual_seed(0)
+    parts = {"project": nn.Linear(16, 16), "head": nn.Linear(8, 8, bias=False)}
+    model = Net(rotate, frequencies=0.3 ** torch.arange(8), **parts)
+    quantized = checked(model, noise(64, 12, 16))
+    assert {step["engine"] for step in layers(quantized)} == {"native"}
+    assert quantized.report().to_dict()["int8_mac_share"] == 1
+    assert_close(model, quantized, noise(2, 2000, 16, seed=1) / 2, least_db=25)
+
+
+def test_angles_of_many_turns_are_not_rounded_to_8_bits():
+    model = Net(lambda m, t: m.head((1000 * t).sin()), head=nn.Linear(8, 8))
+    checked(model, noise(64, 8))

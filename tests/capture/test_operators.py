@@ -71,6 +71,7 @@ ARITHMETIC = {
     "relu": lambda x, y: (x.relu(), F.relu6(x * 9), F.hardtanh(x), F.leaky_relu(x, 0.2)),
     "prelu": lambda x, y: (F.prelu(x, ROW[:4]), F.prelu(x, ROW[:1])),
     "smooth": lambda x, y: (x.sigmoid(), x.tanh(), x.erf(), x.exp(), F.silu(x), F.mish(x)),
+    "waves": lambda x, y: (x.sin(), (x * 100).cos()),
     "roots": lambda x, y: (x.abs().sqrt(), (x * x + 1).rsqrt(), (x * x + 1).log()),
     "gelu": lambda x, y: (F.gelu(x), F.gelu(x, approximate="tanh"), F.glu(x, 1)),
     "hard": lambda x, y: (F.hardswish(x * 4), F.hardsigmoid(x * 4)),
@@ -187,7 +188,7 @@ POOLING = {
     ],
 }
 FALLBACK = {
-    "sin": lambda x, y: x.sin(),
+    "atan": lambda x, y: x.atan(),
     "odd power": lambda x, y: x.abs() ** 0.3,
     "topk": lambda x, y: tuple(x.topk(2, 1)),
     "3-D conv": nn.Conv3d(1, 2, 2),
@@ -256,7 +257,7 @@ def test_needs_no_pytorch(table):
 def test_says_why_pytorch_runs_an_operator():
     reasons = {node.reason for node in traced("fallback").walk() if node.op == "torch"}
     assert reasons >= {
-        "sin runs in PyTorch: there is no native operator for it",
+        "atan runs in PyTorch: there is no native operator for it",
         "pow runs in PyTorch: there is no native power of 0.3",
         "conv3d runs in PyTorch: only convolutions over one or two axes are native",
         "conv2d runs in PyTorch: its weight is computed at run time",

@@ -168,6 +168,12 @@ def test_functions(name):
     close(run(name, x, parameter=0.75), theirs(x.double()).float(), 2e-6)
 
 
+@pytest.mark.parametrize("name", ["sin", "cos"])
+def test_large_angles(name):
+    x = torch.cat([torch.arange(-70_000.0, 70_000, 7), torch.logspace(0, 7, 20_000)])
+    assert (run(name, x) - getattr(torch, name)(x.double())).abs().max() < 1e-6
+
+
 def test_norms_and_softmax():
     x, weight, bias = torch.randn(2, 3, 8) * 5 + 2, torch.randn(8), torch.randn(8)
     close(run("layer_norm", x, weight, bias, eps=0.1), F.layer_norm(x, [8], weight, bias, 0.1))

@@ -15,6 +15,8 @@ F = np.float32
 # Minimax fits: e^r on [-ln 2 / 2, ln 2 / 2], and log2(erfc(x)) / x on [0, 4], highest power first.
 EXP = (0.008312521, 0.041890297, 0.16667116, 0.4999923, 1.0, 1.0)
 LOG2_ERFC = (0.00014204167, -0.0036642721, 0.030896174, -0.14969942, -0.91816545, -1.627925)
+# A fit of sin(2 pi t) / t on [0, 1/4], in powers of t squared.
+SINE = (39.760498, -76.58125, 81.60248, -41.341682, 6.2831855)
 
 
 def fma(a: Any, b: Any, c: Any) -> Array:
@@ -107,10 +109,36 @@ def softplus(x: Array) -> Array:
     return np.asarray(np.maximum(x, F(0)) + log(F(1) + exp(-np.abs(x))))
 
 
+def _fraction(x: Array) -> Array:
+    return np.asarray(x - np.rint(x))
+
+
+def _turns(x: Array) -> Array:
+    """The angle as a part of a turn, from -1/2 to 1/2. Two floats hold `1 / (2 pi)`."""
+    rough = x * F(0.15915494)
+    rest = fma(x, F(6.4206382e-9), fma(x, F(0.15915494), -rough))
+    return _fraction(_fraction(rough) + rest)
+
+
+def _sine_of_turns(t: Array) -> Array:
+    return np.asarray(np.clip(t * _polynomial(t * t, SINE), F(-1), F(1)))
+
+
+def sin(x: Array) -> Array:
+    """Angles past a quarter of a turn are mirrored."""
+    t = _turns(x)
+    return _sine_of_turns(np.maximum(F(-0.5) - t, np.minimum(F(0.5) - t, t)))
+
+
+def cos(x: Array) -> Array:
+    return _sine_of_turns(F(0.25) - np.abs(_turns(x)))
+
+
 # Each takes the input and one parameter: the slope of leaky_relu, the alpha of elu, or the
-# factor inside silu's sigmoid. The kernels number them in this order.
+# factor inside silu's sigmoid.
 FUNCTIONS: dict[str, Callable[[Array, np.float32], Array]] = {
     "abs": lambda x, p: np.abs(x),
+    "cos": lambda x, p: cos(x),
     "elu": lambda x, p: np.where(x > 0, x, p * (exp(x) - F(1))),
     "erf": lambda x, p: erf(x),
     "exp": lambda x, p: exp(x),
@@ -124,6 +152,7 @@ FUNCTIONS: dict[str, Callable[[Array, np.float32], Array]] = {
     "rsqrt": lambda x, p: F(1) / np.sqrt(x),
     "sigmoid": lambda x, p: sigmoid(x),
     "silu": lambda x, p: _gated(x, x * p),
+    "sin": lambda x, p: sin(x),
     "softplus": lambda x, p: softplus(x),
     "sqrt": lambda x, p: np.sqrt(x),
     "tanh": lambda x, p: tanh(x),

@@ -17,7 +17,8 @@ STREAM = "part of a transformer's residual stream, whose outliers no fixed range
 MASK = "it carries a mask, which must not set a range"
 _PASSES_ON = LIGHT | MOVES | {"div", "cat", "where"}
 _DECIDES = {"eq", "ne", "lt", "le", "cast", "argmax"}
-_STEEP = {"log", "sqrt", "rsqrt"}
+# Steep near zero, or periodic: a step of a wide range can be a whole turn.
+_STEEP = {"log", "sqrt", "rsqrt", "sin", "cos"}
 
 
 class Flow:

@@ -109,7 +109,7 @@ def power(b: Builder, base: Operand, exponent: Operand) -> Value:
     return product if p > 0 else reciprocal(b, product)
 
 
-@translates("erf exp hardsigmoid hardswish log mish rsqrt sigmoid silu sqrt tanh")
+@translates("cos erf exp hardsigmoid hardswish log mish rsqrt sigmoid silu sin sqrt tanh")
 @translates(" ".join(_FUNCTION_ALIASES))
 def function(b: Builder, x: Operand) -> Value:
     return b.op(_FUNCTION_ALIASES.get(b.name, b.name), b.cast(x, b.dtype))

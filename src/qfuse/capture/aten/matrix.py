@@ -36,6 +36,9 @@ def matmul(b: Builder, x: Value, y: Value) -> Value:
     if y.rank == 1:
         product = matmul(b, x, b.unsqueeze(y, 1))
         return b.reshape(product, product.shape[:-1])
+    if x.rank > 1 and x.shape[-1] == 1:
+        # An outer product sums nothing, and is often of positions, which no fixed range holds.
+        return mul(b, x, y)
     if _is_weight(y):
         return b.op("linear", x, b.swap(y, 0, 1))
     if _is_weight(x):

@@ -14,6 +14,7 @@ SLACK = np.array([-0.25, 0.25])
 
 FUNCTIONS: dict[str, Callable[[Tensor, float], Tensor]] = {
     "abs": lambda x, p: x.apply("Abs"),
+    "cos": lambda x, p: x.apply("Cos"),
     "elu": lambda x, p: x.apply("Elu", alpha=p),
     "erf": lambda x, p: x.apply("Erf"),
     "exp": lambda x, p: x.apply("Exp"),
@@ -27,6 +28,7 @@ FUNCTIONS: dict[str, Callable[[Tensor, float], Tensor]] = {
     "rsqrt": lambda x, p: x.like(1) / x.apply("Sqrt"),
     "sigmoid": lambda x, p: x.apply("Sigmoid"),
     "silu": lambda x, p: x * (x * p).apply("Sigmoid"),
+    "sin": lambda x, p: x.apply("Sin"),
     "softplus": lambda x, p: x.apply("Softplus"),
     "sqrt": lambda x, p: x.apply("Sqrt"),
     "tanh": lambda x, p: x.apply("Tanh"),
