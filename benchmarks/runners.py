@@ -176,6 +176,7 @@ class OpenVino(Quantizer):
 QFUSE = Qfuse("qfuse")
 ORT_STATIC_8 = OnnxRuntime("onnxruntime-static-8bit", 8)
 ORT_STATIC_7 = OnnxRuntime("onnxruntime-static-7bit", 7)
+ORT_DYNAMIC_8 = OnnxRuntime("onnxruntime-dynamic-8bit", 8, dynamic=True)
 ORT_DYNAMIC_7 = OnnxRuntime("onnxruntime-dynamic-7bit", 7, dynamic=True)
 OPENVINO = OpenVino("openvino")
 FLOAT = "pytorch-float"
@@ -183,7 +184,7 @@ FLOAT = "pytorch-float"
 
 def peers(network: Network) -> list[Quantizer]:
     if network.transformer:
-        return [ORT_STATIC_7, ORT_DYNAMIC_7, OPENVINO]
+        return [ORT_STATIC_7, ORT_DYNAMIC_8, ORT_DYNAMIC_7, OPENVINO]
     return [ORT_STATIC_8, ORT_STATIC_7, OPENVINO]
 
 
