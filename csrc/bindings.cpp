@@ -184,8 +184,9 @@ nb::dict constants() {
 nb::list isas() {
   nb::list all;
   for (const qf_isa *isa : supported())
-    all.append(nb::make_tuple(isa->name, isa->lanes, isa->panel, isa->tile_rows, isa->code_offset,
-                              isa->pair_limited != 0, isa->runs != 0, isa->winograd != 0));
+    all.append(nb::make_tuple(isa->name, isa->lanes, isa->panel, isa->tile_rows, isa->tile_panels,
+                              isa->code_offset, isa->pair_limited != 0, isa->runs != 0,
+                              isa->winograd != 0));
   return all;
 }
 

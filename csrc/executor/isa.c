@@ -17,9 +17,9 @@
 #include "isa.h"
 
 #define ENTRY(name) qf_run_##name,
-#define TABLE(name)                                                                             \
-  const qf_isa qf_isa_##name = {#name,        LANES, PANEL,    TILE_ROWS,          CODE_OFFSET, \
-                                PAIR_LIMITED, RUNS,  WINOGRAD, {QF_KERNELS(ENTRY)}}
+#define TABLE(name)                                                                       \
+  const qf_isa qf_isa_##name = {#name,       LANES,        PANEL, TILE_ROWS, TILE_PANELS, \
+                                CODE_OFFSET, PAIR_LIMITED, RUNS,  WINOGRAD,  {QF_KERNELS(ENTRY)}}
 #define EXPANDED_TABLE(name) TABLE(name)
 
 EXPANDED_TABLE(QF_ISA);

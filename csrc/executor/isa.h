@@ -9,7 +9,7 @@ enum { QF_KERNELS(QF_KERNEL_NUMBER) QF_KERNEL_COUNT };
 
 typedef struct {
   const char *name;
-  int lanes, panel, tile_rows, code_offset, pair_limited, runs, winograd;
+  int lanes, panel, tile_rows, tile_panels, code_offset, pair_limited, runs, winograd;
   qf_kernel *kernels[QF_KERNEL_COUNT];
 } qf_isa;
 

@@ -6,6 +6,7 @@
 
 #define LANES 8
 #define VECTORS 2
+#define TILE_PANELS 1
 #define CODE_OFFSET 0
 #define WINOGRAD 1
 #define INLINE static inline __attribute__((always_inline))

@@ -5,7 +5,8 @@
 
 #define LANES 16
 #define VECTORS 2
-#define TILE_ROWS 8 /* More would fit the vector registers, but their addresses not the others. */
+#define TILE_ROWS 6
+#define TILE_PANELS 2 /* With one, loads hold the multiplications up. */
 #define CODE_OFFSET 0
 #define PAIR_LIMITED 0
 #define RUNS 0
@@ -42,6 +43,19 @@ INLINE void vi_store_codes(void *p, const vi a[VECTORS], int32_t zero_point) {
   const vi order = _mm512_setr_epi32(0, 4, 8, 12, 1, 5, 9, 13, 0, 0, 0, 0, 0, 0, 0, 0);
   const vi bytes = _mm512_permutexvar_epi32(order, _mm512_packus_epi16(halves, halves));
   _mm256_storeu_si256(p, _mm512_castsi512_si256(bytes));
+}
+
+/* vi_store_codes for two panels at once, which fills the vectors. For outlet.h. */
+#define STORES_TWO_ROWS
+INLINE void vi_store_two_rows(void *p, void *q, vi a[2][VECTORS], int32_t zero_point) {
+  const vi zero = _mm512_set1_epi16((int16_t)zero_point);
+  const vi bytes =
+      _mm512_packus_epi16(_mm512_adds_epi16(_mm512_packs_epi32(a[0][0], a[0][1]), zero),
+                          _mm512_adds_epi16(_mm512_packs_epi32(a[1][0], a[1][1]), zero));
+  const vi order = _mm512_setr_epi32(0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15);
+  const vi rows = _mm512_permutexvar_epi32(order, bytes);
+  _mm256_storeu_si256(p, _mm512_castsi512_si256(rows));
+  _mm256_storeu_si256(q, _mm512_extracti64x4_epi64(rows, 1));
 }
 
 INLINE vi vs_load_u8(const void *p) { return _mm512_cvtepu8_epi16(_mm256_loadu_si256(p)); }

@@ -7,6 +7,7 @@
 #define LANES 4
 #define VECTORS 4
 #define TILE_ROWS 5
+#define TILE_PANELS 1
 #define CODE_OFFSET 128 /* Both factors of a product must be signed. */
 #define RUNS 0
 #define INLINE static inline __attribute__((always_inline))

@@ -8,6 +8,7 @@
 #define LANES 1        /* 32-bit lanes in a vector */
 #define VECTORS 4      /* vectors in a panel */
 #define TILE_ROWS 2    /* rows of a panel that a product keeps in registers */
+#define TILE_PANELS 1  /* and how many panels side by side: 1 or 2 */
 #define CODE_OFFSET 0  /* what vi_splat_codes subtracts from each code */
 #define PAIR_LIMITED 0 /* whether vi_dot8 needs weights within the pair limit */
 #define RUNS 0         /* whether the operations of kernels/runs.h exist */

@@ -97,14 +97,15 @@ static int qf_run_attention(const void *arguments, qf_task task) {
       transpose_square(queries + i * PANEL);
     }
     product m;
-    EACH_VECTOR (v) m.start[v] = vi_set(0);
+    m.panels = 1;
+    EACH_VECTOR (v) m.to->start[v] = vi_set(0);
     m.rows = (char *)keys, m.count = seen, m.pitch_bytes = 4 * head_pitch(key_size);
-    m.step_bytes = 4, m.depth = key_size, m.panel = (char *)queries, m.sums = (char *)scores;
+    m.step_bytes = 4, m.depth = key_size, m.weights = (char *)queries, m.to->sums = (char *)scores;
     multiply_reals(&m);
     const panel total = attention_weights(p, mask, query, n, seen, scores);
     m.rows = (char *)values, m.count = value_size, m.pitch_bytes = 4;
     m.step_bytes = 4 * head_pitch(value_size), m.depth = seen;
-    m.panel = (char *)scores, m.sums = (char *)results;
+    m.weights = (char *)scores, m.to->sums = (char *)results;
     multiply_reals(&m);
 
     panel share;

@@ -84,10 +84,10 @@ typedef struct {
 /* The pixels from `x` on, in one line of a patch. */
 INLINE void depthwise_tile(int dot, int pixels, const spread_layout s, const product *p,
                            const patch *at, qf_int line, qf_int x) {
-  const char *inputs = p->rows + line * s.line + x * s.pixel, *weights = p->panel;
+  const char *inputs = p->rows + line * s.line + x * s.pixel, *weights = p->weights;
   vi sums[DEPTHWISE_PIXELS][VECTORS];
   UNROLLED (i, DEPTHWISE_PIXELS)
-    EACH_VECTOR (v) sums[i][v] = p->start[v];
+    EACH_VECTOR (v) sums[i][v] = p->to->start[v];
   for (qf_int j = 0; j < s.taps_y; j++)
     for (qf_int k = 0; k < s.taps_x; k++, weights += PANEL_BYTES)
       EACH_VECTOR (v) {
@@ -96,8 +96,8 @@ INLINE void depthwise_tile(int dot, int pixels, const spread_layout s, const pro
         UNROLLED (i, pixels)
           sums[i][v] = multiply_add(dot, sums[i][v], weight, vi_load(tap + i * s.pixel));
       }
-  if (dot == QF_WIDE && is_open(&p->outlet))
-    write_tile(&p->outlet, line * at->line_pitch + x, pixels, sums);
+  if (dot == QF_WIDE && is_open(&p->to->outlet))
+    write_tile(&p->to->outlet, line * at->line_pitch + x, pixels, sums);
   else
     store_tile(at->sums + (line * at->rows + x) * PANEL_BYTES, pixels, sums);
 }
@@ -117,8 +117,8 @@ OUTLINED void depthwise_patch(const qf_epilogue *e, const spread_layout *layout,
   spread_layout s = *layout;
   const patch at = *given;
   product p;
-  p.rows = inputs, p.panel = weights, p.outlet = outlet_of(e, &at);
-  starting_sums(e, at.channels, p.start);
+  p.rows = inputs, p.weights = weights, p.to->outlet = outlet_of(e, &at);
+  starting_sums(e, at.channels, p.to->start);
   if (e->dot == QF_REAL) {
     depthwise_lines(QF_REAL, s, &p, &at);
   } else if (LANES > 1 && s.pixel == PANEL_BYTES && s.taps_x == 2 && s.taps_y == 3) {
@@ -131,7 +131,7 @@ OUTLINED void depthwise_patch(const qf_epilogue *e, const spread_layout *layout,
   } else {
     depthwise_lines(QF_WIDE, s, &p, &at);
   }
-  if (!is_open(&p.outlet)) finish(e, given);
+  if (!is_open(&p.to->outlet)) finish(e, given);
 }
 
 static int qf_run_depthwise(const void *arguments, qf_task task) {

@@ -1,7 +1,7 @@
 /* Convolutions, linear layers and matrix products. The grid is output pixels by one group's
  * output channels. With `gathered_bytes`, a task first copies its pixels' windows into rows of
  * that pitch; without, the input's own rows serve.
- * Scratch: a panel of sums for each row of a block, then the gathered rows, and one more. */
+ * Scratch: a tile's width of sums for each row of a block, then the gathered rows, and one more. */
 #include "epilogue.h"
 #include "runs.h"
 
@@ -83,28 +83,32 @@ static int qf_run_gemm(const void *arguments, qf_task task) {
   const qf_int panels = pieces(p->grid.columns, PANEL);
   const char *input = element(&p->x, b.group * p->group_inputs);
   product m;
-  m.count = b.rows, m.step_bytes = 4, m.depth = p->depth, m.sums = task.scratch;
+  m.count = b.rows, m.step_bytes = 4, m.depth = p->depth;
   if (p->gathered_bytes) {
-    char *rows = task.scratch + p->grid.row_block * PANEL_BYTES;
+    char *rows = task.scratch + p->grid.row_block * TILE_PANELS * PANEL_BYTES;
     if (!has_rows(&p->grid, task, &b)) gather_rows(p, input, &b, rows);
     m.rows = rows, m.pitch_bytes = p->gathered_bytes;
   } else {
     m.pitch_bytes = p->x.pitch * size_of(p->x.type), m.rows = input + b.row * m.pitch_bytes;
   }
-  for (qf_int column = b.column; column < b.column + b.columns; column += PANEL) {
-    const qf_int index = b.group * panels + column / PANEL;
-    /* The matrices of a batch lie below each other, and share their scales. */
-    const patch at = {task.scratch,
-                      channels_of(e, p->group_rows ? column / PANEL : index),
+  for (qf_int first = b.column; first < b.column + b.columns; first += TILE_PANELS * PANEL) {
+    const qf_int index = b.group * panels + first / PANEL;
+    patch at[TILE_PANELS];
+    m.panels = least(TILE_PANELS, pieces(b.column + b.columns - first, PANEL));
+    m.weights = (const char *)p->weights + index * p->depth * PANEL_BYTES;
+    for (qf_int j = 0, column = first; j < m.panels; j++, column += PANEL) {
+      /* The matrices of a batch lie below each other, and share their scales. */
+      at[j] = (patch){task.scratch + j * b.rows * PANEL_BYTES,
+                      channels_of(e, p->group_rows ? column / PANEL : index + j),
                       b.group * p->group_rows + b.row,
                       b.rows,
                       1,
                       0,
                       b.group * p->group_columns + column,
                       least(PANEL, p->grid.columns - column)};
-    m.panel = (const char *)p->weights + index * p->depth * PANEL_BYTES;
-    starting_sums(e, at.channels, m.start);
-    m.outlet = outlet_of(e, &at);
+      starting_sums(e, at[j].channels, m.to[j].start);
+      m.to[j].sums = at[j].sums, m.to[j].outlet = outlet_of(e, &at[j]);
+    }
     if (p->order)
       multiply_runs(&m, (const uint16_t *)p->order + index * (QF_LONGEST_RUN + p->depth));
     else if (e->dot == QF_BYTES)
@@ -113,7 +117,8 @@ static int qf_run_gemm(const void *arguments, qf_task task) {
       multiply_wide(&m);
     else
       multiply_reals(&m);
-    if (e->dot != QF_BYTES || !is_open(&m.outlet)) finish(e, &at);
+    for (qf_int j = 0; j < m.panels; j++)
+      if (e->dot != QF_BYTES || !is_open(&m.to[j].outlet)) finish(e, &at[j]);
   }
   return QF_OK;
 }

@@ -5,7 +5,7 @@
 
 #include "functions.h"
 
-#define MOST_TILE_ROWS 8 /* Of any kernel, on any instruction set. */
+#define MOST_TILE_ROWS 6 /* Of any kernel, on any instruction set. */
 
 enum { WEIGHT_SUMS, SCALES, BIASES, GAINS, CHANNEL_PANELS };
 

@@ -11,11 +11,11 @@
 
 INLINE void runs_tile(const product *p, const uint16_t *order, int rows, qf_int first,
                       uintptr_t ahead, qf_int ahead_step) {
-  const char *a[QF_RUN_ROWS], *b = p->panel;
+  const char *a[QF_RUN_ROWS], *b = p->weights;
   const uint16_t *step = order + QF_LONGEST_RUN;
   vi sums[QF_RUN_ROWS][VECTORS];
   UNROLLED (r, QF_RUN_ROWS)
-    EACH_VECTOR (v) sums[r][v] = p->start[v];
+    EACH_VECTOR (v) sums[r][v] = p->to->start[v];
   UNROLLED (r, rows) a[r] = p->rows + (first + r) * p->pitch_bytes;
   UNROLLED (kind, QF_LONGEST_RUN) {
     const int length = QF_LONGEST_RUN - kind;
@@ -39,13 +39,13 @@ INLINE void runs_tile(const product *p, const uint16_t *order, int rows, qf_int 
       b += length * PANEL_BYTES, ahead += (uintptr_t)(length * ahead_step);
     }
   }
-  end_tile(p, QF_BYTES, first, rows, sums);
+  end_tile(p->to, QF_BYTES, first, rows, sums);
 }
 
 OUTLINED void multiply_runs(const product *given, const uint16_t *order) {
   const product copy = *given, *p = &copy;
   const qf_int step = (int)(PANEL_BYTES * QF_RUN_ROWS + p->count - 1) / (int)p->count;
-  uintptr_t ahead = (uintptr_t)p->panel + (uintptr_t)(p->depth * PANEL_BYTES);
+  uintptr_t ahead = (uintptr_t)p->weights + (uintptr_t)(p->depth * PANEL_BYTES);
   qf_int row = 0;
   for (qf_int i = 0; i < p->depth; i += 32) PREFETCH((uintptr_t)order + 2 * (p->depth + 32 + i));
   for (; row + QF_RUN_ROWS <= p->count; row += QF_RUN_ROWS, ahead += (uintptr_t)(step * p->depth))

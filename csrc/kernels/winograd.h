@@ -1,6 +1,7 @@
 /* Exact integer Winograd F(4x4, 3x3): 36 products for 16 outputs instead of 144. The grid is tiles
  * of 4x4 outputs by output channels. docs/arithmetic.md derives it.
- * Scratch: 36 planes of sums, 36 of transformed inputs, a tile's outputs, and a padding pixel.
+ * Scratch: 36 planes of sums for each of TILE_PANELS, 36 of transformed inputs, a tile's outputs,
+ * and a padding pixel.
  * Planes are a panel longer than they need be, so that they fall into different cache sets. */
 #include "epilogue.h"
 #include "product.h"
@@ -92,17 +93,38 @@ OUTLINED void winograd_outputs(const char *sums, qf_int plane, const vi start[VE
   }
 }
 
+/* One panel of a block, from its planes of sums to the output. */
+INLINE void finish_tiles(const qf_winograd *p, const block *b, qf_int column, const char *sums,
+                         qf_int plane, char *outputs) {
+  const qf_window *w = &p->window;
+  const char *channels = channels_of(&p->epilogue, column / PANEL);
+  vi start[VECTORS];
+  starting_sums(&p->epilogue, channels, start);
+  corner c = corner_of(w, b->row);
+  for (qf_int tile = 0; tile < b->rows; tile++, next_corner(w, &c)) {
+    const patch at = {outputs,
+                      channels,
+                      (c.image * w->out_height + c.y) * w->out_width + c.x,
+                      least(4, w->out_width - c.x),
+                      least(4, w->out_height - c.y),
+                      w->out_width,
+                      column,
+                      least(PANEL, p->grid.columns - column)};
+    winograd_outputs(sums + tile * PANEL_BYTES, plane, start, &at);
+    finish(&p->epilogue, &at);
+  }
+}
+
 static int qf_run_winograd(const void *arguments, qf_task task) {
   const qf_winograd *p = (const qf_winograd *)arguments;
   const qf_window *w = &p->window;
   const block b = block_of(&p->grid, task.index);
   const qf_int sum_plane = (b.rows | 1) * PANEL_BYTES;
   const qf_int input_plane = round_up(b.rows * 2 * w->channels, 2 * PANEL_BYTES) + PANEL_BYTES;
-  char *const inputs = task.scratch + 36 * sum_plane, *const outputs = inputs + 36 * input_plane;
-  char *const padding = outputs + 16 * PANEL_BYTES;
-  const corner first = corner_of(w, b.row);
-  corner c = first;
+  char *const inputs = task.scratch + TILE_PANELS * 36 * sum_plane;
+  char *const outputs = inputs + 36 * input_plane, *const padding = outputs + 16 * PANEL_BYTES;
   if (!has_rows(&p->grid, task, &b)) {
+    corner c = corner_of(w, b.row);
     fill_bytes(padding, p->x.zero_point, w->channels);
     for (qf_int tile = 0; tile < b.rows; tile++, next_corner(w, &c))
       winograd_inputs(p, c, padding, inputs + tile * 2 * w->channels, input_plane);
@@ -110,29 +132,19 @@ static int qf_run_winograd(const void *arguments, qf_task task) {
 
   product m;
   m.count = b.rows, m.pitch_bytes = 2 * w->channels, m.step_bytes = 4, m.depth = w->channels / 2;
-  EACH_VECTOR (v) m.start[v] = vi_set(0);
-  m.panel = (const char *)p->weights + b.column / PANEL * 36 * m.depth * PANEL_BYTES;
-  for (qf_int column = b.column; column < b.column + b.columns; column += PANEL) {
-    for (int i = 0; i < 36; i++, m.panel += m.depth * PANEL_BYTES) {
-      m.rows = inputs + i * input_plane, m.sums = task.scratch + i * sum_plane;
+  UNROLLED (j, TILE_PANELS)
+    EACH_VECTOR (v) m.to[j].start[v] = vi_set(0);
+  m.weights = (const char *)p->weights + b.column / PANEL * 36 * m.depth * PANEL_BYTES;
+  for (qf_int column = b.column; column < b.column + b.columns; column += TILE_PANELS * PANEL) {
+    m.panels = least(TILE_PANELS, pieces(b.column + b.columns - column, PANEL));
+    for (int i = 0; i < 36; i++, m.weights += TILE_PANELS * m.depth * PANEL_BYTES) {
+      m.rows = inputs + i * input_plane;
+      UNROLLED (j, TILE_PANELS) m.to[j].sums = task.scratch + (36 * j + i) * sum_plane;
       multiply_wide(&m);
     }
-    const char *channels = channels_of(&p->epilogue, column / PANEL);
-    vi start[VECTORS];
-    starting_sums(&p->epilogue, channels, start);
-    c = first;
-    for (qf_int tile = 0; tile < b.rows; tile++, next_corner(w, &c)) {
-      const patch at = {outputs,
-                        channels,
-                        (c.image * w->out_height + c.y) * w->out_width + c.x,
-                        least(4, w->out_width - c.x),
-                        least(4, w->out_height - c.y),
-                        w->out_width,
-                        column,
-                        least(PANEL, p->grid.columns - column)};
-      winograd_outputs(task.scratch + tile * PANEL_BYTES, sum_plane, start, &at);
-      finish(&p->epilogue, &at);
-    }
+    for (qf_int j = 0; j < m.panels; j++)
+      finish_tiles(p, &b, column + j * PANEL, task.scratch + 36 * j * sum_plane, sum_plane,
+                   outputs);
   }
   return QF_OK;
 }

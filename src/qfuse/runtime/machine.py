@@ -23,10 +23,15 @@ class Isa(NamedTuple):
     lanes: int
     panel: int
     tile_rows: int
+    tile_panels: int
     code_offset: int
     pair_limited: bool
     runs: bool
     winograd: bool
+
+    @property
+    def tile_columns(self) -> int:
+        return self.tile_panels * self.panel
 
 
 _ISAS = {isa.name: isa for isa in map(Isa._make, _native.isas())}

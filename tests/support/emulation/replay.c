@@ -70,9 +70,9 @@ int main(void) {
   const qf_isa *isas[QF_MAX_ISAS];
   const int count = qf_supported_isas(isas);
   for (int i = 0; i < count; i++)
-    printf("%s %d %d %d %d %d %d %d;", isas[i]->name, isas[i]->lanes, isas[i]->panel,
-           isas[i]->tile_rows, isas[i]->code_offset, isas[i]->pair_limited, isas[i]->runs,
-           isas[i]->winograd);
+    printf("%s %d %d %d %d %d %d %d %d;", isas[i]->name, isas[i]->lanes, isas[i]->panel,
+           isas[i]->tile_rows, isas[i]->tile_panels, isas[i]->code_offset, isas[i]->pair_limited,
+           isas[i]->runs, isas[i]->winograd);
   puts("");
   for (;;) {
     fflush(stdout);

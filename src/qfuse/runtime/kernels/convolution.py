@@ -215,16 +215,17 @@ def _winograd_is_exact(weight: Array) -> bool:
 def _winograd(p: Planner, c: Convolution) -> None:
     def pack() -> Packed:
         channels = products.channel_terms(p, c.weight)
-        words = p.reserve((pieces(outputs, p.isa.panel), 36 * inputs // 2 * p.isa.panel), np.int32)
-        packing.winograd_panels(c.weight, p.isa.panel, words.view(np.int16))
+        words = p.reserve((pieces(outputs, width), 36 * inputs // 2 * width), np.int32)
+        packing.winograd_panels(c.weight, p.isa, words.view(np.int16))
         return Packed(constant_view(words), channels, "wide")
 
     (outputs, inputs), tiles, tile = c.weight.shape[:2], _winograd_tiles(c), p.isa.tile_rows
+    width = p.isa.tile_columns
     down = pieces(tiles, min(max(_WINOGRAD_INPUTS // (72 * inputs), 4 * tile), 5 * tile))
     rows = min(block_size(tiles, round_up(down, p.threads) if down > 1 else 1, tile), tiles)
     across = pieces(p.tasks(c.macs / 100), pieces(tiles, rows))
-    grid = Grid(tiles, outputs, rows, block_size(outputs, across, p.isa.panel))
+    grid = Grid(tiles, outputs, rows, block_size(outputs, across, width))
     panel_bytes = 4 * p.isa.panel
-    plane = ((rows | 1) + 1) * panel_bytes + round_up(2 * rows * inputs, 2 * panel_bytes)
+    plane = (rows | 1) * 4 * width + panel_bytes + round_up(2 * rows * inputs, 2 * panel_bytes)
     fields: Fields = c.fields(p, p.cached(("winograd", c.key), pack), grid)
     p.emit("winograd", grid.tasks, fields, 36 * plane + 16 * panel_bytes + inputs, macs=c.macs)

@@ -4,6 +4,7 @@ import numpy as np
 
 from qfuse import _native
 from qfuse.ir import Array
+from qfuse.runtime.machine import Isa
 from qfuse.runtime.planning.arena import round_up
 
 # What runs cost over the plain loop, in widenings: for each step of depth, and for each tile.
@@ -61,12 +62,13 @@ def _transform_taps(taps: Array) -> Array:
     return np.stack(rows, 1)
 
 
-def winograd_panels(weight: Array, panel: int, packed: Array) -> None:
-    """Fills int16 [panel, 36 positions, pair of input channels, column, 2], a panel at a time."""
-    outputs = _padded(weight, 0, panel).reshape(-1, panel, weight.shape[1], 9)
+def winograd_panels(weight: Array, isa: Isa, packed: Array) -> None:
+    """Fills int16 [tile, 36 positions, panel, pair of input channels, column, 2], by tiles."""
+    shape = (-1, isa.tile_panels, isa.panel, weight.shape[1], 9)
+    outputs = _padded(weight, 0, isa.tile_columns).reshape(shape)
     for block, place in zip(outputs, packed, strict=True):
-        pairs = block.transpose(2, 0, 1).astype(np.int16, order="C").view(np.int32)
-        taps = np.ascontiguousarray(pairs.swapaxes(1, 2)).view(np.int16).reshape(1, 3, -1)
+        pairs = block.transpose(3, 0, 1, 2).astype(np.int16, order="C").view(np.int32)
+        taps = np.ascontiguousarray(pairs.swapaxes(2, 3)).view(np.int16).reshape(1, 3, -1)
         place[...] = _transform_taps(_transform_taps(taps).reshape(6, 3, -1)).reshape(place.shape)
 
 

@@ -171,7 +171,7 @@ def gemm(
         "gathered_bytes": gathered,
         **strides,
     }
-    scratch = grid.row_block * (4 * p.isa.panel + gathered) + gathered
+    scratch = grid.row_block * (4 * p.isa.tile_columns + gathered) + gathered
     macs = macs or groups * rows * columns * terms
     variant = "gemm runs" if packed.order else f"gemm {packed.dot}"
     p.emit("gemm", groups * grid.tasks, fields, scratch, variant, macs)
@@ -196,4 +196,5 @@ def _grid(
     across = pieces(tasks, pieces(rows, row_block))
     # Threads share out the larger operand. Gathered rows serve neighbouring tasks, if they can.
     columns_first = direct and columns > rows
-    return Grid(rows, columns, row_block, block_size(columns, across, isa.panel), columns_first)
+    column_block = block_size(columns, across, isa.tile_columns)
+    return Grid(rows, columns, row_block, column_block, columns_first)
