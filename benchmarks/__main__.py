@@ -15,7 +15,6 @@ from benchmarks.case import DEFAULT_CACHE, Case
 from benchmarks.data import BUILT_IN
 from benchmarks.models import GROUPS, NETWORKS
 from benchmarks.runners import QFUSE, peers
-from qfuse import runtime
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 console = Console(markup=False, highlight=False)
@@ -133,9 +132,7 @@ def limit_command(
     turns: Turns = 7,
     cache: Cache = DEFAULT_CACHE,
 ) -> None:
-    """Each model's share of the rate of AVX2's bare int8 loop."""
-    if "avx2" not in runtime.isas():
-        raise SystemExit("The limit is measured with AVX2, which this CPU lacks.")
+    """Each model's share of the rate of this CPU's bare int8 loop."""
     table = Table("model", "GMAC/s a thread", "bare loop", "share", box=None)
     for case in _cases(models, data, cache):
         QFUSE.ensure(case, 1)

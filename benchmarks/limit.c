@@ -1,23 +1,31 @@
-/* AVX2's int8 inner loop with nothing around it and its data in the first-level cache:
- * vpmaddubsw, vpmaddwd, vpaddd, on a tile of 5 rows by 16 columns. */
-#include <immintrin.h>
+/* An instruction set's int8 inner loop with nothing around it, and its data in the first-level
+ * cache. The set's header from csrc/isa comes first. */
+enum { DEPTH = 64, PITCH = DEPTH + 16, WIDTH = TILE_PANELS * VECTORS, STEPS_A_TURN = LANES == 8 ? 4 : 1 };
 
-enum { ROWS = 5, DEPTH = 256 };
+#define UNROLLED(i, count) _Pragma("GCC unroll 16") for (int i = 0; i < (count); i++)
+
+int32_t codes[TILE_ROWS][PITCH];
+vi weights[DEPTH][WIDTH], results[TILE_ROWS][WIDTH];
 
 /* Returns the multiply-adds done. */
 long multiply(long repeats) {
-  static int codes[ROWS][DEPTH + 16];
-  static __m256i weights[DEPTH][2];
-  const __m256i ones = _mm256_set1_epi16(1);
-  __m256i sums[ROWS][2] = {{{0}}}, product;
-  __asm__ volatile("" : : "r"(codes), "r"(weights) : "memory");
-  for (long repeat = 0; repeat < repeats; repeat++)
-#pragma GCC unroll 4
-    for (int k = 0; k < DEPTH; k++)
-      for (int row = 0; row < ROWS; row++)
-        for (int v = 0; v < 2; v++)
-          __asm__ volatile("vpmaddubsw %3, %2, %1\n\tvpmaddwd %4, %1, %1\n\tvpaddd %1, %0, %0"
-                           : "+x"(sums[row][v]), "=&x"(product)
-                           : "x"(_mm256_set1_epi32(codes[row][k])), "x"(weights[k][v]), "x"(ones));
-  return repeats * DEPTH * ROWS * 64;
+  vi sums[TILE_ROWS][WIDTH];
+  UNROLLED (r, TILE_ROWS)
+    UNROLLED (v, WIDTH) sums[r][v] = vi_set(0);
+  for (long step = 0; step < repeats * DEPTH; step += STEPS_A_TURN) {
+    const int32_t *a = codes[0] + (step & (DEPTH - 1));
+    const vi *b = weights[step & (DEPTH - 1)];
+    __asm__("" : "+r"(a), "+r"(b)); /* Or each load gets an address of its own. */
+    UNROLLED (k, STEPS_A_TURN) {
+      vi w[WIDTH];
+      UNROLLED (v, WIDTH) w[v] = vi_load(b + k * WIDTH + v);
+      UNROLLED (r, TILE_ROWS) {
+        const vi x = vi_splat(a + r * PITCH + k);
+        UNROLLED (v, WIDTH) sums[r][v] = vi_dot8(sums[r][v], x, w[v]);
+      }
+    }
+  }
+  UNROLLED (r, TILE_ROWS)
+    UNROLLED (v, WIDTH) results[r][v] = sums[r][v];
+  return repeats * DEPTH * TILE_ROWS * WIDTH * 4 * LANES;
 }

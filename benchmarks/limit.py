@@ -11,14 +11,26 @@ from typing import Any
 
 from benchmarks.data import Batch
 from benchmarks.timing import median_latencies
+from qfuse.runtime.machine import choose_isa
 
-REPEATS = 10_000
+REPEATS = 40_000
+HEADERS = Path(__file__).parents[1] / "csrc" / "isa"
+# Each instruction set's header, and the flags that it needs.
+BUILDS = {
+    "avx2": ("avx2.h", "-mavx2 -mfma"),
+    "avxvnni": ("avx2.h", "-mavx2 -mfma -mavxvnni"),
+    "avx512vnni": ("avx512.h", "-mavx512bw -mavx512vl -mavx512vnni"),
+    "neon": ("neon.h", "-fno-schedule-insns"),
+    "neondot": ("neon.h", "-fno-schedule-insns -march=armv8.2-a+dotprod"),
+    "portable": ("portable.h", ""),
+}
 
 
-def bare_loop() -> Callable[[int], int]:
+def bare_loop(isa: str) -> Callable[[int], int]:
+    header, needed = BUILDS[isa]
     with tempfile.TemporaryDirectory() as folder:
         library, source = Path(folder) / "limit.so", Path(__file__).with_suffix(".c")
-        flags = ["-O3", "-mavx2", "-shared", "-fPIC"]
+        flags = ["-O3", "-shared", "-fPIC", "-include", str(HEADERS / header), *needed.split()]
         subprocess.run(["cc", *flags, source, "-o", library], check=True)
         multiply = ctypes.CDLL(str(library)).multiply
     multiply.argtypes, multiply.restype = [ctypes.c_long], ctypes.c_long
@@ -27,7 +39,8 @@ def bare_loop() -> Callable[[int], int]:
 
 def rates(model: Any, example: Batch, threads: int, turns: int) -> tuple[float, float]:
     """The model's and the loop's rate, in 10⁹ multiply-adds a second and thread."""
-    multiply, macs = bare_loop(), sum(step.macs for step in model.profile(**example))
+    multiply = bare_loop(choose_isa().name)
+    macs = sum(step.macs for step in model.profile(**example))
     with ThreadPoolExecutor(threads) as pool:
         calls = {
             "model": partial(model, **example),

@@ -45,17 +45,40 @@ INLINE void vi_store_codes(void *p, const vi a[VECTORS], int32_t zero_point) {
   _mm256_storeu_si256(p, _mm512_castsi512_si256(bytes));
 }
 
-/* vi_store_codes for two panels at once, which fills the vectors. For outlet.h. */
-#define STORES_TWO_ROWS
-INLINE void vi_store_two_rows(void *p, void *q, vi a[2][VECTORS], int32_t zero_point) {
+/* Masks make part of a panel as quick to read and write as all of it. */
+#define MASKS
+
+/* The first `n` bytes, then zeros. */
+INLINE vi vi_load_part(const void *p, int64_t n) {
+  return _mm512_maskz_loadu_epi8(n >= 64 ? UINT64_MAX : (UINT64_C(1) << n) - 1, p);
+}
+
+/* vi_store_codes for the first `n` columns of two panels at once, which fills the vectors. */
+INLINE void vi_store_two_parts(void *p, void *q, int64_t n, const vi a[VECTORS],
+                               const vi b[VECTORS], int32_t zero_point) {
   const vi zero = _mm512_set1_epi16((int16_t)zero_point);
-  const vi bytes =
-      _mm512_packus_epi16(_mm512_adds_epi16(_mm512_packs_epi32(a[0][0], a[0][1]), zero),
-                          _mm512_adds_epi16(_mm512_packs_epi32(a[1][0], a[1][1]), zero));
+  const vi bytes = _mm512_packus_epi16(_mm512_adds_epi16(_mm512_packs_epi32(a[0], a[1]), zero),
+                                       _mm512_adds_epi16(_mm512_packs_epi32(b[0], b[1]), zero));
   const vi order = _mm512_setr_epi32(0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15);
   const vi rows = _mm512_permutexvar_epi32(order, bytes);
-  _mm256_storeu_si256(p, _mm512_castsi512_si256(rows));
-  _mm256_storeu_si256(q, _mm512_extracti64x4_epi64(rows, 1));
+  const uint32_t mask = UINT32_MAX >> (32 - n);
+  _mm256_mask_storeu_epi8(p, mask, _mm512_castsi512_si256(rows));
+  _mm256_mask_storeu_epi8(q, mask, _mm512_extracti64x4_epi64(rows, 1));
+}
+
+/* A quicker way to a panel of lanes that each hold two codes as int16, for depthwise.h. */
+#define PAIRS_CODES
+INLINE void vi_pair_codes(char *to, const void *first, const void *second) {
+  const vi a = _mm512_castsi256_si512(_mm256_loadu_si256(first));
+  const vi b = _mm512_castsi256_si512(_mm256_loadu_si256(second));
+  /* Each 16 bytes get four codes of `a` and four of `b` for the first vector, and for the second.
+   */
+  const vi order = _mm512_setr_epi32(0, 16, 4, 20, 1, 17, 5, 21, 2, 18, 6, 22, 3, 19, 7, 23);
+  const vi mixed = _mm512_permutex2var_epi32(a, order, b);
+  const vi pairs =
+      _mm512_set4_epi32((int)0x80078003, (int)0x80068002, (int)0x80058001, (int)0x80048000);
+  vi_store(to, _mm512_shuffle_epi8(mixed, pairs));
+  vi_store(to + sizeof(vi), _mm512_shuffle_epi8(mixed, vi_or(pairs, vi_set(0x80008))));
 }
 
 INLINE vi vs_load_u8(const void *p) { return _mm512_cvtepu8_epi16(_mm256_loadu_si256(p)); }

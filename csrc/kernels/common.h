@@ -131,8 +131,13 @@ INLINE void store_panel(void *to, panel p) {
 /* `from` if it holds a whole panel, else `spare` with the first `n` elements and then zeros. */
 INLINE const char *whole(const void *from, qf_int n, qf_int size, float spare[PANEL]) {
   if (n >= PANEL) return (const char *)from;
+#ifdef MASKS
+  for (qf_int i = 0; i < PANEL * size; i += VECTOR_BYTES)
+    vi_store((char *)spare + i, vi_load_part((const char *)from + i, most(n * size - i, 0)));
+#else
   store_panel(spare, panel_of(vf_set(0)));
   copy_bytes(spare, from, n * size);
+#endif
   return (const char *)spare;
 }
 

@@ -26,8 +26,8 @@ INLINE void starting_sums(const qf_epilogue *e, const char *channels, vi start[V
 
 /* The patch's outlet, which is open if its layer and its width allow. */
 INLINE outlet outlet_of(const qf_epilogue *e, const patch *at) {
-  outlet o = {0, 0, at->channels, e};
-  if (!e->bounded || at->width != PANEL) return o;
+  outlet o = {0, 0, at->channels, e, at->width};
+  if (!e->bounded || at->width != written_width(at->width)) return o;
   o.codes = (char *)e->y.data + at->row * e->y.pitch + at->column;
   if (e->residual.data)
     o.residual = (const char *)e->residual.data + at->row * e->residual.pitch + at->column;

@@ -9,12 +9,22 @@
 
 enum { WEIGHT_SUMS, SCALES, BIASES, GAINS, CHANNEL_PANELS };
 
-/* Where rows of one whole panel go. Without `codes`, they go to the general epilogue instead. */
+/* Where the rows of one panel go. Without `codes`, they go to the general epilogue instead. */
 typedef struct {
   char *codes;
   const char *residual, *channels;
   const qf_epilogue *epilogue;
+  qf_int width;
 } outlet;
+
+/* How many columns of a panel an outlet must write, if it is to write `width`. */
+INLINE qf_int written_width(qf_int width) {
+#ifdef MASKS
+  return width;
+#else
+  return (void)width, PANEL;
+#endif
+}
 
 INLINE int is_open(const outlet *o) { return LANES > 1 && o->codes; }
 
@@ -34,8 +44,8 @@ INLINE void write_tile(const outlet *o, qf_int first, int rows, vi sums[][VECTOR
   if (o->residual)
     UNROLLED (r, rows) {
       const qf_tensor *t = &e->residual;
-      const panel added =
-          load_codes(o->residual + (first + r) * t->pitch, PANEL, t->zero_point, t->scale);
+      const panel added = load_codes(o->residual + (first + r) * t->pitch, written_width(o->width),
+                                     t->zero_point, t->scale);
       EACH_VECTOR (v) x[r].v[v] = vf_add(x[r].v[v], added.v[v]);
     }
   if (e->activation.clamped)
@@ -47,7 +57,12 @@ INLINE void write_tile(const outlet *o, qf_int first, int rows, vi sums[][VECTOR
   const qf_int pitch = e->y.pitch;
   const int32_t zero_point = (int32_t)e->y.zero_point;
   char *const to = o->codes + first * pitch;
-#ifdef STORES_TWO_ROWS
+#ifdef MASKS
+  UNROLLED (pair, (rows + 1) / 2) {
+    const qf_int r = 2 * pair, s = least(r + 1, rows - 1);
+    vi_store_two_parts(to + r * pitch, to + s * pitch, o->width, sums[r], sums[s], zero_point);
+  }
+#elif defined(STORES_TWO_ROWS)
   UNROLLED (r, rows / 2)
     vi_store_two_rows(to + 2 * r * pitch, to + (2 * r + 1) * pitch, sums + 2 * r, zero_point);
   if (rows % 2) vi_store_codes(to + (rows - 1) * pitch, sums[rows - 1], zero_point);

@@ -104,7 +104,5 @@ def check(request):
     name = request.param
     if name == "native":
         return Checker([choose_isa(isa) for isa in isas()], native_execute)
-    if name in isas():
-        pytest.skip(f"This CPU runs {name} itself.")
     replay = request.getfixturevalue("replays")(name)
     return Checker([replay.isas[name]], replay.execute)

@@ -137,6 +137,14 @@ def test_winograd(check):
 
 
 @pytest.mark.usefixtures("eager_winograd")
+@pytest.mark.parametrize("kernel", [1, 3])
+def test_outputs_that_end_anywhere_in_a_tile_of_two_panels(check, kernel):
+    for c, outputs in zip(cases(8, seed=21), (72, 96, 97, 127, 128, 129, 160, 200), strict=True):
+        x, weight = c.factors("narrow", (1, 32, 5, 7), (outputs, 32, kernel, kernel))
+        check(c, c.weighted("conv", x, weight, **SAME))
+
+
+@pytest.mark.usefixtures("eager_winograd")
 def test_winograd_with_few_channels(check):
     c = Case(7)
     layers = [c.factors("full", (1, n, 6, 9), (9, n, 3, 3)) for n in (2, 7, 8, 10, 16, 17, 18, 30)]

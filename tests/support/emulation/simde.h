@@ -37,4 +37,19 @@ EACH_LANE(shift_right, m512i, m512i, i32, a.i32[i] >> n)
 #define _mm512_cvtepu8_epi16(a) to_halves(a, 0)
 #define _mm512_cvtepu8_epi32(a) to_words(a, 0)
 #define _mm512_srai_epi32 shift_right
+
+static inline simde__m512i load_masked(uint64_t mask, const void *from) {
+  simde__m512i_private r;
+  for (int i = 0; i < 64; i++) r.i8[i] = mask >> i & 1 ? ((const int8_t *)from)[i] : 0;
+  return simde__m512i_from_private(r);
+}
+static inline void store_masked(void *to, uint32_t mask, simde__m256i x) {
+  const simde__m256i_private a = simde__m256i_to_private(x);
+  for (int i = 0; i < 32; i++)
+    if (mask >> i & 1) ((int8_t *)to)[i] = a.i8[i];
+}
+#undef _mm512_maskz_loadu_epi8
+#undef _mm256_mask_storeu_epi8
+#define _mm512_maskz_loadu_epi8 load_masked
+#define _mm256_mask_storeu_epi8 store_masked
 #endif
