@@ -108,6 +108,21 @@ def test_rotary_positions_are_native_and_hold_far_past_the_calibrated_length():
     assert_close(model, quantized, noise(2, 2000, 16, seed=1) / 2, least_db=25)
 
 
+@pytest.mark.parametrize("inputs", [1, 3])
+@pytest.mark.parametrize(
+    "waves",
+    [torch.sin, lambda a: (6 * a).cos(), lambda a: a.sin() + a.cos()],
+    ids=["fused", "scaled", "both"],
+)
+def test_angles_that_a_layer_makes_from_positions_hold_past_the_calibrated_ones(inputs, waves):
+    torch.manual_seed(0)
+    parts = {"angles": nn.Linear(inputs, 8), "head": nn.Linear(8, 8, bias=False)}
+    model = Net(lambda m, positions: m.head(waves(m.angles(positions))), **parts)
+    quantized = checked(model, 10 * noise(256, inputs))
+    assert "sin or cos" in str(quantized.report())
+    assert_close(model, quantized, 300 * noise(64, inputs, seed=1), least_db=30)
+
+
 def test_angles_of_many_turns_are_not_rounded_to_8_bits():
     model = Net(lambda m, t: m.head((1000 * t).sin()), head=nn.Linear(8, 8))
     checked(model, noise(64, 8))

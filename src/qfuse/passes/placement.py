@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from qfuse.ir import Graph, Node, Value
 from qfuse.ops import CONTROL, OPERATORS, WEIGHTED, Scales, operand
 from qfuse.passes.kinds import MOVES, VIEWS, is_light, is_pointwise, variables
-from qfuse.passes.regions import Regions, ends_in_logarithm
+from qfuse.passes.regions import Regions
 from qfuse.passes.sites import Site, find_sites
 from qfuse.recipe import Recipe
 
@@ -114,8 +114,8 @@ class _Placer:
             weight = operand(node, "weight")
             if weight is None or weight.data is None:
                 return "its weight is computed while the model runs"
-            if ends_in_logarithm(node):
-                return "it feeds log, which would magnify its rounding"
+            if node in self.regions.layers:
+                return self.regions.layers[node]
             if node.op != "embedding" and node not in self.regions.per_token:
                 needed = node.operands[:1]
         elif node.op == "matmul":

@@ -17,8 +17,11 @@ STREAM = "part of a transformer's residual stream, whose outliers no fixed range
 MASK = "it carries a mask, which must not set a range"
 _PASSES_ON = LIGHT | MOVES | {"div", "cat", "where"}
 _DECIDES = {"eq", "ne", "lt", "le", "cast", "argmax"}
+_PERIODIC = {"sin", "cos"}
 # Steep near zero, or periodic: a step of a wide range can be a whole turn.
-_STEEP = {"log", "sqrt", "rsqrt", "sin", "cos"}
+_STEEP = {"log", "sqrt", "rsqrt", *_PERIODIC}
+# A layer with no more inputs than this reads positions or times, and costs little in float.
+_COORDINATES = 4
 
 
 class Flow:
@@ -78,7 +81,10 @@ def _flood(seeds: Iterable[Value], edges: dict[Value, list[Value]]) -> set[Value
 
 
 class Regions:
-    """`floats` says why a value stays in float; `per_token` lists the transformer-like linears."""
+    """`floats` says why a value stays in float, and `layers` why a layer with weights does.
+
+    `per_token` lists the transformer-like linears.
+    """
 
     def __init__(self, graph: Graph, recipe: Recipe) -> None:
         self.flow = flow = Flow(graph)
@@ -96,9 +102,10 @@ class Regions:
                 if node.output not in stream:
                     stream |= flow.around([node.output])
         self.floats: dict[Value, str] = dict.fromkeys(stream, STREAM)
+        self.layers = {layer: _feeds(name) for layer, name in _sensitive_layers(nodes, flow)}
         for node in nodes:
-            if seeds := _exact_operands(node):
-                why = f"it feeds {activation(node) or node.op}, which would magnify its rounding"
+            if seeds := node.operands[:1] if node in self.layers else _exact_operands(node):
+                why = self.layers.get(node) or _feeds(activation(node) or node.op)
                 self.floats.update(dict.fromkeys(flow.before(seeds) - stream, why))
         self.floats.update(dict.fromkeys(flow.after(n.output for n in nodes if _masks(n)), MASK))
         self.attention = {m for n in nodes if n.op == "softmax" for m in self._products_around(n)}
@@ -127,7 +134,22 @@ def _reaches_attention(value: Value) -> bool:
     )
 
 
-def ends_in_logarithm(layer: Node) -> bool:
+def _feeds(function: str) -> str:
+    return f"it feeds {function}, which would magnify its rounding"
+
+
+def _sensitive_layers(nodes: list[Node], flow: Flow) -> Iterator[tuple[Node, str]]:
+    """Layers whose inputs must not be rounded, each with the function that is the cause."""
+    angles = flow.before(n.output for n in nodes if activation(n) in _PERIODIC)
+    for layer in (node for node in nodes if node.op in WEIGHTED):
+        weight = layer.operands[1].data
+        if _ends_in_logarithm(layer):
+            yield layer, "log"
+        elif layer.output in angles and weight is not None and weight[0].size <= _COORDINATES:
+            yield layer, "sin or cos"
+
+
+def _ends_in_logarithm(layer: Node) -> bool:
     """As a filter bank does, whose smallest inputs then matter as much as its largest."""
     users = {user.op for user in layer.output.users}
     return activation(layer) == "log" or (activation(layer) is None and users == {"log"})
@@ -136,8 +158,6 @@ def ends_in_logarithm(layer: Node) -> bool:
 def _exact_operands(node: Node) -> list[Value]:
     if node.op in _DECIDES or node.op == "softmax":
         return variables(node)
-    if node.op in WEIGHTED and ends_in_logarithm(node):
-        return node.operands[:1]
     if node.op in LIGHT and activation(node) in _STEEP:
         return [node.output]
     return node.operands[1:] if node.op == "div" else []
