@@ -17,7 +17,7 @@ if(QFUSE_WERROR)
 endif()
 if(QFUSE_SANITIZE)
   set(sanitizers -fsanitize=address,undefined -fno-sanitize-recover=all)
-  list(APPEND flags ${sanitizers} -O1 -g1 -fno-omit-frame-pointer)
+  list(APPEND flags ${sanitizers} -O1 -g1 -fno-omit-frame-pointer -DQF_SANITIZED)
 endif()
 
 add_library(qfuse_executor STATIC

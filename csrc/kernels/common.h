@@ -14,7 +14,10 @@
 #define PANEL_BYTES (4 * PANEL)
 
 #if LANES > 1
-#ifdef __clang__
+#ifdef QF_SANITIZED
+/* Unrolled, with a check at every step, the tiles take Clang many minutes to compile. */
+#define UNROLLED(i, count) for (int i = 0; i < (count); i++)
+#elif defined(__clang__)
 /* Given a number, Clang unrolls before it knows the count, and a tile's sums stay in memory. */
 #define UNROLLED(i, count) _Pragma("clang loop unroll(full)") for (int i = 0; i < (count); i++)
 #else
