@@ -92,3 +92,21 @@ def test_a_program_exported_in_training_mode_is_captured_as_in_evaluation():
     assert "training mode" in str(caught[0].message)
     assert model.net[1].num_batches_tracked == 0
     assert_matches(graph, model.eval(), X, X)
+
+
+class Switch(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.bright, self.dark = nn.Conv2d(3, 4, 3), nn.Conv2d(3, 4, 3)
+
+    def forward(self, x):
+        return torch.cond(x.mean() > 0, self.bright, self.dark, (x,))
+
+
+def test_a_model_that_has_run_at_another_size_is_captured():
+    torch.compiler.reset()
+    model = Switch().eval()
+    with torch.no_grad():
+        model(randn(2, 3, 8, 8))
+    graph = capture(model, (randn(3, 3, 12, 10),))
+    assert "if" in [node.op for node in graph.walk()]

@@ -12,6 +12,7 @@ from torch import fx, nn
 
 from qfuse.capture import trees
 from qfuse.capture.borrowing import preserved, warn_of_state
+from qfuse.capture.eager import without_dynamo
 from qfuse.capture.errors import NotExportable, summary
 from qfuse.capture.loosening import PlainSizes, whole_recurrent_layers
 from qfuse.capture.naming import module_names
@@ -74,7 +75,8 @@ class FlatModel(nn.Module):
         buffers = dict(self.named_buffers())
         contents = [(buffer, buffer.clone()) for buffer in buffers.values()]
         try:
-            with torch.no_grad(), preserved(self.model):
+            # Dynamo remembers sizes across calls. At a second one, 2.13 fails on a conv in `cond`.
+            with torch.no_grad(), preserved(self.model), without_dynamo():
                 outputs = self.forward(*(tensor.clone() for tensor in tensors))
                 # Export reports a buffer that is changed in place, but not one that is replaced.
                 if any(buffers.get(name, now) is not now for name, now in self.named_buffers()):

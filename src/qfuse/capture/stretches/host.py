@@ -14,14 +14,13 @@ import torch
 from torch import nn
 from torch.utils._pytree import tree_leaves, tree_map
 
+from qfuse.capture.eager import without_dynamo
 from qfuse.capture.stretches.copying import own_tensors, private_copy
 from qfuse.capture.stretches.recorder import Recorder, Runner
 from qfuse.capture.stretches.tape import Result, Site, Tape, digest
 from qfuse.capture.tensors import float_type, to_array
 
 _CURRENT = threading.local()
-_STANCE_LOCK = threading.Lock()
-_STANCES: list[Any] = []
 
 
 @dataclass
@@ -97,7 +96,8 @@ class Host:
         """Calls the model on copies of the tensors. Without a `runner`, it runs in PyTorch."""
         run = Run()
         recorder = Recorder(runner or run, self._weights, script, is_watchful=runner is None)
-        stance = _without_dynamo() if self.compiles or runner is None else contextlib.nullcontext()
+        # Dynamo cannot trace the recorder.
+        stance = without_dynamo() if self.compiles or runner is None else contextlib.nullcontext()
         with stance, torch.inference_mode(False), torch.no_grad(), _listening(recorder):
             args, kwargs = tree_map(_own_copy, (tuple(args), dict(kwargs)))
             given = [(t, t._version) for t in tree_leaves((args, kwargs)) if torch.is_tensor(t)]
@@ -175,20 +175,6 @@ def _own_copy(item: Any) -> Any:
         return item
     dtype = torch.float32 if item.is_floating_point() else item.dtype
     return item.detach().to("cpu", dtype, copy=True, memory_format=torch.contiguous_format)
-
-
-@contextlib.contextmanager
-def _without_dynamo() -> Iterator[None]:
-    """Dynamo cannot trace the recorder. Its switch is global, so the last to leave resets it."""
-    with _STANCE_LOCK:
-        _STANCES.append(_STANCES[0] if _STANCES else torch.compiler.set_stance("force_eager"))
-    try:
-        yield
-    finally:
-        with _STANCE_LOCK:
-            stance = _STANCES.pop()
-            if not _STANCES:
-                stance.__exit__(None, None, None)
 
 
 @contextlib.contextmanager
