@@ -40,8 +40,16 @@ INLINE void skip_rows(const qf_walk *walk, cursor *c, qf_int rows) {
   next_row(walk, c);
 }
 
-#define MOVE(type) \
-  for (qf_int i = 0; i < n; i++) ((type *)to)[i * to_step] = ((const type *)from)[i * from_step]
+/* Four a turn, or the loop itself takes longer than the moves. */
+#define MOVE(type)                                                   \
+  do {                                                               \
+    type *d = (type *)to;                                            \
+    const type *s = (const type *)from;                              \
+    qf_int i = 0;                                                    \
+    for (; LANES > 1 && i + 4 <= n; i += 4)                          \
+      UNROLLED (k, 4) d[(i + k) * to_step] = s[(i + k) * from_step]; \
+    for (; i < n; i++) d[i * to_step] = s[i * from_step];            \
+  } while (0)
 
 INLINE void copy_strided(void *to, qf_int to_step, const void *from, qf_int from_step, qf_int n,
                          qf_int size) {

@@ -69,28 +69,30 @@ OUTLINED void winograd_inputs(const qf_winograd *p, corner c, const char *paddin
 }
 
 /* The transforms leave 576 times the sum, modulo 2^32. */
-OUTLINED void winograd_outputs(const char *sums, qf_int plane, const vi start[VECTORS],
-                               const patch *at) {
-  char *const outputs = at->sums;
-  const qf_int line_bytes = at->rows * PANEL_BYTES;
-  for (int v = 0; v < VECTORS; v++) {
-    const char *from = sums + v * VECTOR_BYTES;
-    const vi offset = start[v];
-    vi halfway[4][6], m[6], t[4];
-    for (int i = 0; i < 6; i++) {
-      UNROLLED (j, 6) m[j] = vi_load(from), from += plane;
+OUTLINED void winograd_outputs(const qf_epilogue *e, const char *sums, qf_int plane,
+                               const vi start[VECTORS], const patch *given) {
+  const patch at = *given;
+  const outlet o = outlet_of(e, &at);
+  const int direct = is_open(&o) && at.rows == 4;
+  vi halfway[4][VECTORS][6], m[6], t[4], line[4][VECTORS];
+  for (int j = 0; j < 6; j++)
+    EACH_VECTOR (v) {
+      UNROLLED (i, 6) m[i] = vi_load(sums + (6 * i + j) * plane + v * VECTOR_BYTES);
       transform_sums(m, t);
-      UNROLLED (j, 4) halfway[j][i] = t[j];
+      UNROLLED (i, 4) halfway[i][v][j] = t[i];
     }
-    for (qf_int j = 0; j < at->rows; j++) {
-      transform_sums(halfway[j], t);
-      UNROLLED (i, 4) {
-        const vi sum = vi_right(vi_mul(t[i], vi_set(INVERSE_OF_9)), 6);
-        vi_store(outputs + i * line_bytes + j * PANEL_BYTES + v * VECTOR_BYTES,
-                 vi_add(sum, offset));
-      }
+  for (qf_int i = 0; i < at.lines; i++) {
+    EACH_VECTOR (v) {
+      transform_sums(halfway[i][v], t);
+      UNROLLED (j, 4)
+        line[j][v] = vi_add(vi_right(vi_mul(t[j], vi_set(INVERSE_OF_9)), 6), start[v]);
     }
+    if (direct)
+      write_tile(&o, i * at.line_pitch, 4, line);
+    else /* The next line overwrites the pixels past the image. */
+      store_tile(at.sums + i * at.rows * PANEL_BYTES, 4, line);
   }
+  if (!direct) finish(e, given);
 }
 
 /* One panel of a block, from its planes of sums to the output. */
@@ -110,8 +112,7 @@ INLINE void finish_tiles(const qf_winograd *p, const block *b, qf_int column, co
                       w->out_width,
                       column,
                       least(PANEL, p->grid.columns - column)};
-    winograd_outputs(sums + tile * PANEL_BYTES, plane, start, &at);
-    finish(&p->epilogue, &at);
+    winograd_outputs(&p->epilogue, sums + tile * PANEL_BYTES, plane, start, &at);
   }
 }
 
