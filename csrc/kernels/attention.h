@@ -1,7 +1,7 @@
 /* Attention in float. The grid is one head's queries. A panel's columns are queries and its rows
  * keys, so that softmax needs no sum across lanes, and the scores are already a packed panel for
  * the second product. The mask's pitch is from key to key; `mask_step`, 0 or 1, from query to
- * query. Scratch: the keys, the values, then panels for queries, scores and results. */
+ * query. Scratch: the keys, the values, then a tile's width of queries, scores and results. */
 #include "functions.h"
 #include "product.h"
 
@@ -61,12 +61,43 @@ INLINE panel attention_weights(const qf_attention *p, const float *mask, qf_int 
   for (qf_int key = 0; key < keys; key++) {
     panel s = load_panel(scores + key * PANEL);
     EACH_VECTOR (v) {
-      s.v[v] = vf_exp(vf_sub(s.v[v], peak.v[v]));
+      /* Weights below e^-64 count for nothing, but their subnormal products are slow on Intel. */
+      const vf x = vf_sub(s.v[v], peak.v[v]);
+      s.v[v] = vf_exp(vf_select(vf_less(x, vf_set(-64)), MINUS_INFINITE, x));
       total.v[v] = vf_add(total.v[v], s.v[v]);
     }
     store_panel(scores + key * PANEL, s);
   }
   return total;
+}
+
+/* `n` queries, from the element `first` on, as a packed panel. */
+INLINE void load_queries(const qf_attention *p, qf_int first, qf_int n, float *to) {
+  for (qf_int i = 0; i < p->key_size; i += PANEL) {
+    for (qf_int j = 0; j < PANEL; j++) {
+      const qf_int index = first + least(j, n - 1) * p->query.pitch + i;
+      store_panel(to + (i + j) * PANEL, load_reals(&p->query, index, p->key_size - i));
+    }
+    transpose_square(to + i * PANEL);
+  }
+}
+
+INLINE void store_results(const qf_attention *p, qf_int first, qf_int n, const panel *total,
+                          float *results) {
+  const qf_int size = p->value_size;
+  panel share;
+  EACH_VECTOR (v) share.v[v] = vf_div(vf_set(1), at_least(total->v[v], 1));
+  for (qf_int i = 0; i < size; i++) {
+    panel r = load_panel(results + i * PANEL);
+    EACH_VECTOR (v) r.v[v] = vf_mul(r.v[v], share.v[v]);
+    store_panel(results + i * PANEL, r);
+  }
+  for (qf_int i = 0; i < size; i += PANEL) {
+    transpose_square(results + i * PANEL);
+    for (qf_int j = 0; j < n; j++)
+      store_reals(&p->y, first + j * p->y.pitch + i, size - i,
+                  load_panel(results + (i + j) * PANEL));
+  }
 }
 
 static int qf_run_attention(const void *arguments, qf_task task) {
@@ -78,49 +109,41 @@ static int qf_run_attention(const void *arguments, qf_task task) {
     first[i] = b.group / p->heads * p->batch_strides[i] + b.group % p->heads * p->head_strides[i];
   float *const keys = (float *)task.scratch, *const values = keys + p->keys * head_pitch(key_size);
   float *const queries = values + p->keys * head_pitch(value_size);
-  float *const scores = queries + round_up(key_size, PANEL) * PANEL;
-  float *const results = scores + p->keys * PANEL;
+  float *const scores = queries + round_up(key_size, PANEL) * TILE_PANELS * PANEL;
+  float *const results = scores + p->keys * TILE_PANELS * PANEL;
   const float *mask = p->mask.data ? (const float *)p->mask.data + first[MASK] : 0;
   if (!has_rows(&p->grid, task, &b)) {
     load_head(&p->key, first[KEY], p->keys, key_size, keys);
     load_head(&p->value, first[VALUE], p->keys, value_size, values);
   }
 
-  for (qf_int query = b.column; query < b.column + b.columns; query += PANEL) {
-    const qf_int n = least(PANEL, p->grid.columns - query);
+  for (qf_int query = b.column; query < b.column + b.columns; query += TILE_PANELS * PANEL) {
+    const qf_int n = least(TILE_PANELS * PANEL, p->grid.columns - query);
     const qf_int seen = p->causal ? least(p->keys, query + n) : p->keys;
-    for (qf_int i = 0; i < key_size; i += PANEL) {
-      for (qf_int j = 0; j < PANEL; j++) {
-        const qf_int index = first[QUERY] + (query + least(j, n - 1)) * p->query.pitch + i;
-        store_panel(queries + (i + j) * PANEL, load_reals(&p->query, index, key_size - i));
-      }
-      transpose_square(queries + i * PANEL);
-    }
+    panel totals[TILE_PANELS];
     product m;
-    m.panels = 1;
-    EACH_VECTOR (v) m.to->start[v] = vi_set(0);
+    m.panels = pieces(n, PANEL);
+    for (qf_int j = 0; j < m.panels; j++) {
+      /* Each panel overwrites the padding of the one before. */
+      load_queries(p, first[QUERY] + (query + j * PANEL) * p->query.pitch,
+                   least(PANEL, n - j * PANEL), queries + j * key_size * PANEL);
+      EACH_VECTOR (v) m.to[j].start[v] = vi_set(0);
+      m.to[j].sums = (char *)(scores + j * seen * PANEL);
+    }
     m.rows = (char *)keys, m.count = seen, m.pitch_bytes = 4 * head_pitch(key_size);
-    m.step_bytes = 4, m.depth = key_size, m.weights = (char *)queries, m.to->sums = (char *)scores;
+    m.step_bytes = 4, m.depth = key_size, m.weights = (char *)queries;
     multiply_reals(&m);
-    const panel total = attention_weights(p, mask, query, n, seen, scores);
+    for (qf_int j = 0; j < m.panels; j++) {
+      totals[j] = attention_weights(p, mask, query + j * PANEL, least(PANEL, n - j * PANEL), seen,
+                                    (float *)m.to[j].sums);
+      m.to[j].sums = (char *)(results + j * round_up(value_size, PANEL) * PANEL);
+    }
     m.rows = (char *)values, m.count = value_size, m.pitch_bytes = 4;
-    m.step_bytes = 4 * head_pitch(value_size), m.depth = seen;
-    m.weights = (char *)scores, m.to->sums = (char *)results;
+    m.step_bytes = 4 * head_pitch(value_size), m.depth = seen, m.weights = (char *)scores;
     multiply_reals(&m);
-
-    panel share;
-    EACH_VECTOR (v) share.v[v] = vf_div(vf_set(1), at_least(total.v[v], 1));
-    for (qf_int i = 0; i < value_size; i++) {
-      panel r = load_panel(results + i * PANEL);
-      EACH_VECTOR (v) r.v[v] = vf_mul(r.v[v], share.v[v]);
-      store_panel(results + i * PANEL, r);
-    }
-    for (qf_int i = 0; i < value_size; i += PANEL) {
-      transpose_square(results + i * PANEL);
-      for (qf_int j = 0; j < n; j++)
-        store_reals(&p->y, first[RESULT] + (query + j) * p->y.pitch + i, value_size - i,
-                    load_panel(results + (i + j) * PANEL));
-    }
+    for (qf_int j = 0; j < m.panels; j++)
+      store_results(p, first[RESULT] + (query + j * PANEL) * p->y.pitch,
+                    least(PANEL, n - j * PANEL), &totals[j], (float *)m.to[j].sums);
   }
   return QF_OK;
 }

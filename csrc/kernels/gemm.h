@@ -5,6 +5,8 @@
 #include "epilogue.h"
 #include "runs.h"
 
+#define COLD_FLOATS (64 * 1024L)
+
 /* Writes the window with the corner (y, x), where it reaches outside the image too. */
 OUTLINED void gather_edge(const qf_gemm *p, const char *image, qf_int y, qf_int x, char *to) {
   const qf_window *w = &p->window;
@@ -76,6 +78,14 @@ OUTLINED void gather_rows(const qf_gemm *p, const char *input, const block *b, c
   }
 }
 
+/* Has the product fetch a patch of a large float tensor meanwhile. For codes that gains nothing. */
+INLINE void add_if_cold(product *m, const qf_gemm *p, const qf_tensor *t, const patch *at) {
+  if (LANES == 1 || !t->data || t->type != QF_FLOAT32 || p->grid.rows * t->pitch < COLD_FLOATS)
+    return;
+  m->cold[m->cold_count++] =
+      (cold_rows){(uintptr_t)element(t, at->row * t->pitch + at->column), 4 * t->pitch};
+}
+
 static int qf_run_gemm(const void *arguments, qf_task task) {
   const qf_gemm *p = (const qf_gemm *)arguments;
   const qf_epilogue *e = &p->epilogue;
@@ -109,6 +119,9 @@ static int qf_run_gemm(const void *arguments, qf_task task) {
       starting_sums(e, at[j].channels, m.to[j].start);
       m.to[j].sums = at[j].sums, m.to[j].outlet = outlet_of(e, &at[j]);
     }
+    m.cold_count = 0;
+    add_if_cold(&m, p, &e->y, at);
+    add_if_cold(&m, p, &e->residual, at);
     if (p->order)
       multiply_runs(&m, (const uint16_t *)p->order + index * (QF_LONGEST_RUN + p->depth));
     else if (e->dot == QF_BYTES)

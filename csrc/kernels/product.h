@@ -15,10 +15,17 @@ typedef struct {
   outlet outlet; /* For bytes only. */
 } target;
 
+/* Floats that the epilogue will read or write, and that have probably left the core's caches. */
+typedef struct {
+  uintptr_t first;
+  qf_int pitch_bytes;
+} cold_rows;
+
 /* `weights` are up to TILE_PANELS packed `panels`, one after the other. */
 typedef struct {
   const char *rows, *weights;
-  qf_int count, pitch_bytes, step_bytes, depth, panels;
+  qf_int count, pitch_bytes, step_bytes, depth, panels, cold_count;
+  cold_rows cold[2]; /* For bytes only. */
   target to[TILE_PANELS];
 } product;
 
@@ -48,12 +55,20 @@ INLINE void end_tile(const target *to, int dot, qf_int first, int rows, vi sums[
     store_tile(to->sums + first * PANEL_BYTES, rows, sums);
 }
 
+INLINE void fetch_cold_rows(const product *p, int panels, qf_int first, int rows) {
+  for (const cold_rows *c = p->cold; c != p->cold + p->cold_count; c++)
+    for (qf_int row = first; row < first + rows; row++)
+      for (qf_int i = 0; i < panels * PANEL_BYTES; i += 64)
+        PREFETCH(c->first + (uintptr_t)(row * c->pitch_bytes + i));
+}
+
 INLINE void product_tile(const product *p, int dot, int panels, int rows, qf_int first,
                          uintptr_t ahead, qf_int ahead_step) {
   const qf_int step = dot == QF_REAL ? p->step_bytes : 4;
   const char *a = p->rows + first * p->pitch_bytes, *b = p->weights;
   const char *const end = b + p->depth * PANEL_BYTES;
   vi sums[TILE_PANELS][TILE_ROWS][VECTORS];
+  if (LANES > 1 && dot == QF_BYTES && p->cold_count) fetch_cold_rows(p, panels, first, rows);
   UNROLLED (j, panels)
     UNROLLED (r, TILE_ROWS)
       EACH_VECTOR (v) sums[j][r][v] = p->to[j].start[v];

@@ -91,6 +91,12 @@ def test_attention_with_hidden_keys_and_rows(check, hidden):
     check(c, *results, tolerance=TOLERANCE)
 
 
+def test_attention_with_scores_far_apart(check):
+    c = Case(6)
+    operands = [c.given(c.rng.standard_normal((1, 2, 70, 16), np.float32)) for _ in range(3)]
+    check(c, c("attention", *operands, scale=8.0), tolerance=TOLERANCE)
+
+
 def test_attention_of_a_vision_transformer(check):
     c = Case(5)
     merged = c.given(c.elements((1, 197, 6, 64), "float32"))

@@ -82,13 +82,13 @@ def _mask(p: Planner, mask: View, scores: Ints) -> View:
 @plans("attention")
 def attention(p: Planner, query: View, key: View, value: View, mask: View | None) -> View:
     batch, heads, queries, key_size = query.shape
-    keys, value_size, panel = key.shape[2], value.shape[3], p.isa.panel
+    keys, value_size, panel, width = key.shape[2], value.shape[3], p.isa.panel, p.isa.tile_columns
     query, key, value = (v if v.strides[3] == 1 else p.dense(v) for v in (query, key, value))
     mask = mask and _mask(p, mask, (batch, heads, queries, keys))
     y = p.output((0, 2, 1, 3))  # Models go on to join the heads of each token.
     macs = math.prod(query.shape[:3]) * keys * (key_size + value_size)
     cuts = pieces(p.tasks(macs / 10), batch * heads)
-    grid = Grid(1, queries, 1, block_size(queries, cuts, panel))
+    grid = Grid(1, queries, 1, block_size(queries, cuts, width))
     tensors = (query, key, value, mask, y)
     fields = {
         "query": reals(query, query.strides[2]),
@@ -109,7 +109,7 @@ def attention(p: Planner, query: View, key: View, value: View, mask: View | None
     }
     sizes = [round_up(size, panel) for size in (key_size, value_size)]
     floats = (
-        keys * (sum((pieces(size, 16) | 1) * 16 for size in sizes) + panel) + sum(sizes) * panel
+        keys * (sum((pieces(size, 16) | 1) * 16 for size in sizes) + width) + sum(sizes) * width
     )
     p.emit("attention", batch * heads * grid.tasks, fields, 4 * floats, macs=macs)
     return y
