@@ -104,7 +104,6 @@ class Switch(nn.Module):
 
 
 def test_a_model_that_has_run_at_another_size_is_captured():
-    torch.compiler.reset()
     model = Switch().eval()
     with torch.no_grad():
         model(randn(2, 3, 8, 8))

@@ -104,9 +104,11 @@ class Regions:
         self.floats: dict[Value, str] = dict.fromkeys(stream, STREAM)
         self.layers = {layer: _feeds(name) for layer, name in _sensitive_layers(nodes, flow)}
         for node in nodes:
-            if seeds := node.operands[:1] if node in self.layers else _exact_operands(node):
-                why = self.layers.get(node) or _feeds(activation(node) or node.op)
-                self.floats.update(dict.fromkeys(flow.before(seeds) - stream, why))
+            if node in self.layers:
+                seeds, why = node.operands[:1], self.layers[node]
+            else:
+                seeds, why = _exact_operands(node), _feeds(activation(node) or node.op)
+            self.floats.update(dict.fromkeys(flow.before(seeds) - stream, why))
         self.floats.update(dict.fromkeys(flow.after(n.output for n in nodes if _masks(n)), MASK))
         self.attention = {m for n in nodes if n.op == "softmax" for m in self._products_around(n)}
 
