@@ -60,7 +60,7 @@ def main(
 def exported(case: Case) -> Iterator[Path]:
     """A folder with the export of qfuse's cached model."""
     from qfuse.export.onnx import export_onnx
-    from qfuse.runtime.file import read_graph
+    from qfuse.format import read_graph
 
     with tempfile.TemporaryDirectory() as name:
         export_onnx(read_graph(QFUSE.folder(case, 1) / "model.qf"), Path(name) / "model.onnx")

@@ -6,10 +6,10 @@ from collections import defaultdict
 from pathlib import Path
 
 from qfuse import ops
-from qfuse.capture.builder import TRANSLATIONS
 from qfuse.export.onnx.registry import TRANSLATIONS as ONNX_TRANSLATIONS
+from qfuse.frontends.torch.builder import TRANSLATIONS
 from qfuse.ops.registry import Operator, Scales
-from qfuse.passes.lower import CONVERSIONS
+from qfuse.quantization.lower import CONVERSIONS
 
 PAGE = Path(__file__).with_name("operators.md")
 

@@ -13,13 +13,13 @@ import zlib
 
 import numpy as np
 
+from qfuse import format as file
 from qfuse import ops
 from qfuse.errors import QfuseError
-from qfuse.ir import ChannelQuant, Quant, Size, constant, symbol
+from qfuse.format import container
+from qfuse.format.encode import encode
+from qfuse.ir import ChannelQuantParams, QuantParams, Size, constant, symbol
 from qfuse.ir.sizes import call
-from qfuse.runtime import file
-from qfuse.runtime.file import container
-from qfuse.runtime.file.encode import encode
 
 SMALL = (0, 1, 1, 2, 2, 3, 4, 5, 7, 8, 9, 15, 16, 17, 33, -1, -2)
 LARGE = (255, 256, 2**15, 2**16 + 1, 2**30, 2**31 - 1, -(2**31) + 1, 2**31, 2**63 - 1, 2**64)
@@ -203,14 +203,14 @@ def _change_constant(block, node, rng):
     pool = FLOATS if dtype == "float32" else (*SMALL, 127, -128, 2**31, -(2**63), 2**63 - 1)
     numbers = np.array(rng.choices(pool, k=rng.choice([1, 3, 11]))).astype(dtype)
     quant = old.quant
-    if isinstance(quant, ChannelQuant):
-        quant = ChannelQuant(np.full(shape[:1], rng.choice([1e-36, 0.01, 1e36]), np.float32))
+    if isinstance(quant, ChannelQuantParams):
+        quant = ChannelQuantParams(np.full(shape[:1], rng.choice([1e-36, 0.01, 1e36]), np.float32))
     if math.prod(shape) <= 20_000:
         _replace_operand(node, place, constant(np.resize(numbers, shape), quant))
 
 
 def _change_scale(block, node, rng):
-    quant = Quant(rng.choice([1e-36, 1e-3, 1.0, 1e36]), rng.choice([0, 1, 128, 255]))
+    quant = QuantParams(rng.choice([1e-36, 1e-3, 1.0, 1e36]), rng.choice([0, 1, 128, 255]))
     node.output.quant = rng.choice([None, quant, quant])
 
 

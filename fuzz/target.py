@@ -8,12 +8,12 @@ import zlib
 import numpy as np
 from support import specimens
 
+from qfuse import format as file
 from qfuse import ops, runtime
 from qfuse.errors import QfuseError
 from qfuse.ir import Branch, Fixed, Guard, Leaf, Node, Parameter, Signature
 from qfuse.ir.sizes import call, resolve, symbols_in
 from qfuse.ops.interpreter import resolved
-from qfuse.runtime import file
 from qfuse.runtime.executor import Executor
 
 MOST_WORK = 2_000_000

@@ -9,7 +9,7 @@ from torch import nn
 from torch.export import Dim
 
 from qfuse import QfuseError, QfuseWarning
-from qfuse.capture import capture
+from qfuse.frontends.torch import capture
 
 X = randn(3, 4).abs()
 

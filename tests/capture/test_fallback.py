@@ -8,10 +8,10 @@ import torch
 from support.capturing import Function, captured, randn, run
 
 from qfuse import QfuseError
-from qfuse.capture import capture
+from qfuse.format.pure_operators import PURE_OPERATORS, is_allowed
+from qfuse.frontends.torch import capture
 from qfuse.ir import Node, Value
 from qfuse.runtime import fallback
-from qfuse.runtime.pure_operators import PURE_OPERATORS
 
 
 @torch.library.custom_op("qfuse_tests::scaled", mutates_args=())
@@ -30,7 +30,7 @@ def call(target, args, *arrays):
 def test_a_custom_operator_runs_but_no_file_may_name_it():
     (node,) = captured(Function(lambda x: scaled(x, 3.0)), randn(2, 3)).walk()
     assert node.attrs["target"] == "qfuse_tests.scaled.default"
-    assert not fallback.is_allowed(node.attrs["target"])
+    assert not is_allowed(node.attrs["target"])
 
 
 def test_random_operators_are_not_folded():
@@ -43,7 +43,7 @@ def test_every_listed_operator_exists_and_no_allowed_form_writes():
         packet = getattr(torch.ops.aten, name)
         for overload in packet.overloads():
             target = f"aten.{name}.{overload}"
-            if getattr(packet, overload)._schema.is_mutable and fallback.is_allowed(target):
+            if getattr(packet, overload)._schema.is_mutable and is_allowed(target):
                 with pytest.raises(QfuseError, match="changes its operands"):
                     call(target, (), np.zeros(1, np.float32))
 
@@ -54,8 +54,8 @@ def test_every_listed_operator_exists_and_no_allowed_form_writes():
      "aten.empty.memory_format", "aten.sin.__class__", "aten.sin", "prims.sin.default", None],
 )  # fmt: skip
 def test_what_is_not_plainly_pure_is_not_allowed(target):
-    assert fallback.is_allowed("aten.sin.default")
-    assert not fallback.is_allowed(target)
+    assert is_allowed("aten.sin.default")
+    assert not is_allowed(target)
 
 
 def test_operands_are_never_changed():

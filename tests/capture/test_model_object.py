@@ -14,7 +14,7 @@ from torch import nn
 from torch.nn.utils import parametrizations, prune
 
 from qfuse import QfuseError, QfuseWarning
-from qfuse.capture import NotExportable, capture
+from qfuse.frontends.torch import NotExportable, capture
 
 X = randn(3, 4)
 

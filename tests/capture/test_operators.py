@@ -13,7 +13,7 @@ from torch.nn import functional as F
 from torch.utils._pytree import tree_leaves
 
 from qfuse import ops
-from qfuse.capture import capture
+from qfuse.frontends.torch import capture
 
 torch.manual_seed(0)
 W, V, ROW, COLUMN = randn(6, 5), randn(5, 6), randn(6), randn(4, 1, 1)

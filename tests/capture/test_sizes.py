@@ -7,7 +7,8 @@ from torch import nn
 from torch.nn import functional as F
 
 from qfuse import QfuseError
-from qfuse.capture import NotExportable, capture, loosening
+from qfuse.frontends.torch import NotExportable, capture
+from qfuse.frontends.torch.export import unspecializing
 
 
 def shapes(graph):
@@ -99,7 +100,7 @@ def test_same_padding_works_at_any_size():
 
 
 def test_the_batch_stays_free_when_other_sizes_are_too_complex(monkeypatch):
-    monkeypatch.setattr(loosening, "_MOST_TERMS", 3)
+    monkeypatch.setattr(unspecializing, "_MOST_TERMS", 3)
     graph = captured(Function(same_padded), randn(1, 1, 16, 16))
     assert shapes(graph) == [["batch", "1", "16", "16"]]
 

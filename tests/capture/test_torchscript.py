@@ -11,7 +11,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from qfuse import QfuseWarning
-from qfuse.capture import capture
+from qfuse.frontends.torch import capture
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore::DeprecationWarning", "ignore::FutureWarning", "ignore::torch.jit.TracerWarning"

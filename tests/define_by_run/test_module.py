@@ -15,7 +15,7 @@ from torch import nn
 
 import qfuse
 from qfuse import QfuseError, QfuseWarning
-from qfuse.runtime import file
+from qfuse import format as file
 
 pytestmark = pytest.mark.filterwarnings("error::qfuse.QfuseWarning")
 

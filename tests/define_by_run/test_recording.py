@@ -9,7 +9,7 @@ import pytest
 import torch
 from torch import nn
 
-from qfuse.capture.stretches import Host
+from qfuse.frontends.torch.lazy import Host
 
 
 class Program(nn.Module):

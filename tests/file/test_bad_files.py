@@ -8,12 +8,12 @@ import pytest
 import safetensors.numpy
 from support import specimens
 
+from qfuse import format as file
 from qfuse import runtime
 from qfuse.errors import QfuseError
+from qfuse.format import container, rules
+from qfuse.format.encode import encode
 from qfuse.ir import Block, Graph, Node, Value
-from qfuse.runtime import file
-from qfuse.runtime.file import container, rules
-from qfuse.runtime.file.encode import encode
 
 GOOD = file.to_bytes([specimens.build("loop_int8")])
 

@@ -7,12 +7,12 @@ import pytest
 import safetensors
 from support import specimens
 
+from qfuse import format as file
 from qfuse import ops, runtime
 from qfuse.errors import QfuseError
+from qfuse.format.attributes import kind_of
 from qfuse.ir import Block, Branch, Fixed, Graph, Guard, Leaf, Parameter, Signature, constant
 from qfuse.ir.sizes import call
-from qfuse.runtime import file
-from qfuse.runtime.file.attributes import kind_of
 
 
 def test_specimens_use_every_operator_that_runs_without_pytorch():

@@ -8,8 +8,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from qfuse import format as file
 from qfuse import runtime
-from qfuse.runtime import file
 from qfuse.runtime.executor import Executor
 
 FILES = sorted((Path(__file__).parent / "version1").glob("*.qf"))

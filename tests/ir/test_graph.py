@@ -5,7 +5,18 @@ import pytest
 from support import specimens
 
 from qfuse import ops
-from qfuse.ir import Block, Graph, Guard, InvalidGraph, Node, Quant, Source, Value, constant, symbol
+from qfuse.ir import (
+    Block,
+    Graph,
+    Guard,
+    InvalidGraph,
+    Node,
+    QuantParams,
+    Source,
+    Value,
+    constant,
+    symbol,
+)
 from qfuse.ir.sizes import call
 
 
@@ -47,10 +58,10 @@ def test_pruning_removes_dead_chains_and_keeps_effects():
 
 
 def test_a_copy_shares_arrays_and_nothing_else():
-    graph, twins = specimens.build("branch_int8"), {}
-    before, twin = str(graph), graph.copy(twins)
+    graph, value_map = specimens.build("branch_int8"), {}
+    before, twin = str(graph), graph.copy(value_map)
     assert str(twin) == before
-    assert all(new is not old and new.data is old.data for old, new in twins.items())
+    assert all(new is not old and new.data is old.data for old, new in value_map.items())
     twin.body.results = twin.body.params
     twin.body.prune()
     ops.verify(graph)
@@ -71,7 +82,7 @@ def test_walking_reaches_nested_nodes_in_order():
 
 def test_the_text_form():
     graph, _, _, add = chain()
-    add.output.dtype, add.output.quant = "uint8", Quant(0.5, 3)
+    add.output.dtype, add.output.quant = "uint8", QuantParams(0.5, 3)
     graph.guards = (Guard(call("le", symbol("n"), 8), "n <= 8"),)
     assert str(graph).splitlines() == [
         "graph(%0: float32[n, 3]):",
@@ -87,7 +98,7 @@ FAULTS = {
     "exactly once": lambda graph, x, tanh, add: graph.body.params.append(x),
     "does not list its user": lambda graph, x, tanh, add: x.users.clear(),
     "lists a user": lambda graph, x, tanh, add: ops.build("exp", x),
-    "cannot have Quant": lambda graph, x, tanh, add: setattr(x, "quant", Quant(1, 0)),
+    "cannot have QuantParams": lambda graph, x, tanh, add: setattr(x, "quant", QuantParams(1, 0)),
     "unknown": lambda graph, x, tanh, add: setattr(tanh, "op", "tan"),
     "other attributes": lambda graph, x, tanh, add: tanh.attrs.clear(),
     "number of operands": lambda graph, x, tanh, add: setattr(tanh, "inputs", [x, x]),

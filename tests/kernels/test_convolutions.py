@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from support.random_cases import Case, cases
 
-from qfuse.ir import Quant
+from qfuse.ir import QuantParams
 from qfuse.runtime.kernels import products
 
 KINDS = ["narrow", "full", "eighths"]
@@ -96,7 +96,9 @@ def test_extreme_codes(check, weight, groups):
     c = Case(4)
     weight = c.int8(np.full((36, 36 // groups, 3, 3), weight))
     ends = itertools.product((0, 255), repeat=2)
-    inputs = [c.given(np.full((1, 36, 5, 6), code, np.uint8), Quant(1, z)) for code, z in ends]
+    inputs = [
+        c.given(np.full((1, 36, 5, 6), code, np.uint8), QuantParams(1, z)) for code, z in ends
+    ]
     check(c, *[c("conv", x, weight, groups=groups, **SAME) for x in inputs])
 
 
@@ -163,7 +165,7 @@ def test_winograd_transforms_of_extreme_patterns(check):
     taps = np.array([[1, 1, 1], [1, -1, 1]])
     kernels = [side * np.outer(a, b) > 0 for a in taps for b in taps for side in (1, -1)]
     weight = c.int8(np.repeat(np.where(kernels, 127, -128)[:, None], 32, 1))
-    inputs = [c.given(codes, Quant(1, zero_point)) for zero_point in (0, 255)]
+    inputs = [c.given(codes, QuantParams(1, zero_point)) for zero_point in (0, 255)]
     window = {**SAME, "padding": ((0, 0), (0, 0))}
     check(c, *[c("conv", x, weight, **window) for x in inputs], kernel=winograd)
 
@@ -175,7 +177,9 @@ def test_winograd_stops_at_its_bound(check, sign, over):
     c, total = Case(9), 2**25 // 255 + over
     weight = np.diff(np.minimum(np.arange(256 * 9 + 1) * 64, total)).reshape(1, 256, 3, 3) * sign
     codes = np.full((1, 256, 5, 5), 255, np.uint8)
-    layers = [c("conv", c.given(codes, Quant(1, z)), c.int8(weight), **SAME) for z in (0, 255)]
+    layers = [
+        c("conv", c.given(codes, QuantParams(1, z)), c.int8(weight), **SAME) for z in (0, 255)
+    ]
     check(c, *layers, kernel="gemm bytes" if over else winograd)
 
 
@@ -183,6 +187,6 @@ def test_winograd_stops_at_its_bound(check, sign, over):
 def test_a_residual_block_as_planned(check, channels, size):
     c = Case(size)
     x, weight = c.factors("narrow", (1, channels, size, size), (channels, channels, 3, 3))
-    middle = c("conv", x, weight, c.floats(channels), quant=Quant(0.02, 0), **SAME)
+    middle = c("conv", x, weight, c.floats(channels), quant=QuantParams(0.02, 0), **SAME)
     y = c("conv", middle, weight, None, x, clamp=(0.0, np.inf), quant=c.q(), **SAME)
     check(c, y, kernel=lambda isa: "winograd" if isa.name == "avx2" else None)

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from support.random_cases import CLAMPS, Case, cases
 
-from qfuse.ir import Quant, constant
+from qfuse.ir import QuantParams, constant
 from qfuse.ops import FUNCTIONS
 
 LIMITS = np.finfo(np.float32)
@@ -39,14 +39,16 @@ def test_quantize_rounds_ties_to_even_and_saturates(check, zero_point):
     c, ties = Case(2), np.arange(-600, 601, dtype=np.float32) / 2
     beside = [np.nextafter(ties, np.float32(side)) for side in (-np.inf, np.inf)]
     x = c.with_nans(np.concatenate([np.float32([-np.inf, np.inf, np.nan]), SPECIAL, ties, *beside]))
-    codes, *_ = check(c, *[c("quantize", x, quant=Quant(s, zero_point)) for s in (1, 1e-20, 1e20)])
+    codes, *_ = check(
+        c, *[c("quantize", x, quant=QuantParams(s, zero_point)) for s in (1, 1e-20, 1e20)]
+    )
     assert codes[:3].tolist() == [0, 255, 255]
 
 
 @pytest.mark.parametrize("scales", [(0.1, 0.1, 0.2), (1e-3, 1, 1), (0.5, 0.4999, 1e-3)])
 def test_all_pairs_of_codes(check, scales):
     c, codes = Case(3), np.arange(256, dtype=np.uint8)
-    first, second, third = (Quant(scale, c.between(0, 255)) for scale in scales)
+    first, second, third = (QuantParams(scale, c.between(0, 255)) for scale in scales)
     a, b = c.given(np.repeat(codes, 256), first), c.given(np.tile(codes, 256), second)
     sums = [c("add", a, b, weights=(1, sign), quant=third) for sign in (1, -1)]
     check(c, *sums, c("mul", a, b, quant=third))

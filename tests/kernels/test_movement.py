@@ -7,7 +7,7 @@ import pytest
 from support import specimens
 from support.random_cases import Case, cases
 
-from qfuse.ir import Quant, constant
+from qfuse.ir import QuantParams, constant
 
 
 def any_tensor(c, shape):
@@ -142,7 +142,7 @@ def any_layer(c, maps, quant):
 def test_branching_networks(check):
     """Layers write into concatenations, read from them, and share the arena."""
     for c in cases(30):
-        shared = Quant(0.03, 128)
+        shared = QuantParams(0.03, 128)
         maps = [c.tensor((c.between(1, 2), 16, *c.between(1, 6, c.pick(1, 2, 2))), shared)]
         for _ in range(9):
             maps.append(any_layer(c, maps, c.pick(shared, shared, shared, c.q())))

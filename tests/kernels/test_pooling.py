@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from support.random_cases import Case, cases
 
-from qfuse.ir import Quant
+from qfuse.ir import QuantParams
 
 
 def feature_map(c, sizes, kind="eighths"):
@@ -90,7 +90,7 @@ def test_float_sums_have_one_order(check):
 @pytest.mark.parametrize("length", [2**24 // 255, 2**24 // 255 + 2, 200_001])
 def test_sums_of_codes_are_exact_beyond_float32(check, length):
     c = Case(2)
-    x = c.given(np.full((1, length), 255, np.uint8), Quant(1, 0))
+    x = c.given(np.full((1, length), 255, np.uint8), QuantParams(1, 0))
     (total,) = check(c, c("sum", x, axes=(1,)))
     assert total.item() == np.float32(255 * length)
 

@@ -7,7 +7,7 @@ import pytest
 from support.random_cases import EDGES, Case, cases
 
 from qfuse.errors import QfuseError
-from qfuse.ir import ChannelQuant, Quant, constant
+from qfuse.ir import ChannelQuantParams, QuantParams, constant
 from qfuse.ops import FUNCTIONS
 from qfuse.ops.weights import PAIR_LIMIT, pair_peaks
 from qfuse.runtime.executor import Executor
@@ -62,7 +62,10 @@ def test_every_epilogue(check, source):
     x, *rows = c("quantize_rows", c.tensor((7, 12))) if source == "per row" else (x,)
     residuals = (None, c.tensor(shape), c.tensor(shape, c.q()))
     for residual, activation, clamp, quant in itertools.product(
-        residuals, (None, "gelu"), (None, (0.0, np.inf), (-0.5, 1.0)), (None, c.q(), Quant(0.02, 0))
+        residuals,
+        (None, "gelu"),
+        (None, (0.0, np.inf), (-0.5, 1.0)),
+        (None, c.q(), QuantParams(0.02, 0)),
     ):
         terms = c.maybe_floats(37), residual, c.maybe_floats(37), *rows
         layers.append(
@@ -86,7 +89,9 @@ def extreme_codes(depth):
 def test_extreme_codes_never_saturate(check, pair):
     c = Case(2)
     weight = c.int8(np.tile(pair, (33, 32)))
-    inputs = [c.given(extreme_codes(64), Quant(1, zero_point)) for zero_point in (0, 128, 255)]
+    inputs = [
+        c.given(extreme_codes(64), QuantParams(1, zero_point)) for zero_point in (0, 128, 255)
+    ]
     check(c, *[c("linear", x, weight) for x in inputs], kernel=gemm_for(weight))
 
 
@@ -110,7 +115,7 @@ def test_runs_that_fill_their_16_bits(check, pair):
     """Two to four steps of these add up to exactly 128, or to just over."""
     c = Case(2)
     weight = c.int8(np.tile(pair, (17, 600)))
-    inputs = [c.given(extreme_codes(1200), Quant(1, zero_point)) for zero_point in (0, 255)]
+    inputs = [c.given(extreme_codes(1200), QuantParams(1, zero_point)) for zero_point in (0, 255)]
     check(c, *[c("linear", x, weight) for x in inputs], kernel=runs)
 
 
@@ -119,14 +124,16 @@ def test_runs_of_every_length_against_the_codes_that_fill_them_most(check):
     sizes = c.rng.choice([0.1, 0.3, 0.5, 1], 300).repeat(4)
     weight = c.int8(c.rng.integers(-64, 65, (32, 1200)) * sizes)
     codes = np.concatenate([weight.data > 0, weight.data < 0]).astype(np.uint8) * 255
-    check(c, c("linear", c.given(codes, Quant(1, 0)), weight), kernel=runs)
+    check(c, c("linear", c.given(codes, QuantParams(1, 0)), weight), kernel=runs)
 
 
 def test_sums_up_to_the_limit_of_int32(check):
     def layer(c, depth):
-        weight = constant(np.full((2, depth), -128, np.int8), ChannelQuant(np.ones(2, np.float32)))
+        weight = constant(
+            np.full((2, depth), -128, np.int8), ChannelQuantParams(np.ones(2, np.float32))
+        )
         codes = np.repeat(np.array([[0], [255]], np.uint8), depth, 1)
-        return [c("linear", c.given(codes, Quant(1, zero)), weight) for zero in (0, 255)]
+        return [c("linear", c.given(codes, QuantParams(1, zero)), weight) for zero in (0, 255)]
 
     depth = 2**31 // (255 * 128)
     c = Case(3)
@@ -140,10 +147,10 @@ def test_sums_up_to_the_limit_of_int32(check):
 @pytest.mark.parametrize("steps", [3e4, 7e4, 2**29, 2**31, 2**40])
 def test_results_far_outside_the_output_range_saturate(check, steps):
     """Up to a bound the kernels leave out a clamp, and rely on saturating conversions."""
-    c, quant = Case(4), Quant(1, 200)
+    c, quant = Case(4), QuantParams(1, 200)
     x, weight = c.factors("narrow", (3, 8), (64, 8))
     far = constant(c.rng.choice([-steps, steps, 0], 64).astype(np.float32))
-    residual = c.tensor((3, 64), Quant(steps / 128, 128))
+    residual = c.tensor((3, 64), QuantParams(steps / 128, 128))
     layers = [
         c("linear", x, weight, *terms, quant=quant)
         for terms in ([far], [None, residual], [None, None, far])
@@ -151,7 +158,7 @@ def test_results_far_outside_the_output_range_saturate(check, steps):
     clamped = [
         c("linear", x, weight, clamp=(n, n), quant=quant) for n in (float(steps), -float(steps))
     ]
-    check(c, *layers, *clamped, c("linear", x, weight, quant=Quant(1 / steps, 3)))
+    check(c, *layers, *clamped, c("linear", x, weight, quant=QuantParams(1 / steps, 3)))
 
 
 def test_infinite_terms_saturate(check):
@@ -179,7 +186,10 @@ def test_matmul(check, codes):
 def test_matmul_of_extreme_codes(check):
     c, codes = Case(5), extreme_codes(64)
     zero_points = itertools.product((0, 255), repeat=2)
-    pairs = [(c.given(codes, Quant(1, i)), c.given(codes.T, Quant(1, j))) for i, j in zero_points]
+    pairs = [
+        (c.given(codes, QuantParams(1, i)), c.given(codes.T, QuantParams(1, j)))
+        for i, j in zero_points
+    ]
     check(c, *[c("matmul", *pair) for pair in pairs], kernel="pack")
 
 

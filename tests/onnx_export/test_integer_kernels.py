@@ -15,11 +15,11 @@ from support.onnx_runs import (
 from support.specimens import RELU, H, N, Sketch, T, W
 
 from qfuse import ops
-from qfuse.ir import ChannelQuant, Graph, Quant, constant
+from qfuse.ir import ChannelQuantParams, Graph, QuantParams, constant
 from qfuse.ops import codes
 from qfuse.ops.weights import from_rows
 
-UNSIGNED, SIGNED = Quant(0.02, 0), Quant(0.04, 128)
+UNSIGNED, SIGNED = QuantParams(0.02, 0), QuantParams(0.04, 128)
 GAIN = constant(np.geomspace(0.1, 4, 16, dtype=np.float32))
 FLOAT_KERNELS = {"Conv", "FusedConv", "MatMul", "FusedMatMul", "MatMulNBits", "Gemm", "FusedGemm"}
 
@@ -27,7 +27,7 @@ FLOAT_KERNELS = {"Conv", "FusedConv", "MatMul", "FusedMatMul", "MatMulNBits", "G
 def layer(s, op, x, *shape, bias=None, residual=None, gain=None, rows=(), **attrs):
     """A layer whose weights, like the compiler's own, cannot saturate a pair."""
     weight = s.weight(16, *shape)
-    weight = constant(weight.data // 2, ChannelQuant(weight.quant.scales * 2))
+    weight = constant(weight.data // 2, ChannelQuantParams(weight.quant.scales * 2))
     if op == "conv":
         attrs = {"stride": (1, 1), "padding": ((1, 1), (1, 1)), "dilation": (1, 1), **attrs}
     return s(op, x, weight, bias or s.floats(16), residual, gain, *rows, **attrs)
@@ -59,8 +59,10 @@ def dead_channel(s):
 
 def saturating(s):
     """Codes near 255 against weights of 127."""
-    x = s("quantize", s("abs", s.input(N, 16, H, W)), quant=Quant(0.002, 0))
-    weight = constant(np.full((16, 16, 1, 1), 127, np.int8), ChannelQuant(np.full(16, 4e-3, "f")))
+    x = s("quantize", s("abs", s.input(N, 16, H, W)), quant=QuantParams(0.002, 0))
+    weight = constant(
+        np.full((16, 16, 1, 1), 127, np.int8), ChannelQuantParams(np.full(16, 4e-3, "f"))
+    )
     window = {"stride": (1, 1), "padding": ((0, 0), (0, 0)), "dilation": (1, 1)}
     return s("conv", x, weight, quant=UNSIGNED, **window)
 
@@ -72,8 +74,8 @@ LAYERS = {
     "conv+relu, symmetric": (lambda s: conv(s, clamp=RELU, quant=SIGNED), 55),
     "conv+relu+gain": (lambda s: conv(s, clamp=RELU, gain=GAIN, quant=UNSIGNED), 55),
     "conv+clamp+gain": (lambda s: conv(s, clamp=(0.0, 1.0), gain=GAIN, quant=UNSIGNED), 55),
-    "conv+hardswish": (lambda s: conv(s, activation="hardswish", quant=Quant(0.02, 19)), 35),
-    "conv+silu": (lambda s: conv(s, activation="silu", quant=Quant(0.02, 14)), 35),
+    "conv+hardswish": (lambda s: conv(s, activation="hardswish", quant=QuantParams(0.02, 19)), 35),
+    "conv+silu": (lambda s: conv(s, activation="silu", quant=QuantParams(0.02, 14)), 35),
     "conv+add+relu": (conv_add_relu, 35),
     "dead channel": (dead_channel, 55),
     "saturating": (saturating, 55),
@@ -118,10 +120,10 @@ def test_openvino_fuses(name):
 @pytest.mark.slow
 def test_a_stem_does_not_saturate_however_its_weights_are_paired():
     def draw(s):
-        x = s("quantize", s("abs", s.input(N, 3, H, W)), quant=Quant(0.002, 0))
+        x = s("quantize", s("abs", s.input(N, 3, H, W)), quant=QuantParams(0.002, 0))
         # Safe in our order of summation, but not if each tap's red and green make a pair.
         taps = from_rows(np.tile(np.int8([0, 0, 0, 127, 127, 0]), (16, 1)), (16, 3, 1, 2))
-        weight = constant(taps, ChannelQuant(np.full(16, 0.03, np.float32)))
+        weight = constant(taps, ChannelQuantParams(np.full(16, 0.03, np.float32)))
         window = {"stride": (1, 1), "padding": ((0, 0), (0, 0)), "dilation": (1, 1)}
         return s("conv", x, weight, quant=UNSIGNED, **window)
 
@@ -143,7 +145,7 @@ def test_layers_inside_control_flow_fuse(tmp_path):
 
 def test_a_table_of_a_known_function_becomes_its_kernel(tmp_path):
     def draw(s):
-        x, quant = s.activation(N, W), Quant(1 / 255, 0)
+        x, quant = s.activation(N, W), QuantParams(1 / 255, 0)
         inputs = codes.dequantize(np.arange(256, dtype=np.uint8), x.quant)
         table = codes.quantize(ops.FUNCTIONS["sigmoid"](inputs, 1), quant)
         return s("lookup", x, constant(table), quant=quant)

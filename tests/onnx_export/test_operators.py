@@ -10,7 +10,7 @@ from support.specimens import SPECIMENS, H, N, Sketch, T, W
 
 from qfuse import ops
 from qfuse.export.onnx.registry import TRANSLATIONS
-from qfuse.ir import Graph, Quant, constant
+from qfuse.ir import Graph, QuantParams, constant
 from qfuse.ir.sizes import call
 
 SIZES = [{}, {"n": 1, "h": 12, "w": 16, "t": 3}]
@@ -61,7 +61,7 @@ def test_forms_that_openvino_would_get_wrong_on_codes(op, attrs, safe, sizes):
     s = Sketch(np.random.default_rng(0), codes=True)
     x = s.conv(s.activation(*sizes), 15, 3)
     x.producer.operands[1].data //= 2 if safe else 1
-    graph = Graph.of(s.block([s(op, x, quant=Quant(0.1, 100), **attrs), x]))
+    graph = Graph.of(s.block([s(op, x, quant=QuantParams(0.1, 100), **attrs), x]))
     model, arrays = checked(graph), specimens.example(graph)
     assert_agrees(graph, arrays, compile_in_openvino(model)(arrays).to_tuple(), CODES_DB)
     assert_agrees(graph, arrays, run(session(model), arrays), CODES_DB)

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 
 from qfuse import ops
 from qfuse.errors import QfuseError
-from qfuse.ir import ChannelQuant, Quant, constant
+from qfuse.ir import ChannelQuantParams, QuantParams, constant
 
 SEEDS = range(60)
 
@@ -87,15 +87,15 @@ def test_an_int8_conv_is_the_float_conv_of_what_its_codes_mean():
     real = F.conv2d((x - 99.0) * 0.02, weight * scales[:, None, None, None], bias, padding=1)
     expected = (real + (residual - 7.0) * 0.01).relu() * gain[:, None, None]
     operands = [
-        constant(x.numpy(), Quant(0.02, 99)),
-        constant(weight.numpy(), ChannelQuant(scales.numpy())),
+        constant(x.numpy(), QuantParams(0.02, 99)),
+        constant(weight.numpy(), ChannelQuantParams(scales.numpy())),
         bias,
-        constant(residual.numpy(), Quant(0.01, 7)),
+        constant(residual.numpy(), QuantParams(0.01, 7)),
         gain,
     ]
     attrs = {"stride": (1, 1), "padding": ((1, 1),) * 2, "dilation": (1, 1), "clamp": (0, np.inf)}
     close(run("conv", *operands, **attrs), expected)
-    codes = run("conv", *operands, quant=Quant(0.015, 30), **attrs)
+    codes = run("conv", *operands, quant=QuantParams(0.015, 30), **attrs)
     assert (codes - (expected / 0.015 + 30).clamp(0, 255)).abs().max() <= 0.501
 
 
@@ -226,4 +226,4 @@ def test_picking():
 
 def test_quantizing_rounds_ties_to_even_and_saturates():
     x = torch.tensor([-torch.inf, -99, -0.75, -0.25, 0.25, 0.75, 1.25, 999, torch.inf])
-    assert run("quantize", x, quant=Quant(0.5, 3)).tolist() == [0, 0, 1, 3, 3, 5, 5, 255, 255]
+    assert run("quantize", x, quant=QuantParams(0.5, 3)).tolist() == [0, 0, 1, 3, 3, 5, 5, 255, 255]

@@ -5,7 +5,7 @@ import pytest
 from support.drafts import Draft, fused, names
 
 from qfuse import passes
-from qfuse.ir import ChannelQuant, constant, symbol
+from qfuse.ir import ChannelQuantParams, constant, symbol
 
 N = symbol("n")
 
@@ -28,7 +28,7 @@ def test_a_constant_is_not_blown_up():
 
 def test_an_int8_weight_is_not_folded_back_to_floats():
     d = Draft()
-    weight = constant(np.ones((2, 3), np.int8), ChannelQuant(np.ones(2, np.float32)))
+    weight = constant(np.ones((2, 3), np.int8), ChannelQuantParams(np.ones(2, np.float32)))
     graph = fused(d.graph(d("linear", d.input(N, 3), d("dequantize", weight))))
     assert ops_of(graph) == ["dequantize", "linear"]
 

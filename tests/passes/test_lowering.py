@@ -5,9 +5,9 @@ import pytest
 from support.drafts import Draft, fused, names, run, stages
 from support.specimens import example
 
-from qfuse import Recipe, Rule, ops, passes
-from qfuse.ir import Quant, symbol
-from qfuse.passes.steps import reason, steps
+from qfuse import Recipe, Rule, ops, quantization
+from qfuse.ir import QuantParams, symbol
+from qfuse.quantization.steps import reason, steps
 
 N, T = symbol("n"), symbol("t")
 
@@ -63,7 +63,7 @@ def test_relu_stays_a_clamp_for_a_float_output_or_a_shared_scale():
 def test_an_upper_bound_is_dropped_only_if_the_range_ends_there(scale, kept):
     d = Draft()
     x = d("add", d.input(N, 4), d.input(N, 4), clamp=(0, 6))
-    graph = passes.lower(d.graph(d("quantize", x, quant=Quant(scale, 0))))
+    graph = quantization.lower(d.graph(d("quantize", x, quant=QuantParams(scale, 0))))
     assert bool(graph.body.nodes[0].attrs["clamp"]) == kept
 
 
@@ -102,7 +102,7 @@ def test_squeeze_and_excite_stays_on_codes():
     graph = lowered(source)
     assert names(graph) == ["quantize", "conv+silu", "mean", "conv", "conv+sigmoid", "mul", "conv"]
     assert not floats(graph)
-    sites = passes.place(fused(source), Recipe()).sites
+    sites = quantization.place(fused(source), Recipe()).sites
     assert [site.fixed for site in sites if site.fixed] == [(0, 1)]
 
 
@@ -135,7 +135,7 @@ def transformer(d):
 
 def test_a_transformer_keeps_its_stream_in_float_and_scales_each_token():
     source = transformer(Draft())
-    assert not passes.place(fused(source), Recipe()).sites
+    assert not quantization.place(fused(source), Recipe()).sites
     graph = lowered(source)
     assert names(graph) == [
         "embedding", "add", "layer_norm_rows", "linear", "mul", "attention", "quantize_rows",
@@ -222,15 +222,15 @@ def test_each_branch_observes_its_own_input_and_one_never_taken_stays_float():
     (branch,) = find(lowered(source), "if")
     taken, skipped = branch.blocks
     assert [node.op for node in taken.nodes] == ["quantize", "conv", "conv"]
-    assert [node.reason for node in skipped.nodes] == [passes.NEVER_REACHED] * 2
+    assert [node.reason for node in skipped.nodes] == [quantization.NEVER_REACHED] * 2
 
 
 @pytest.mark.parametrize(("scale", "ops_left"), [(0.1, []), (0.2, ["requantize"])])
 def test_quantizing_again_cancels_or_changes_the_scale(scale, ops_left):
     d = Draft()
-    x = d("dequantize", d("quantize", d.input(N, 2, 4, 4), quant=Quant(0.1, 128)))
-    source = d.graph(d("quantize", d.max_pool(x), quant=Quant(scale, 128)))
-    graph = passes.lower(source)
+    x = d("dequantize", d("quantize", d.input(N, 2, 4, 4), quant=QuantParams(0.1, 128)))
+    source = d.graph(d("quantize", d.max_pool(x), quant=QuantParams(scale, 128)))
+    graph = quantization.lower(source)
     ops.verify(graph)
     assert names(graph) == ["quantize", "max_pool", *ops_left, "dequantize"]
     np.testing.assert_array_equal(run(graph, example(graph))[0], run(source, example(graph))[0])
@@ -238,8 +238,8 @@ def test_quantizing_again_cancels_or_changes_the_scale(scale, ops_left):
 
 def test_padding_with_a_number_that_the_codes_lack_stays_in_float():
     d = Draft()
-    x = d("dequantize", d("quantize", d.input(N, 4), quant=Quant(0.01, 128)))
-    graph = passes.lower(d.graph(d("pad", x, padding=((0, 0), (1, 1)), value=7.0)))
+    x = d("dequantize", d("quantize", d.input(N, 4), quant=QuantParams(0.01, 128)))
+    graph = quantization.lower(d.graph(d("pad", x, padding=((0, 0), (1, 1)), value=7.0)))
     assert run(graph, example(graph))[0].max() == 7
 
 

@@ -19,13 +19,14 @@ if __name__ == "__main__":
 from support.random_models import RandomModel
 
 import qfuse
+from qfuse import format as file
 from qfuse import ops
 from qfuse.api.prepared import PreparedModule
-from qfuse.capture import capture, translate
-from qfuse.passes import is_int8
-from qfuse.passes.lower import CONVERSIONS
-from qfuse.passes.steps import steps
-from qfuse.runtime import file, isas
+from qfuse.frontends.torch import capture, translate
+from qfuse.quantization import is_int8
+from qfuse.quantization.lower import CONVERSIONS
+from qfuse.quantization.steps import steps
+from qfuse.runtime import isas
 from qfuse.runtime.executor import Executor, run_fallback
 
 # Sums of floats, which kernels may add up in another order than the reference.

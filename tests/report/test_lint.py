@@ -7,11 +7,11 @@ from support.specimens import N, Sketch
 from torch import nn
 
 import qfuse
-from qfuse.ir import Block, Graph, Quant
-from qfuse.passes.lint import lint
+from qfuse.ir import Block, Graph, QuantParams
+from qfuse.quantization.lint import lint
 
 pytestmark = pytest.mark.filterwarnings("ignore::qfuse.QfuseWarning")
-COARSE, FINE = Quant(0.1, 128), Quant(0.02, 128)
+COARSE, FINE = QuantParams(0.1, 128), QuantParams(0.02, 128)
 
 
 def found(findings):
@@ -137,7 +137,7 @@ def quantized_twice(s, x):
 
 
 def huge_scale(s, x):
-    return [linear(s, linear(s, x, Quant(1e20, 0)))]
+    return [linear(s, linear(s, x, QuantParams(1e20, 0)))]
 
 
 @pytest.mark.parametrize(

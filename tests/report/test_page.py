@@ -8,7 +8,7 @@ from html.parser import HTMLParser
 import pytest
 
 from qfuse import QfuseError
-from qfuse.passes.lint import Finding
+from qfuse.quantization.lint import Finding
 from qfuse.report import Report
 from qfuse.report.report import Layer, Range
 

@@ -14,9 +14,9 @@ import numpy as np
 import pytest
 from support import specimens
 
+from qfuse import format as file
 from qfuse import runtime
 from qfuse.errors import QfuseError
-from qfuse.runtime import file
 
 # Forking while the pool's threads exist is the point.
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")

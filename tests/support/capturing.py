@@ -5,9 +5,10 @@ import torch
 from torch import nn
 from torch.utils._pytree import tree_leaves
 
+from qfuse import format as file
 from qfuse import ops
-from qfuse.capture import capture
-from qfuse.runtime import fallback, file
+from qfuse.frontends.torch import capture
+from qfuse.runtime import fallback
 
 
 class Function(nn.Module):

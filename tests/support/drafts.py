@@ -3,10 +3,10 @@
 import numpy as np
 from support.specimens import Sketch, example
 
-from qfuse import ops, passes
-from qfuse.ir import Block, Graph, Node, Quant, Source, Value, constant
-from qfuse.passes.steps import steps
-from qfuse.passes.weights import quantize_weight
+from qfuse import ops, passes, quantization
+from qfuse.ir import Block, Graph, Node, QuantParams, Source, Value, constant
+from qfuse.quantization.steps import steps
+from qfuse.quantization.weights import quantize_weight
 from qfuse.recipe import Recipe
 
 RELU = (0.0, float("inf"))
@@ -88,11 +88,11 @@ def stages(graph, arrays=None, recipe=None):
     """The Q/DQ and the lowered graph from min/max ranges, once both are close to the floats."""
     recipe, arrays = recipe or Recipe(), arrays or example(graph)
     graph = fused(graph, arrays, recipe)
-    placement = passes.place(graph, recipe)
-    groups = [(site.values, site.observed) for site in placement.sites]
+    placement = quantization.place(graph, recipe)
+    groups = [(site.values, site.observed) for site in placement.groups]
     groups += [([node], [node]) for node in placement.inner]
     sites = {key: index for index, (_, observed) in enumerate(groups) for key in observed}
-    observed, seen = passes.insert_observers(graph, sites), {}
+    observed, seen = quantization.insert_observers(graph, sites), {}
     ops.verify(observed)
 
     def observe(node, array):
@@ -105,10 +105,12 @@ def stages(graph, arrays=None, recipe=None):
         for index in seen
         for key in groups[index][0]
     }
-    choices = passes.Choices(quants, {node: quantize_weight(node) for node in placement.modes})
-    qdq = passes.insert_qdq(graph, recipe, choices)
+    choices = quantization.Choices(
+        quants, {node: quantize_weight(node) for node in placement.modes}
+    )
+    qdq = quantization.insert_qdq(graph, recipe, choices)
     ops.verify(qdq)
-    lowered = passes.lower(qdq)
+    lowered = quantization.lower(qdq)
     ops.verify(lowered)
     for stage in (qdq, lowered):
         for wanted, actual in zip(expected, run(stage, arrays), strict=True):
@@ -119,5 +121,5 @@ def stages(graph, arrays=None, recipe=None):
 def _quant(extremes, symmetric):
     low, high = min(extremes), max(extremes)
     if symmetric:
-        return Quant(max(-low, high) / 127, 128)
-    return Quant((high - low) / 255, round(-low * 255 / (high - low)))
+        return QuantParams(max(-low, high) / 127, 128)
+    return QuantParams((high - low) / 255, round(-low * 255 / (high - low)))

@@ -4,7 +4,7 @@ import numpy as np
 from support.specimens import Sketch
 
 from qfuse import ops
-from qfuse.ir import Block, ChannelQuant, Graph, Quant, constant
+from qfuse.ir import Block, ChannelQuantParams, Graph, QuantParams, constant
 
 # On either side of every instruction set's vectors, panels and tiles.
 EDGES = (1, 2, 3, 4, 5, 6, 7, 8, 9, 15, 16, 17, 24, 31, 32, 33, 48, 63, 64, 65)
@@ -49,7 +49,7 @@ class Case(Sketch):
 
     def q(self):
         zero_point = self.pick(0, 255, 128, *self.between(0, 255, 5))
-        return Quant(self.rng.uniform(0.01, 0.04), zero_point)
+        return QuantParams(self.rng.uniform(0.01, 0.04), zero_point)
 
     def any_q(self):
         """Codes or floats."""
@@ -100,7 +100,7 @@ class Case(Sketch):
     def int8(self, codes):
         size = 50 * np.sqrt(codes[0].size)
         scales = (self.rng.uniform(0.5, 1.5, len(codes)) / size).astype(np.float32)
-        return constant(codes.astype(np.int8), ChannelQuant(scales))
+        return constant(codes.astype(np.int8), ChannelQuantParams(scales))
 
     def weights(self, shape, kind):
         """Of int8, `narrow` is within the pair limit, `full` mostly not, and `bell` like trained

@@ -8,7 +8,17 @@ import zlib
 import numpy as np
 
 from qfuse import ops
-from qfuse.ir import Block, ChannelQuant, Graph, Node, Quant, Source, Value, constant, symbol
+from qfuse.ir import (
+    Block,
+    ChannelQuantParams,
+    Graph,
+    Node,
+    QuantParams,
+    Source,
+    Value,
+    constant,
+    symbol,
+)
 
 N, H, W, T = map(symbol, "nhwt")
 RELU = (0.0, float("inf"))
@@ -31,7 +41,9 @@ class Sketch:
 
     def q(self):
         return (
-            Quant(self.rng.uniform(0.02, 0.04), self.rng.integers(100, 156)) if self.codes else None
+            QuantParams(self.rng.uniform(0.02, 0.04), self.rng.integers(100, 156))
+            if self.codes
+            else None
         )
 
     def floats(self, *shape):
@@ -42,7 +54,7 @@ class Sketch:
         size = 100 * np.sqrt(np.prod(shape[1:]))
         scales = (self.rng.uniform(0.5, 1.5, shape[0]) / size).astype(np.float32)
         if self.codes:
-            return constant(codes, ChannelQuant(scales))
+            return constant(codes, ChannelQuantParams(scales))
         return constant(codes * scales.reshape(-1, *[1] * (len(shape) - 1)))
 
     def __call__(self, op, *inputs, **attrs):

@@ -25,10 +25,10 @@ def _bytes(array):
 def _with_constants_as_inputs(schedule):
     views = [view for step in schedule.arguments for _, view in step.pointers]
     constants = {view.buffer: view for view in views if view.buffer.data is not None}
-    twins = {buffer: Buffer(buffer.size) for buffer in constants}
+    value_map = {buffer: Buffer(buffer.size) for buffer in constants}
 
     def moved(view):
-        return view._replace(buffer=twins.get(view.buffer, view.buffer))
+        return view._replace(buffer=value_map.get(view.buffer, view.buffer))
 
     arguments = [
         step._replace(pointers=[(index, moved(view)) for index, view in step.pointers])

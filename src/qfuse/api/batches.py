@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from qfuse.capture import as_module
-from qfuse.capture.tensors import dense
 from qfuse.errors import QfuseError
+from qfuse.frontends.torch import as_module
+from qfuse.frontends.torch.tensors import dense
 
 _LABELS = ("labels", "label")
 _VARIADIC = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)

@@ -2,11 +2,11 @@
 
 from collections.abc import Callable, Sequence
 
-from qfuse import passes
-from qfuse.calibration import Calibrator, Conversion
+from qfuse import passes, quantization
 from qfuse.ir import Array, Graph
 from qfuse.ops import bind_inputs
 from qfuse.passes import journal
+from qfuse.quantization.calibrator import Calibrator, Conversion
 from qfuse.recipe import Recipe
 
 
@@ -33,14 +33,14 @@ class Compilation:
     def convert(self) -> dict[str, Graph]:
         """The graph at each stage: captured, fused, qdq and lowered."""
         conversion = self.conversion = self.calibrator.convert(self.on_stage)
-        lowered = passes.lower(conversion.qdq)
+        lowered = quantization.lower(conversion.qdq)
         lowered.metadata["qfuse.recipe"] = self.recipe.to_dict()
         journal.record_sizes(lowered, self.sizes)
         names = lowered.signature.output_names()
         for index, snr_db in enumerate(conversion.snrs_db):
             journal.record_error(lowered, names.get(index, f"output_{index}"), snr_db)
         for block in list(lowered.body.blocks())[1:]:
-            skipped = [node for node in block.nodes if node.reason == passes.NEVER_REACHED]
+            skipped = [node for node in block.nodes if node.reason == quantization.NEVER_REACHED]
             if skipped:
                 journal.record_uncalibrated(lowered, skipped[0].name)
         stages = {"captured": self.captured, "fused": self.fused, "qdq": conversion.qdq}

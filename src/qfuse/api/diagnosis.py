@@ -5,8 +5,9 @@ from collections.abc import Sequence
 
 from qfuse.errors import warn
 from qfuse.ir import Graph
-from qfuse.passes import is_int8, journal
-from qfuse.passes.steps import reason, steps
+from qfuse.passes import journal
+from qfuse.quantization import is_int8
+from qfuse.quantization.steps import reason, steps
 
 # Below this, the error is a fair part of the output itself.
 POOR_SNR_DB = 8.0

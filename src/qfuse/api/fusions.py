@@ -10,10 +10,10 @@ from torch import nn
 from qfuse import passes
 from qfuse.api.batches import Call, Feeder
 from qfuse.api.define_by_run.calling import Caller
-from qfuse.capture import capture
-from qfuse.capture.models import as_module
-from qfuse.capture.stretches import Host, Template, capture_tape
 from qfuse.errors import QfuseError, QfuseWarning
+from qfuse.frontends.torch import capture
+from qfuse.frontends.torch.lazy import Host, Template, capture_tape
+from qfuse.frontends.torch.models import as_module
 from qfuse.ir import Graph, Source
 
 # A chain passes through these stages in order, and may skip any.

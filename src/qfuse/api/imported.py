@@ -6,14 +6,14 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves, tree_map
 
-from qfuse import passes
+from qfuse import passes, quantization
 from qfuse.api.batches import Feeder
 from qfuse.api.diagnosis import warn_of_shortcomings
 from qfuse.api.module import QuantizedModule
 from qfuse.api.tensors import flat_inputs
-from qfuse.capture.quantized import Grid, as_importable, capture_quantized
-from qfuse.capture.quantized.legacy import LegacyModel
 from qfuse.errors import QfuseError
+from qfuse.frontends.torch.quantized import Grid, as_importable, capture_quantized
+from qfuse.frontends.torch.quantized.legacy import LegacyModel
 from qfuse.ops import bind_inputs
 from qfuse.passes import journal
 from qfuse.runtime.machine import check_threads
@@ -35,7 +35,7 @@ def from_quantized(model: Any, example: Any, *, threads: int | None = None) -> Q
         source.input_grids = _grids(tree_leaves(list(bound.arguments.values())))
     captured = capture_quantized(source, args, kwargs)
     fused = passes.fuse(captured)
-    lowered = passes.lower(fused)
+    lowered = quantization.lower(fused)
     journal.record_sizes(lowered, bind_inputs(lowered, flat_inputs(lowered, args, kwargs)))
     journal.note(lowered, "The scales and weights are those of the imported model.")
     if isinstance(source, LegacyModel) and any(source.input_grids):

@@ -3,10 +3,10 @@
 import os
 from typing import Any, cast
 
+from qfuse import format as file
 from qfuse.api.module import QuantizedModule
 from qfuse.api.quantize import config_of
 from qfuse.errors import QfuseError
-from qfuse.runtime import file
 from qfuse.runtime.machine import check_threads
 
 

@@ -14,17 +14,19 @@ import numpy as np
 import torch
 from torch import nn
 
-from qfuse import passes
+from qfuse import format as file
+from qfuse import passes, quantization
 from qfuse.api.batches import Feeder
 from qfuse.api.tensors import flat_inputs, structured_outputs
-from qfuse.capture import as_module, borrowed, capture
 from qfuse.errors import QfuseError, warn
 from qfuse.extras import require
+from qfuse.format.pure_operators import is_allowed
+from qfuse.frontends.torch import as_module, borrowed, capture
 from qfuse.ir import Graph, Record
 from qfuse.ops import Interpreter
-from qfuse.passes.lint import Finding, lint
+from qfuse.quantization.lint import Finding, lint
 from qfuse.recipe import Recipe
-from qfuse.runtime import Model, fallback, file
+from qfuse.runtime import Model
 from qfuse.runtime.executor import run_fallback
 
 if TYPE_CHECKING:
@@ -133,7 +135,7 @@ class QuantizedModule(CpuModule):
 
     def _custom_operators(self) -> list[str]:
         targets = {node.attrs["target"] for node in self.graph.walk() if node.op == "torch"}
-        return sorted(target for target in targets if not fallback.is_allowed(target))
+        return sorted(target for target in targets if not is_allowed(target))
 
     def get_extra_state(self) -> torch.Tensor:
         """The saved file's bytes. Without them, `state_dict()` would silently be empty."""
@@ -185,7 +187,7 @@ class QuantizedModule(CpuModule):
 
     def extra_repr(self) -> str:
         names = ", ".join(param.name for param in self.graph.body.params)
-        return f"inputs=({names}), int8_steps={sum(map(passes.is_int8, self.graph.walk()))}"
+        return f"inputs=({names}), int8_steps={sum(map(quantization.is_int8, self.graph.walk()))}"
 
     def __deepcopy__(self, memo: dict[int, Any]) -> QuantizedModule:
         graph = self.graph.copy()

@@ -10,7 +10,7 @@ from qfuse.api.tensors import flat_inputs, structured_outputs
 from qfuse.errors import QfuseError
 from qfuse.ir import Graph
 from qfuse.passes import journal
-from qfuse.passes.regions import mask_inputs
+from qfuse.quantization.regions import mask_inputs
 from qfuse.recipe import Recipe
 
 

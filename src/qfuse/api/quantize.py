@@ -12,8 +12,8 @@ from qfuse.api.batches import Call, Feeder, batches_of, refuse_non_finite
 from qfuse.api.module import CpuModule, QuantizedModule
 from qfuse.api.prepared import PreparedModule
 from qfuse.api.progress import Stages, stages
-from qfuse.capture import NotExportable, as_module, capture
 from qfuse.errors import QfuseError
+from qfuse.frontends.torch import NotExportable, as_module, capture
 from qfuse.recipe import Recipe
 from qfuse.runtime.machine import check_threads
 

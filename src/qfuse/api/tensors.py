@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from qfuse.capture.tensors import to_array
 from qfuse.errors import QfuseError
+from qfuse.frontends.torch.tensors import to_array
 from qfuse.ir import Array, Graph
 from qfuse.passes import journal
 from qfuse.runtime.model import call_leaves

@@ -14,9 +14,9 @@ import torch
 from qfuse.api.module import QuantizedModule
 from qfuse.api.progress import stages
 from qfuse.api.quantize import calibrate, convert
-from qfuse.calibration.harm import Layer, keeping_float, rank_layers
-from qfuse.capture import borrowed
 from qfuse.errors import QfuseError, warn
+from qfuse.frontends.torch import borrowed
+from qfuse.quantization.accuracy.sensitivity import Layer, keeping_float, rank_layers
 from qfuse.recipe import Recipe
 
 # Trying each kept layer in int8 again costs a quantization. It stops after so many refusals.

@@ -16,7 +16,7 @@ Array: TypeAlias = npt.NDArray[Any]
 
 
 @dataclass(frozen=True)
-class Quant:
+class QuantParams:
     """An activation's uint8 codes mean `(code - zero_point) * scale`."""
 
     scale: float
@@ -28,7 +28,7 @@ class Quant:
 
 
 @dataclass(frozen=True, eq=False)
-class ChannelQuant:
+class ChannelQuantParams:
     """A constant's int8 codes mean `code * scales[i]`, with `i` along the first axis."""
 
     scales: npt.NDArray[np.float32]
@@ -47,7 +47,7 @@ class Value:
 
     dtype: str
     shape: Shape
-    quant: Quant | ChannelQuant | None = None
+    quant: QuantParams | ChannelQuantParams | None = None
     name: str = ""
     data: Array | None = None
     producer: Node | None = None
@@ -76,7 +76,7 @@ class Value:
 
 
 def constant(
-    data: npt.ArrayLike, quant: Quant | ChannelQuant | None = None, name: str = ""
+    data: npt.ArrayLike, quant: QuantParams | ChannelQuantParams | None = None, name: str = ""
 ) -> Value:
     """A constant. Graphs share its array, so nothing may write to that afterwards."""
     array = np.asarray(data)
@@ -213,13 +213,13 @@ class Block:
 
     def copy(self, values: dict[Value, Value] | None = None) -> Block:
         """A copy that shares the constants' arrays. Fills `values` with each value's copy."""
-        twins = {} if values is None else values
+        value_map = {} if values is None else values
 
         def twin(value: Value) -> Value:
-            if value not in twins:
-                twins[value] = value.like()
-                twins[value].data = value.data
-            return twins[value]
+            if value not in value_map:
+                value_map[value] = value.like()
+                value_map[value].data = value.data
+            return value_map[value]
 
         nodes = [
             Node(
@@ -227,7 +227,7 @@ class Block:
                 [value and twin(value) for value in node.inputs],
                 [twin(value) for value in node.outputs],
                 dict(node.attrs),
-                [block.copy(twins) for block in node.blocks],
+                [block.copy(value_map) for block in node.blocks],
                 node.sources,
                 node.reason,
             )

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 
-from qfuse.ir.graph import Block, Graph, Node, Quant, Value
+from qfuse.ir.graph import Block, Graph, Node, QuantParams, Value
 
 
 def format_graph(graph: Graph) -> str:
@@ -12,7 +12,7 @@ def format_graph(graph: Graph) -> str:
 
 def format_type(value: Value) -> str:
     text = f"{value.dtype}[{', '.join(map(str, value.shape))}]"
-    if isinstance(value.quant, Quant):
+    if isinstance(value.quant, QuantParams):
         return f"{text}{{{value.quant.scale:.6g}, {value.quant.zero_point}}}"
     return text if value.quant is None else f"{text}{{per channel}}"
 

@@ -3,7 +3,7 @@
 from collections import Counter
 
 from qfuse.errors import QfuseError
-from qfuse.ir.graph import Block, ChannelQuant, Node, Quant, Value
+from qfuse.ir.graph import Block, ChannelQuantParams, Node, QuantParams, Value
 
 
 class InvalidGraph(QfuseError):
@@ -51,11 +51,11 @@ def _verify_type(value: Value) -> None:
     data, quant = value.data, value.quant
     if data is not None and (data.dtype.name, data.shape) != (value.dtype, value.shape):
         raise InvalidGraph(f"{value} holds data of another type.")
-    if isinstance(quant, Quant):
+    if isinstance(quant, QuantParams):
         valid = value.dtype == "uint8" and 0 <= quant.zero_point <= 255
         if not (valid and 1e-37 < quant.scale < 1e37):
             raise InvalidGraph(f"{value} cannot have {quant}.")
-    if isinstance(quant, ChannelQuant):
+    if isinstance(quant, ChannelQuantParams):
         scales = quant.scales
         valid = value.dtype == "int8" and value.rank > 0 and scales.shape == value.shape[:1]
         if not (valid and scales.dtype == "float32" and data is not None):

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from qfuse.ir import ChannelQuant, Graph, InvalidGraph, Node, Quant, Source, Value
+from qfuse.ir import ChannelQuantParams, Graph, InvalidGraph, Node, QuantParams, Source, Value
 from qfuse.ir.sizes import Dim, Shape
 from qfuse.ir.verify import verify_structure
 from qfuse.ops.codes import quant_of
@@ -25,7 +25,7 @@ from qfuse.ops.registry import (
 def build(
     op: str,
     *inputs: Value | None,
-    quant: Quant | None = None,
+    quant: QuantParams | None = None,
     sources: Sequence[Source] = (),
     **attrs: Any,
 ) -> Node:
@@ -136,7 +136,7 @@ def _verify_types(node: Node, declared: Operator) -> None:
         require(output.quant is None or may_have_codes, "its output cannot be codes")
     for index, value in enumerate(node.inputs):
         name = declared.operand_name(index)
-        if value is not None and isinstance(value.quant, ChannelQuant):
+        if value is not None and isinstance(value.quant, ChannelQuantParams):
             allowed = name == "weight" and node.op in (*WEIGHTED, "embedding")
             require(allowed or node.op == "dequantize", f"{name} cannot be int8")
         elif value is not None:

@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from qfuse.ir import Array, ChannelQuant, Quant, Value
+from qfuse.ir import Array, ChannelQuantParams, QuantParams, Value
 
 
-def inverse(quant: Quant) -> np.float32:
+def inverse(quant: QuantParams) -> np.float32:
     return np.float32(1) / np.float32(quant.scale)
 
 
@@ -15,16 +15,16 @@ def round_to_codes(steps: Array, zero_point: int | Array) -> Array:
     return np.asarray(codes, np.uint8)
 
 
-def quantize(x: Array, quant: Quant) -> Array:
+def quantize(x: Array, quant: QuantParams) -> Array:
     return round_to_codes(np.asarray(x, np.float32) * inverse(quant), quant.zero_point)
 
 
-def centred(codes: Array, quant: Quant) -> Array:
+def centred(codes: Array, quant: QuantParams) -> Array:
     return codes.astype(np.int32) - quant.zero_point
 
 
-def dequantize(codes: Array, quant: Quant | ChannelQuant) -> Array:
-    if isinstance(quant, ChannelQuant):
+def dequantize(codes: Array, quant: QuantParams | ChannelQuantParams) -> Array:
+    if isinstance(quant, ChannelQuantParams):
         return codes.astype(np.float32) * quant.scales.reshape(-1, *[1] * (codes.ndim - 1))
     return np.asarray(centred(codes, quant).astype(np.float32) * np.float32(quant.scale))
 
@@ -36,11 +36,11 @@ def real(value: Value | None, array: Array) -> Array:
 
 def store(value: Value, array: Array) -> Array:
     """Real numbers as the array of an output."""
-    if isinstance(value.quant, Quant):
+    if isinstance(value.quant, QuantParams):
         return quantize(array, value.quant)
     return np.asarray(array, value.dtype)
 
 
-def quant_of(value: Value | None) -> Quant | None:
+def quant_of(value: Value | None) -> QuantParams | None:
     """The scale and zero point, if the value is an activation's codes."""
-    return value.quant if value is not None and isinstance(value.quant, Quant) else None
+    return value.quant if value is not None and isinstance(value.quant, QuantParams) else None

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from qfuse.ir import Array, ChannelQuant, Dim, Node, Shape, Value
+from qfuse.ir import Array, ChannelQuantParams, Dim, Node, Shape, Value
 from qfuse.ir.sizes import count
 from qfuse.ops.codes import centred, inverse, quant_of, real, round_to_codes
 from qfuse.ops.epilogue import EPILOGUE, activate
@@ -37,7 +37,7 @@ _WINDOW: Attrs = {"stride": REQUIRED, "padding": REQUIRED, "dilation": REQUIRED,
 
 def sum_scales(x: Value, weight: Value) -> Array | None:
     """What one unit of each output channel's integer sum is worth, before any row's scale."""
-    if not isinstance(weight.quant, ChannelQuant):
+    if not isinstance(weight.quant, ChannelQuantParams):
         return None
     quant = quant_of(x)
     return weight.quant.scales * np.float32(quant.scale if quant else 1)

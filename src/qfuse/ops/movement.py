@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from qfuse.errors import QfuseError
-from qfuse.ir import Array, ChannelQuant, Node, Shape
+from qfuse.ir import Array, ChannelQuantParams, Node, Shape
 from qfuse.ir.sizes import count
 from qfuse.ops.codes import real, store
 from qfuse.ops.registry import (
@@ -169,7 +169,7 @@ def embedding(node: Node, attrs: Attrs, table: Array, ids: Array) -> Array:
     """Rows of a table, float32 or int8 with a scale per row, picked by int64 ids."""
     rows = table[_positions(node, ids, len(table), False)].astype(np.float32)
     quant = node.operands[0].quant
-    return rows * quant.scales[ids][..., None] if isinstance(quant, ChannelQuant) else rows
+    return rows * quant.scales[ids][..., None] if isinstance(quant, ChannelQuantParams) else rows
 
 
 def _arange_shape(attrs: Attrs) -> Shape:

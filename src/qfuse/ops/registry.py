@@ -9,6 +9,8 @@ from typing import Any, TypeAlias
 
 from qfuse.errors import QfuseError
 from qfuse.ir import Array, Dim, Node, Shape, Value
+from qfuse.ir.assumptions import agree as agree
+from qfuse.ir.assumptions import at_least as at_least
 
 Attrs: TypeAlias = Mapping[str, Any]
 # Takes the attributes, then each operand's shape (or None). Gives a shape, or a list of them.
@@ -113,17 +115,6 @@ def operand(node: Node, name: str) -> Value | None:
 def require(condition: object, problem: str) -> None:
     if not condition:
         raise ShapeError(problem)
-
-
-def agree(left: Dim, right: Dim) -> bool:
-    """False only if two sizes certainly differ. Plans check again with numbers."""
-    return left == right or not (isinstance(left, int) and isinstance(right, int))
-
-
-def at_least(size: Dim, bound: Dim) -> bool:
-    """False only if `size` is certainly below `bound`."""
-    difference = size - bound
-    return not isinstance(difference, int) or difference >= 0
 
 
 def require_shape(shape: Shape | None, expected: Shape, name: str) -> None:

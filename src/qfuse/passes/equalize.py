@@ -172,12 +172,14 @@ def folds(writer: Node, channels: Channels) -> bool:
     return _commutes(writer) and (residual is None or residual in channels.values)
 
 
-def rescale(graph: Graph, factors: Mapping[Channels, Array], twins: dict[Value, Value]) -> Graph:
-    """A copy in which each set of channels has its factors. Fills `twins` as `Graph.copy` does."""
-    copy = graph.copy(twins)
+def rescale(
+    graph: Graph, factors: Mapping[Channels, Array], value_map: dict[Value, Value]
+) -> Graph:
+    """A copy in which each set of channels has its factors. Fills `value_map` with the copies."""
+    copy = graph.copy(value_map)
 
     def scale(node: Node, name: str, by: Array) -> None:
-        twin = twins[node.output].producer
+        twin = value_map[node.output].producer
         assert twin is not None
         index = [declared.rstrip("?") for declared in OPERATORS[node.op].operands].index(name)
         old = twin.inputs[index]

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from qfuse.errors import QfuseError
-from qfuse.ir import Array, Graph, Node, Quant, Refusal
+from qfuse.ir import Array, Graph, Node, QuantParams, Refusal
 
 BINS = 64
 # The form of each topic's entries: a type, a list of one form, a tuple of forms, or their dict.
@@ -86,7 +86,12 @@ def record_uncalibrated(graph: Graph, layer: str) -> None:
 
 
 def record_range(
-    graph: Graph, layer: str, quant: Quant, low: float, high: float, counts: Array | None = None
+    graph: Graph,
+    layer: str,
+    quant: QuantParams,
+    low: float,
+    high: float,
+    counts: Array | None = None,
 ) -> None:
     """The extremes that calibration saw, their histogram in even bins, and the chosen scale."""
     merged: list[int] = []

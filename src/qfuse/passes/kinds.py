@@ -5,6 +5,9 @@ from typing import Any
 from qfuse.ir import Node, Value
 from qfuse.ops import FUNCTIONS, OPERATORS, Scales
 
+# Additive masks use this, the lowest float or -inf.
+MASK_LEVEL = -1e4
+
 VIEWS = frozenset({"reshape", "permute", "slice", "expand"})
 MOVES = frozenset(name for name, op in OPERATORS.items() if op.scales is Scales.SHARED)
 ELEMENTWISE = frozenset({"add", "mul", "div", "maximum", "minimum", "clamp", *FUNCTIONS})

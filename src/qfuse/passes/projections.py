@@ -6,7 +6,7 @@ import numpy as np
 
 from qfuse.ir import Block, Graph, Node, Value
 from qfuse.ops import build, operand
-from qfuse.passes.regions import Flow
+from qfuse.passes.flow import Flow
 from qfuse.passes.rules.common import all_constant, data, floats, has_epilogue
 from qfuse.recipe import Recipe, Settings
 

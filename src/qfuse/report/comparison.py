@@ -13,7 +13,7 @@ from qfuse.errors import QfuseError
 from qfuse.ir import Array, Graph, Node
 from qfuse.ops.codes import real
 from qfuse.passes import journal
-from qfuse.passes.steps import steps
+from qfuse.quantization.steps import steps
 from qfuse.runtime import Model
 from qfuse.runtime.executor import Executor
 

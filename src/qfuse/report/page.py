@@ -4,12 +4,12 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from importlib import resources
 
+from qfuse.format.atomic import write_atomically
 from qfuse.report import drawings
 from qfuse.report.comparison import LIMIT_DB
 from qfuse.report.markup import Content, Markup, tag
 from qfuse.report.report import Layer, Range, Report
 from qfuse.report.wording import NUMBERS, amount, columns, decibels, duration, summary
-from qfuse.runtime.file.atomic import write_atomically
 
 _HEAD = Markup(
     '<meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">'

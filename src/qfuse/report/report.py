@@ -9,12 +9,12 @@ from dataclasses import asdict, dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 from qfuse.errors import QfuseError
-from qfuse.ir import Block, ChannelQuant, Graph, Node, Value
+from qfuse.ir import Block, ChannelQuantParams, Graph, Node, Value
 from qfuse.ir.sizes import evaluate, resolve
 from qfuse.passes import journal
-from qfuse.passes.lint import Finding, lint
-from qfuse.passes.lower import CONVERSIONS
-from qfuse.passes.steps import reason, source_ops, step_name, steps
+from qfuse.quantization.lint import Finding, lint
+from qfuse.quantization.lower import CONVERSIONS
+from qfuse.quantization.steps import reason, source_ops, step_name, steps
 from qfuse.report.comparison import Comparison
 from qfuse.report.macs import is_uncounted, macs
 
@@ -205,7 +205,7 @@ def _weight_bytes(graphs: Sequence[Graph]) -> tuple[int, int]:
     sizes = {}
     for value in (v for graph in graphs for node in graph.walk() for v in node.operands):
         if value.data is not None:
-            scales = value.quant.scales.nbytes if isinstance(value.quant, ChannelQuant) else 0
+            scales = value.quant.scales.nbytes if isinstance(value.quant, ChannelQuantParams) else 0
             size = value.data.nbytes
             sizes[id(value.data)] = size + scales, size * (4 if value.quant else 1)
     return sum(ours for ours, _ in sizes.values()), sum(wide for _, wide in sizes.values())

@@ -2,7 +2,7 @@
 
 import os
 
-from qfuse.runtime.file import read_graph
+from qfuse.format import read_graph
 from qfuse.runtime.machine import isas
 from qfuse.runtime.model import Model
 

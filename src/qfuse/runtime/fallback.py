@@ -16,7 +16,6 @@ from qfuse.errors import QfuseError
 from qfuse.extras import require
 from qfuse.ir import Array, Node
 from qfuse.ops import Attrs
-from qfuse.runtime.pure_operators import PURE_OPERATORS
 
 _DTYPES = frozenset({"bool", "uint8", "int8", "int16", "int32", "int64", "float32", "complex64"})
 
@@ -27,16 +26,6 @@ _GATES = {
     "aten.rnn_relu.input": 1,
     "aten.rnn_tanh.input": 1,
 }
-
-
-def is_allowed(target: object) -> bool:
-    """Whether a file may name this operator, such as "aten.lstm.input". Needs no PyTorch."""
-    if not isinstance(target, str) or target.count(".") != 2:
-        return False
-    namespace, name, overload = target.split(".")
-    # The `data` forms of the recurrent layers trust a packed sequence's lengths.
-    unsafe = "out" in overload.lower().split("_") or overload.startswith("_") or overload == "data"
-    return namespace == "aten" and name in PURE_OPERATORS and overload.isidentifier() and not unsafe
 
 
 def run(node: Node, attrs: Attrs, arrays: Sequence[Array]) -> list[Array]:

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from qfuse.errors import QfuseError, warn
+from qfuse.format import from_bytes, to_bytes
 from qfuse.ir import Array, Fixed, Graph, Signature
 from qfuse.runtime.executor import Executor
-from qfuse.runtime.file import from_bytes, to_bytes
 from qfuse.runtime.plan import Timing
 
 

@@ -8,9 +8,9 @@ import torch
 from torch._dynamo.exc import TorchDynamoException
 from torch.utils._pytree import tree_map
 
-from qfuse.capture.errors import summary
-from qfuse.capture.stretches import Host, Run, Runner
 from qfuse.errors import QfuseError, warn
+from qfuse.frontends.torch.errors import summary
+from qfuse.frontends.torch.lazy import Host, Run, Runner
 from qfuse.ir import Graph, Node
 
 

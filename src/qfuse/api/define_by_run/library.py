@@ -9,8 +9,8 @@ from typing import NamedTuple, TypeAlias
 
 import torch
 
-from qfuse.capture.stretches import Result, Tape, Template
 from qfuse.errors import QfuseError
+from qfuse.frontends.torch.lazy import Result, Tape, Template
 from qfuse.ir import Array, Graph
 
 Compute: TypeAlias = Callable[[Sequence[Array]], list[Array]]

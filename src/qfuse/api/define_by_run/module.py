@@ -13,19 +13,20 @@ import torch
 from torch import nn
 from torch.utils._pytree import tree_leaves
 
-from qfuse import passes
+from qfuse import format as file
+from qfuse import passes, quantization
 from qfuse.api.batches import Feeder
 from qfuse.api.define_by_run.calling import Caller, Graphs
 from qfuse.api.define_by_run.library import Entry, Library, Visit
 from qfuse.api.module import CpuModule, Path, QuantizedModule, float_seconds
-from qfuse.capture.models import as_module
-from qfuse.capture.stretches import Host, Template, capture_tape
 from qfuse.errors import QfuseError, warn
+from qfuse.frontends.torch.lazy import Host, Template, capture_tape
+from qfuse.frontends.torch.models import as_module
 from qfuse.ir import Graph
 from qfuse.ops import Interpreter
 from qfuse.passes import journal
-from qfuse.passes.lint import Finding, lint
-from qfuse.runtime import Model, file
+from qfuse.quantization.lint import Finding, lint
+from qfuse.runtime import Model
 from qfuse.runtime.executor import run_fallback
 
 if TYPE_CHECKING:
@@ -172,7 +173,7 @@ class StretchedModule(QuantizedModule):
         _refuse_export("C")
 
     def extra_repr(self) -> str:
-        int8_steps = sum(map(passes.is_int8, self.graph.walk()))
+        int8_steps = sum(map(quantization.is_int8, self.graph.walk()))
         return f"stretches={len(self.graph)}, int8_steps={int8_steps}"
 
     def __deepcopy__(self, memo: dict[int, Any]) -> StretchedModule:

@@ -5,10 +5,10 @@ from __future__ import annotations
 import random
 from collections.abc import Callable, Collection, Iterator
 
-from qfuse import passes
+from qfuse import passes, quantization
 from qfuse.api.compilation import Compilation
-from qfuse.capture.stretches import Host, Result, Tape, Template, capture_tape
 from qfuse.errors import QfuseError
+from qfuse.frontends.torch.lazy import Host, Result, Tape, Template, capture_tape
 from qfuse.ir import Graph
 from qfuse.ops import bind_inputs
 from qfuse.passes import journal
@@ -73,7 +73,7 @@ class Stretch:
         fused = passes.fuse(self.captured)
         for node in fused.walk():
             node.reason = node.reason or BETWEEN_LAYERS
-        lowered = passes.lower(fused)
+        lowered = quantization.lower(fused)
         lowered.metadata.pop("qfuse.refusals", None)
         journal.record_sizes(lowered, bind_inputs(lowered, self.template.arrays(self.sample[0])))
         return {"captured": self.captured, "fused": fused, "qdq": fused, "lowered": lowered}

@@ -19,10 +19,10 @@ from qfuse.api.define_by_run.module import StretchedModule
 from qfuse.api.define_by_run.observing import Catalogue
 from qfuse.api.diagnosis import warn_of_shortcomings
 from qfuse.api.module import CpuModule
-from qfuse.capture.borrowing import warn_of_training
-from qfuse.capture.models import as_module
-from qfuse.capture.stretches import Host, Run, Tape
 from qfuse.errors import QfuseError, warn
+from qfuse.frontends.torch.borrowing import warn_of_training
+from qfuse.frontends.torch.lazy import Host, Run, Tape
+from qfuse.frontends.torch.models import as_module
 from qfuse.ir import Node, Source
 from qfuse.passes import journal
 from qfuse.recipe import Recipe

@@ -13,12 +13,12 @@ from qfuse.export.c import files, memory, syntax
 from qfuse.export.c.codes import input_quant, taking_codes
 from qfuse.export.c.program import Program, refuse_unsupported
 from qfuse.export.c.source import Source
-from qfuse.ir import Array, Graph, Quant
+from qfuse.format import write_atomically
+from qfuse.ir import Array, Graph, QuantParams
 from qfuse.ir.sizes import resolve, symbols_in
 from qfuse.ops.codes import dequantize, quantize
 from qfuse.passes import journal
 from qfuse.runtime.executor import Executor
-from qfuse.runtime.file import write_atomically
 from qfuse.runtime.planning.arena import round_up
 
 __all__ = ["Footprint", "export_c"]
@@ -126,7 +126,9 @@ def _made_up(executor: Executor) -> list[Array]:
     rng, floats = np.random.default_rng(0), {}
     for param in params:
         codes = rng.integers(0, 256, resolve(param.shape, sizes))
-        floats[param] = dequantize(np.asarray(codes), input_quant(param) or Quant(1 / 128, 128))
+        floats[param] = dequantize(
+            np.asarray(codes), input_quant(param) or QuantParams(1 / 128, 128)
+        )
     for integer in (1, 0):
         inputs = [
             x if p.is_float else np.full(x.shape, integer, p.dtype) for p, x in floats.items()

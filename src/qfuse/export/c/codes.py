@@ -1,12 +1,12 @@
 """The graph behind the entry point on integers: it takes inputs that are already quantized."""
 
 from qfuse import ops
-from qfuse.ir import Block, Graph, Quant, Value
+from qfuse.ir import Block, Graph, QuantParams, Value
 
 _VIEWS = ("reshape", "permute", "slice", "expand")
 
 
-def input_quant(value: Value) -> Quant | None:
+def input_quant(value: Value) -> QuantParams | None:
     """The scale that the model first quantizes an input by, if it does so before any arithmetic."""
     for user in value.users:
         if user.op == "quantize":

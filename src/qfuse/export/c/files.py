@@ -10,7 +10,7 @@ from typing import NamedTuple
 from qfuse import _native
 from qfuse.export.c import syntax
 from qfuse.export.c.source import Source
-from qfuse.ir import Array, Quant
+from qfuse.ir import Array, QuantParams
 from qfuse.runtime.planning.steps import code
 
 KERNELS = "qfuse_kernels"
@@ -34,8 +34,12 @@ def _render(template: str, name: str, **parts: object) -> str:
     return Template(text).substitute(parts, banner=syntax.BANNER, name=name, NAME=name.upper())
 
 
-def header(name: str, calls: Sequence[Call], quants: Sequence[Quant | None], **figures: int) -> str:
-    def describe(stem: str, arrays: list[Array], quants: Sequence[Quant | None]) -> Iterator[str]:
+def header(
+    name: str, calls: Sequence[Call], quants: Sequence[QuantParams | None], **figures: int
+) -> str:
+    def describe(
+        stem: str, arrays: list[Array], quants: Sequence[QuantParams | None]
+    ) -> Iterator[str]:
         names = syntax.numbered(f"{name}_{stem}".upper(), len(arrays))
         for macro, array, quant in zip(names, arrays, quants, strict=True):
             yield f"#define {macro}_SIZE {array.size} /* {array.dtype.name}{list(array.shape)} */"

@@ -6,13 +6,13 @@ from qfuse import ops
 from qfuse.export.onnx import epilogue
 from qfuse.export.onnx.registry import translates
 from qfuse.export.onnx.scope import Scope, Tensor
-from qfuse.ir import Node, Quant
+from qfuse.ir import Node, QuantParams
 from qfuse.ops.codes import real, store
 from qfuse.ops.quantization import SMALLEST_ROW_SCALE
 
 _ARITHMETIC = {"mul": "Mul", "div": "Div", "maximum": "Max", "minimum": "Min", "remainder": "Mod"}
 # The codes of `quantize_rows` as such: each row's own scale is applied apart.
-ROW_CODES = Quant(1, 0)
+ROW_CODES = QuantParams(1, 0)
 
 
 def widened(x: Tensor) -> Tensor:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import numpy as np
 
 from qfuse.export.onnx.scope import Scope, Tensor
-from qfuse.ir import Node, Quant
+from qfuse.ir import Node, QuantParams
 from qfuse.ops import quant_of
 from qfuse.ops.codes import dequantize, quantize
 
@@ -47,7 +47,7 @@ def clamp(x: Tensor, low: float, high: float) -> Tensor:
     return x.apply("Clip", *bounds)
 
 
-def is_implied(quant: Quant, low: object, high: object) -> bool:
+def is_implied(quant: QuantParams, low: object, high: object) -> bool:
     """Whether saturation clamps at least as tightly as these bounds, or arrays of them."""
     lowest, highest = (quantize(np.asarray(bound), quant) for bound in (low, high))
     return bool((lowest == 0).all() and (highest == 255).all())

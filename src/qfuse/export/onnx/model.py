@@ -13,9 +13,9 @@ from qfuse.export.onnx import elementwise, movement, transformer, weighted, wind
 from qfuse.export.onnx.blocks import describe, write_block
 from qfuse.export.onnx.registry import TRANSLATIONS
 from qfuse.export.onnx.scope import Scope, Tensor, Writer
+from qfuse.format.atomic import write_atomically
 from qfuse.ir import Graph, Guard, Node, Value
 from qfuse.ir.sizes import symbols_in
-from qfuse.runtime.file.atomic import write_atomically
 
 OPSET, IR_VERSION = 21, 10
 LARGEST_FILE = 2**31 - 2**24  # Protobuf's limit, less room for the nodes.

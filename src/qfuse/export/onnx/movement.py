@@ -7,7 +7,7 @@ import numpy as np
 from qfuse.export.onnx.elementwise import widened
 from qfuse.export.onnx.registry import translates
 from qfuse.export.onnx.scope import Scope, Tensor
-from qfuse.ir import ChannelQuant, Dim, Node, Shape, Size, Value
+from qfuse.ir import ChannelQuantParams, Dim, Node, Shape, Size, Value
 from qfuse.ops import quant_of
 from qfuse.ops.codes import quantize
 from qfuse.ops.movement import PAD_MODES
@@ -115,7 +115,7 @@ def embedding(scope: Scope, node: Node) -> Tensor:
     """Rows are picked before they are dequantized, so that the table stays in int8."""
     table, ids = node.operands[0], scope.stored(node.operands[1])
     rows = scope.stored(table).apply("Gather", ids).cast("float32")
-    if isinstance(table.quant, ChannelQuant):
+    if isinstance(table.quant, ChannelQuantParams):
         return rows * scope.emit("Gather", table.quant.scales[:, None], ids)
     return rows
 

@@ -13,7 +13,7 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from qfuse.ir import Array, Dim, Quant, Size, Value
+from qfuse.ir import Array, Dim, QuantParams, Size, Value
 from qfuse.ir.sizes import Call
 
 _COMPARISONS = {"eq": "Equal", "lt": "Less", "le": "LessOrEqual"}
@@ -170,7 +170,7 @@ class Scope:
         stored, quant = self.stored(value), value.quant
         if quant is None:
             return stored
-        if not isinstance(quant, Quant):
+        if not isinstance(quant, QuantParams):
             return self.emit("DequantizeLinear", stored, quant.scales, axis=0)
         if value.data is not None:  # Equal codes may have different scales.
             return self.dequantize(stored, quant)
@@ -178,13 +178,13 @@ class Scope:
             self._reals[stored] = self.dequantize(stored, quant)
         return self._reals[stored]
 
-    def quantize(self, x: Tensor, quant: Quant) -> Tensor:
+    def quantize(self, x: Tensor, quant: QuantParams) -> Tensor:
         return x.apply("QuantizeLinear", *_parameters(quant), dtype="uint8")
 
-    def dequantize(self, codes: Tensor, quant: Quant) -> Tensor:
+    def dequantize(self, codes: Tensor, quant: QuantParams) -> Tensor:
         return codes.apply("DequantizeLinear", *_parameters(quant), dtype="float32")
 
-    def rounded(self, x: Tensor, quant: Quant) -> Tensor:
+    def rounded(self, x: Tensor, quant: QuantParams) -> Tensor:
         return self.dequantize(self.quantize(x, quant), quant)
 
     def size(self, size: Dim) -> Tensor:
@@ -227,5 +227,5 @@ class Scope:
         return left.compare(atom.function, right).cast("int64")
 
 
-def _parameters(quant: Quant) -> tuple[np.float32, np.uint8]:
+def _parameters(quant: QuantParams) -> tuple[np.float32, np.uint8]:
     return np.float32(quant.scale), np.uint8(quant.zero_point)

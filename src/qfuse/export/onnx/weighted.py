@@ -13,7 +13,7 @@ from qfuse.export.onnx.elementwise import ROW_CODES
 from qfuse.export.onnx.movement import pad_sizes, padded, reshaped
 from qfuse.export.onnx.registry import translates
 from qfuse.export.onnx.scope import Scope, Tensor
-from qfuse.ir import Array, ChannelQuant, Node, Quant
+from qfuse.ir import Array, ChannelQuantParams, Node, QuantParams
 from qfuse.ir.sizes import count, symbols_in
 from qfuse.ops import operand, quant_of
 from qfuse.ops.codes import dequantize, quantize
@@ -33,7 +33,7 @@ class Weights:
         bias = None if self.bias is None else self.bias * gain
         return Weights(self.codes, self.scales * gain, bias)
 
-    def with_room_for_bias(self, quant: Quant) -> "Weights":
+    def with_room_for_bias(self, quant: QuantParams) -> "Weights":
         """Coarser codes in those nearly dead channels whose bias would overflow an int32."""
         if self.bias is None:
             return self
@@ -52,7 +52,7 @@ class Weights:
         codes = codes.swapaxes(0, 1) if transposed else codes
         return scope.emit("DequantizeLinear", codes, self.scales, zero, axis=int(transposed))
 
-    def write_bias(self, scope: Scope, quant: Quant) -> Tensor | None:
+    def write_bias(self, scope: Scope, quant: QuantParams) -> Tensor | None:
         if self.bias is None:
             return None
         scales = self.scales * np.float32(quant.scale)
@@ -84,7 +84,7 @@ def _per_channel(node: Node, array: Array) -> Array:
 def weighted(scope: Scope, node: Node) -> Tensor:
     weight, gain = node.operands[1], _data(node, "gain")
     weights = None
-    if isinstance(weight.quant, ChannelQuant):
+    if isinstance(weight.quant, ChannelQuantParams):
         assert weight.data is not None
         weights = Weights(weight.data, weight.quant.scales, _data(node, "bias"))
     residual = _read(scope, node, "residual")
@@ -119,18 +119,18 @@ def _clamp_gained(scope: Scope, node: Node, x: Tensor, gain: Array) -> Tensor:
     return (scope.rounded(x, quant) if quant else x).clip(low, high)
 
 
-def _inner_quant(node: Node) -> Quant | None:
+def _inner_quant(node: Node) -> QuantParams | None:
     """A scale for a convolution's own result, if there is one that costs little accuracy."""
     low, high = _telling_span(node)
     if node.attrs["inner_quant"] is not None:
-        seen = _span(Quant(*node.attrs["inner_quant"]))
+        seen = _span(QuantParams(*node.attrs["inner_quant"]))
         low, high = max(low, seen[0]), min(high, seen[1])
     elif operand(node, "residual"):
         return None
     if not 0 < high - low < np.inf:
         return None
     scale = (high - low) / 254
-    return Quant(scale, min(np.ceil(-low / scale), 255))
+    return QuantParams(scale, min(np.ceil(-low / scale), 255))
 
 
 def _telling_span(node: Node) -> tuple[float, float]:
@@ -149,7 +149,7 @@ def _telling_span(node: Node) -> tuple[float, float]:
     return min(inputs[changes[0]] - most, 0), max(inputs[changes[-1] + 1] - least, 0)
 
 
-def _span(quant: Quant) -> tuple[float, float]:
+def _span(quant: QuantParams) -> tuple[float, float]:
     return -quant.zero_point * quant.scale, (255 - quant.zero_point) * quant.scale
 
 
@@ -183,7 +183,7 @@ def _inputs_first(scope: Scope, node: Node, weights: Weights | None) -> Tensor:
     elif groups == 1:
         return weights.write(scope, transposed=True)
     else:
-        weight = scope.constant(dequantize(weights.codes, ChannelQuant(weights.scales)))
+        weight = scope.constant(dequantize(weights.codes, ChannelQuantParams(weights.scales)))
     weight = reshaped(scope, weight, (groups, outputs // groups, inputs, count(kernel)))
     weight = weight.apply("Transpose", perm=[0, 2, 1, 3])
     return reshaped(scope, weight, (groups * inputs, outputs // groups, *kernel))

@@ -7,8 +7,7 @@ import numpy as np
 from qfuse.ir import Const, Match, Node, Op, Rule, Shape, Value
 from qfuse.ir.sizes import count
 from qfuse.ops import build, rebuild
-from qfuse.passes.kinds import scalar
-from qfuse.passes.regions import MASK_LEVEL
+from qfuse.passes.kinds import MASK_LEVEL, scalar
 from qfuse.passes.rules.common import affine, floats, has_epilogue, reshaped, same_shape, unless
 
 # Swallows any score, so that a row that is filled throughout stays uniform.

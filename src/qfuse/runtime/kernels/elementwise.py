@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from qfuse.ir import Quant
+from qfuse.ir import QuantParams
 from qfuse.ops import FUNCTIONS, Attrs
 from qfuse.ops.registry import require
 from qfuse.runtime.planning.planner import (
@@ -113,6 +113,9 @@ def lookup(p: Planner, x: View, table: View) -> View:
 def dequantize_rows(p: Planner, x: View, scale: View, zero_point: View) -> View:
     require((x.dtype, zero_point.dtype) == ("uint8", "int32"), "its rows are not codes")
     rank = len(scale.shape)
-    terms = x._replace(quant=Quant(1, 0)), exact(p, "float32", "cast", zero_point).unsqueeze(rank)
+    terms = (
+        x._replace(quant=QuantParams(1, 0)),
+        exact(p, "float32", "cast", zero_point).unsqueeze(rank),
+    )
     centred = map_into(p, p.output(), "add", *terms, attrs={"weights": (1, -1)})
     return map_into(p, p.output(), "mul", centred, scale.unsqueeze(rank))

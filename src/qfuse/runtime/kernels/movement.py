@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from qfuse.ir import Array, ChannelQuant
+from qfuse.ir import Array, ChannelQuantParams
 from qfuse.ops.codes import store
 from qfuse.ops.movement import PAD_MODES
 from qfuse.ops.registry import broadcast, require
@@ -118,7 +118,7 @@ def index(p: Planner, x: View, *indices: View) -> View:
 @plans("embedding")
 def embedding(p: Planner, table: View, ids: View) -> View:
     quant = p.node.operands[0].quant
-    scales = constant_view(quant.scales) if isinstance(quant, ChannelQuant) else None
+    scales = constant_view(quant.scales) if isinstance(quant, ChannelQuantParams) else None
     require(scales or table.dtype == "float32", "the table is neither float32 nor int8")
     require(ids.dtype == "int64", "ids must be int64")
     y = p.output()

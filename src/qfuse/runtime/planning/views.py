@@ -9,7 +9,7 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from qfuse.ir import Array, Quant
+from qfuse.ir import Array, QuantParams
 
 Ints: TypeAlias = tuple[int, ...]
 
@@ -33,7 +33,7 @@ class View(NamedTuple):
     shape: Ints
     strides: Ints
     offset: int = 0
-    quant: Quant | None = None
+    quant: QuantParams | None = None
 
     @property
     def elements(self) -> int:
@@ -144,13 +144,13 @@ def last(axis: int, rank: int) -> Ints:
     return (*range(axis), *range(axis + 1, rank), axis)
 
 
-def dense(dtype: str, shape: Ints, order: Ints, quant: Quant | None = None) -> View:
+def dense(dtype: str, shape: Ints, order: Ints, quant: QuantParams | None = None) -> View:
     """A view of a new buffer."""
     buffer = Buffer(math.prod(shape) * ITEM_SIZES[dtype])
     return View(buffer, dtype, shape, dense_strides(shape, order), 0, quant)
 
 
-def constant_view(array: Array, quant: Quant | None = None) -> View:
+def constant_view(array: Array, quant: QuantParams | None = None) -> View:
     if not (array.flags.c_contiguous and array.flags.aligned):
         array = array.copy()
     strides = dense_strides(array.shape, row_major(array.ndim))

@@ -1,0 +1,205 @@
+"""A JSON document and its tensors to graphs, trusting nothing in them."""
+
+from typing import Any
+
+from qfuse import ops
+from qfuse.errors import QfuseError
+from qfuse.format import container, rules
+from qfuse.format.attributes import check_attributes, is_dim
+from qfuse.format.rules import Damaged, Newer, brief, check, expect, fields, limit, position
+from qfuse.format.wiring import check_signature, check_symbols
+from qfuse.ir import (
+    Array,
+    Block,
+    Branch,
+    ChannelQuantParams,
+    Fixed,
+    Graph,
+    Guard,
+    Leaf,
+    Node,
+    Parameter,
+    QuantParams,
+    Signature,
+    Size,
+    Source,
+    Tree,
+    Value,
+    sizes,
+)
+
+FLOAT_TYPES = ("float16", "bfloat16", "float32", "float64")
+_PAIRS = {"complex64": "float32", "complex128": "float64"}
+_DTYPES = {*container.DTYPES.values(), *FLOAT_TYPES, *_PAIRS}
+
+
+def decode(document: dict[str, Any], tensors: list[Array]) -> tuple[list[Graph], dict[str, Any]]:
+    fields(document, "its contents", "version graphs extra")
+    decoder = _Decoder(tensors)
+    graphs = [decoder.graph(item) for item in expect(document["graphs"], list, "the graph list")]
+    return graphs, expect(decoder.data(document["extra"]), dict, "the extra data")
+
+
+def _pair(item: Any, what: str) -> list[Any]:
+    check(len(expect(item, list, what)) == 2, f"{what} is not a pair")
+    return list(item)
+
+
+class _Decoder:
+    def __init__(self, tensors: list[Array]) -> None:
+        self.tensors = tensors
+        self.sizes: dict[str, sizes.Dim] = {}
+        self.values: list[Value] = []
+        self.nodes = 0
+
+    def tensor(self, item: Any) -> Array:
+        return self.tensors[position(item, len(self.tensors), "a tensor's number")]
+
+    def graph(self, item: Any) -> Graph:
+        item = fields(item, "a graph", "values body parameters result float_type guards metadata")
+        self.values = [self.value(value) for value in expect(item["values"], list, "the values")]
+        check(item["float_type"] in FLOAT_TYPES, "the model's float type is unknown")
+        parameters = tuple(map(self.parameter, expect(item["parameters"], list, "the parameters")))
+        graph = Graph(
+            self.block(item["body"], 0),
+            Signature(parameters, self.tree(item["result"], 0), item["float_type"]),
+            tuple(map(self.guard, expect(item["guards"], list, "the guards"))),
+            expect(self.data(item["metadata"]), dict, "the metadata"),
+        )
+        try:
+            ops.verify(graph)
+        except QfuseError as error:
+            raise Damaged(str(error)[:400].rstrip(".")) from None
+        check_symbols(graph)
+        check_signature(graph)
+        return graph
+
+    def value(self, item: Any) -> Value:
+        item = fields(item, "a value", "dtype shape", "name quant scales data")
+        dtype = expect(item["dtype"], str, "a dtype")
+        check(dtype in _DTYPES, f"{brief(dtype)} is not a dtype")
+        shape = self.attribute(expect(item["shape"], list, "a shape"))
+        limit(len(shape), rules.MAX_RANK, "dimensions in a tensor")
+        valid = all(is_dim(size) and (isinstance(size, Size) or size >= 0) for size in shape)
+        check(valid, "a shape holds something other than sizes")
+        value = Value(dtype, shape, name=expect(item.get("name", ""), str, "a name"))
+        if "quant" in item:
+            scale, zero_point = _pair(item["quant"], "a scale and zero point")
+            check(0 < expect(scale, float, "a scale") < 1e38, "a scale is out of range")
+            value.quant = QuantParams(scale, expect(zero_point, int, "a zero point"))
+        elif "scales" in item:
+            value.quant = ChannelQuantParams(self.tensor(item["scales"]))
+        if "data" in item:
+            data = self.tensor(item["data"])
+            is_complex = _PAIRS.get(dtype) == data.dtype.name and data.shape[-1:] == (2,)
+            value.data = data.view(dtype)[..., 0] if is_complex else data
+        return value
+
+    def uses(self, item: Any, what: str) -> list[Value]:
+        return [self.use(number) for number in expect(item, list, what)]
+
+    def use(self, item: Any) -> Value:
+        return self.values[position(item, len(self.values), "a value's number")]
+
+    def block(self, item: Any, depth: int) -> Block:
+        limit(depth, rules.MAX_BLOCK_DEPTH, "levels of nested blocks")
+        item = fields(item, "a block", "params nodes results")
+        self.nodes += len(expect(item["nodes"], list, "a block's nodes"))
+        limit(self.nodes, rules.MAX_NODES, "nodes")
+        return Block(
+            self.uses(item["params"], "a block's parameters"),
+            [self.node(node, depth) for node in item["nodes"]],
+            self.uses(item["results"], "a block's results"),
+        )
+
+    def node(self, item: Any, depth: int) -> Node:
+        item = fields(item, "a node", "op inputs outputs", "attrs blocks sources reason")
+        op = expect(item["op"], str, "an operator's name")
+        given = expect(item.get("attrs", {}), dict, "a node's attributes")
+        if op not in ops.OPERATORS:
+            raise Newer(f"it uses the unknown operator {brief(op)}")
+        if unknown := given.keys() - ops.OPERATORS[op].attrs.keys():
+            raise Newer(f"it gives {op} the unknown attribute {brief(min(unknown))}")
+        sources = [_pair(s, "a source") for s in expect(item.get("sources", []), list, "sources")]
+        node = Node(
+            op,
+            [None if n is None else self.use(n) for n in expect(item["inputs"], list, "operands")],
+            self.uses(item["outputs"], "a node's outputs"),
+            {**ops.OPERATORS[op].attrs, **{key: self.attribute(v) for key, v in given.items()}},
+            [self.block(b, depth + 1) for b in expect(item.get("blocks", []), list, "blocks")],
+            [Source(*[expect(part, str, "a source") for part in source]) for source in sources],
+            expect(item.get("reason", ""), str, "a reason"),
+        )
+        check_attributes(node)
+        return node
+
+    def guard(self, item: Any) -> Guard:
+        condition, text = _pair(item, "a guard")
+        condition = self.attribute(condition)
+        check(is_dim(condition), "a guard is not a size")
+        return Guard(condition, expect(text, str, "a guard's text"))
+
+    def parameter(self, item: Any) -> Parameter:
+        item = fields(item, "a parameter", "name tree", "keyword_only")
+        name, keyword_only = expect(item["name"], str, "a name"), item.get("keyword_only", False)
+        return Parameter(name, self.tree(item["tree"], 0), expect(keyword_only, bool, "a flag"))
+
+    def tree(self, item: Any, depth: int) -> Tree:
+        limit(depth, rules.MAX_DATA_DEPTH, "levels of nested data")
+        if "leaf" in expect(item, dict, "the signature"):
+            scalar = fields(item, "a leaf", "leaf", "scalar").get("scalar", False)
+            return Leaf(expect(item["leaf"], int, "a leaf"), expect(scalar, bool, "a flag"))
+        if "fixed" in item:
+            return Fixed(
+                self.data(fields(item, "a fixed argument", "fixed")["fixed"], arrays=False)
+            )
+        kind = fields(item, "a container", "kind children", "keys")["kind"]
+        check(kind in ("tuple", "list", "dict", "record"), "a container's kind is unknown")
+        children = expect(item["children"], list, "a container's children")
+        keys = expect(item.get("keys", []), list, "a container's keys")
+        check(all(type(key) in (str, int) for key in keys), "a key is no string or integer")
+        needed = len(children) if keys or kind in ("dict", "record") else 0
+        check(len(keys) == len(set(keys)) == needed, "a container's keys do not fit its children")
+        return Branch(kind, tuple(self.tree(child, depth + 1) for child in children), tuple(keys))
+
+    def attribute(self, item: Any, depth: int = 0) -> Any:
+        limit(depth, rules.MAX_DATA_DEPTH, "levels of nested data")
+        if isinstance(item, list):
+            return tuple([self.attribute(part, depth + 1) for part in item])
+        if not isinstance(item, dict):
+            return item
+        if item.keys() == {"$float"}:
+            return self.data(item)
+        text = expect(fields(item, "an attribute", "$size")["$size"], str, "a size")
+        if text not in self.sizes:
+            try:
+                self.sizes[text] = sizes.parse(text)
+            except QfuseError:
+                raise Damaged(f"{brief(text)} is not a size") from None
+        return self.sizes[text]
+
+    def data(self, item: Any, depth: int = 0, *, arrays: bool = True) -> Any:
+        limit(depth, rules.MAX_DATA_DEPTH, "levels of nested data")
+
+        def inner(parts: Any) -> list[Any]:
+            return [self.data(p, depth + 1, arrays=arrays) for p in expect(parts, list, "data")]
+
+        if isinstance(item, list):
+            return inner(item)
+        if not isinstance(item, dict):
+            return item
+        if not any(key.startswith("$") for key in item):
+            return dict(zip(item, inner(list(item.values())), strict=True))
+        match list(item.items()):
+            case [("$float", "inf" | "-inf" | "nan" as text)]:
+                return float(text)
+            case [("$tensor", number)] if arrays:
+                return self.tensor(number)
+            case [("$tuple", parts)]:
+                return tuple(inner(parts))
+            case [("$dict", list(pairs))]:
+                pairs = [inner(_pair(pair, "a dict's item")) for pair in pairs]
+                simple = all(key is None or isinstance(key, int | float | str) for key, _ in pairs)
+                check(simple, "a dict's key is no string or number")
+                return dict(pairs)
+        raise Damaged(f"it holds data of the unknown kind {brief(sorted(item))}")

@@ -1,0 +1,57 @@
+"""Checks that a graph's symbols and signature refer to things that exist."""
+
+from collections.abc import Iterable, Iterator
+
+from qfuse.format.rules import Damaged, brief, check
+from qfuse.ir import Block, Branch, Graph, Leaf, Size, Tree, Value
+from qfuse.ir.sizes import symbols_in
+from qfuse.ops import CONTROL
+
+
+def check_symbols(graph: Graph) -> None:
+    """Every symbol has a value by the time that a size needs it."""
+    known = _bound_by(graph.body.params)
+    _require(tuple(param.shape for param in graph.body.params), known)
+    _require(tuple(guard.condition for guard in graph.guards), known)
+    _check_block(graph.body, set())
+
+
+def _check_block(block: Block, known: set[str]) -> None:
+    own = _bound_by(block.params) - known
+    known |= own
+    for node in block.nodes:
+        _require(tuple(node.attrs.values()), known)
+        for inner in node.blocks:
+            _check_block(inner, known)
+        if node.op in CONTROL:
+            fresh = {node.attrs["symbol"]} if node.op == "bind" else _bound_by(node.outputs)
+            own |= fresh - known
+            known |= fresh
+    known -= own
+
+
+def _bound_by(values: Iterable[Value]) -> set[str]:
+    return {n.symbol for value in values for n in value.shape if isinstance(n, Size) and n.symbol}
+
+
+def _require(sizes: tuple[object, ...], known: set[str]) -> None:
+    if missing := symbols_in(sizes) - known:
+        raise Damaged(f"nothing gives the size {brief(min(missing))} a value")
+
+
+def check_signature(graph: Graph) -> None:
+    parameters, results = graph.signature.parameters, graph.body.results
+    check(len({p.name for p in parameters}) == len(parameters), "two parameters have one name")
+    given = {leaf.index for parameter in parameters for leaf in _leaves(parameter.tree)}
+    check(given == set(range(len(graph.body.params))), "the parameters do not fit the inputs")
+    for leaf in _leaves(graph.signature.result):
+        check(0 <= leaf.index < len(results), "the result names an output that does not exist")
+        check(not leaf.scalar or set(results[leaf.index].shape) <= {1}, "a scalar is a tensor")
+
+
+def _leaves(tree: Tree) -> Iterator[Leaf]:
+    if isinstance(tree, Leaf):
+        yield tree
+    elif isinstance(tree, Branch):
+        for child in tree.children:
+            yield from _leaves(child)

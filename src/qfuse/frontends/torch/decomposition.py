@@ -1,0 +1,44 @@
+"""Asks PyTorch how an operator that has no translation is made of simpler ones."""
+
+import functools
+from typing import Any
+
+import torch
+from torch import fx
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils._pytree import tree_flatten, tree_unflatten
+
+from qfuse.frontends.torch.mutation import mutates_visibly
+
+# Unrolled, these would fix the sequence length and be slower than PyTorch's own kernels.
+_KEPT_WHOLE = frozenset({"gru", "lstm", "rnn_relu", "rnn_tanh", "upsample_bicubic2d"})
+
+
+@functools.cache
+def _table() -> Any:
+    return dict(torch.export.default_decompositions().items())
+
+
+def decompose(op: Any, args: Any, kwargs: Any) -> tuple[fx.GraphModule, list[fx.Node]] | None:
+    """A pure graph of the call, and the nodes among its arguments that it takes as inputs."""
+    # Tracing takes a composite operator apart by itself.
+    function = op if op._can_decompose() else _table().get(op)
+    if function is None or op.overloadpacket.__name__ in _KEPT_WHOLE:
+        return None
+    leaves, structure = tree_flatten((args, kwargs))
+    inputs = list({leaf: None for leaf in leaves if isinstance(leaf, fx.Node)})
+
+    def run(*traced: Any) -> Any:
+        given = dict(zip(inputs, traced, strict=True))
+        filled = [given[leaf] if isinstance(leaf, fx.Node) else leaf for leaf in leaves]
+        args, kwargs = tree_unflatten(filled, structure)
+        return function(*args, **kwargs)
+
+    try:
+        examples = [node.meta["val"] for node in inputs]
+        with torch._guards.detect_fake_mode(examples):  # type: ignore[union-attr]
+            module = make_fx(run)(*examples)
+    except Exception:
+        # Whatever the cause, the operator can still run whole.
+        return None
+    return None if mutates_visibly(module) else (module, inputs)

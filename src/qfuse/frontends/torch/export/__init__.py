@@ -1,0 +1,1 @@
+"""Capture through `torch.export`, with dynamic shapes."""

@@ -1,0 +1,237 @@
+"""From one tape to a graph that serves every tape like it, whatever its sizes."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+import torch
+from torch import nn
+
+from qfuse.frontends.torch.errors import NotExportable
+from qfuse.frontends.torch.export.exporting import FlatModel, export
+from qfuse.frontends.torch.lazy.effects import Number, number_kinds
+from qfuse.frontends.torch.lazy.tape import ObserverGroup, Operand, Result, Step, Tape
+from qfuse.frontends.torch.models import each_warning_once
+from qfuse.frontends.torch.tensors import to_array
+from qfuse.ir import Array, Dim, Graph, Guard, Size, Source, symbol
+from qfuse.ir.sizes import Call, count, symbols_in
+
+Written: TypeAlias = Callable[[ObserverGroup], Collection[Any]]
+
+_RESHAPES = frozenset({"broadcast_to", "expand", "reshape", "unflatten", "view"})
+_SIZED = _RESHAPES | {
+    "adaptive_avg_pool1d", "adaptive_avg_pool2d", "adaptive_max_pool1d", "adaptive_max_pool2d",
+    "avg_pool1d", "avg_pool2d", "fold", "getitem", "interpolate", "narrow", "new_empty", "new_full",
+    "new_ones", "new_zeros", "pad", "repeat", "split", "split_with_sizes", "tile", "topk",
+}  # fmt: skip
+_RECURRENT = frozenset({"gru", "lstm", "rnn_relu", "rnn_tanh"})
+_ARITHMETIC = frozenset({
+    "add", "div", "ge", "gt", "iadd", "idiv", "imul", "isub", "itruediv", "le", "lt", "mul", "radd",
+    "rdiv", "rmul", "rsub", "rtruediv", "sub", "true_divide", "truediv",
+})  # fmt: skip
+
+
+@dataclass(frozen=True)
+class Template:
+    """The tapes that one graph serves, and how they become its inputs.
+
+    The Python that runs around a stretch hands it plain numbers: the batch size in
+    `x.view(len(x), -1)`, or the divisor in `x / x.max().item()`. Those at the positions `sizes`
+    and `scalars` are inputs of the graph. All others must be as in `numbers`.
+    """
+
+    key: str
+    place: str
+    numbers: tuple[Number, ...]
+    sizes: tuple[int, ...]
+    scalars: tuple[int, ...]
+    inputs: tuple[int, ...]
+    outputs: tuple[Result, ...]
+
+    @classmethod
+    def of(
+        cls, tape: Tape, outputs: Collection[Result], written: Written, free: Collection[int] = ()
+    ) -> Template:
+        """Frees the numbers that were computed and not written down, and those at `free`."""
+        needed = tape.needed_for(outputs)
+        roles = {
+            position: _role(tape, step, kind, number)
+            for position, (step, kind, number) in enumerate(_numbers(tape))
+            if position in free or _is_computed(tape, step, number, written)
+        }
+        operands = {operand for index in needed for operand in tape.steps[index].operands}
+        return cls(
+            tape.key,
+            tape.place,
+            tuple(tape.numbers),
+            tuple(position for position, role in roles.items() if role == "size"),
+            tuple(position for position, role in roles.items() if role == "scalar"),
+            tuple(sorted(operand for operand in operands if isinstance(operand, int))),
+            tuple(sorted(outputs)),
+        )
+
+    @classmethod
+    def fixed(cls, tape: Tape) -> Template:
+        """For this one tape, and what was read of it."""
+        inputs, outputs = tuple(range(len(tape.inputs))), tuple(sorted(tape.read))
+        return cls(tape.key, tape.place, tuple(tape.numbers), (), (), inputs, outputs)
+
+    @classmethod
+    def from_dict(cls, fields: Mapping[str, Any]) -> Template:
+        numbers = tuple(n if isinstance(n, int) else float(n) for n in fields["numbers"])
+        sizes, scalars, inputs = (
+            tuple(map(int, fields[k])) for k in ("sizes", "scalars", "inputs")
+        )
+        outputs = tuple((int(step), int(index)) for step, index in fields["outputs"])
+        return cls(
+            str(fields["key"]), str(fields["place"]), numbers, sizes, scalars, inputs, outputs
+        )
+
+    @property
+    def free(self) -> set[int]:
+        return {*self.sizes, *self.scalars}
+
+    def differences(self, tape: Tape) -> set[int]:
+        """The positions at which a tape has other numbers than the graph holds."""
+        pairs = enumerate(zip(self.numbers, tape.numbers, strict=True))
+        differing = {position for position, (ours, theirs) in pairs if not _same(ours, theirs)}
+        return (differing - self.free) | {p for p in self.sizes if tape.numbers[p] < 1}
+
+    def tensors(self, tape: Tape) -> list[torch.Tensor]:
+        """A size travels as the length of a tensor, which is how a graph learns any size."""
+        return [
+            *(tape.inputs[index] for index in self.inputs),
+            *(torch.zeros(int(tape.numbers[p]), dtype=torch.bool) for p in self.sizes),
+            *(torch.tensor(tape.numbers[p], dtype=torch.float32) for p in self.scalars),
+        ]
+
+    def arrays(self, tape: Tape) -> list[Array]:
+        return [to_array(tensor) for tensor in self.tensors(tape)]
+
+    def results(self, tape: Tape, arrays: Sequence[Array]) -> dict[Result, torch.Tensor] | None:
+        """A graph's outputs as the tape's results, unless PyTorch's would have other shapes."""
+        results = {}
+        for result, array in zip(self.outputs, arrays, strict=True):
+            layout = tape.layout(result)
+            if array.shape != layout.shape:
+                return None
+            results[result] = torch.from_numpy(np.require(array, requirements=["C", "W"])).to(
+                layout.dtype
+            )
+        return results
+
+
+def _same(first: Number, second: Number) -> bool:
+    return first == second or (first != first and second != second)
+
+
+def _numbers(tape: Tape) -> Iterator[tuple[Step, str, Number]]:
+    for step in tape.steps:
+        for kind, number in zip(number_kinds(step.effect.form), step.numbers, strict=True):
+            yield step, kind, number
+
+
+def _is_computed(tape: Tape, step: Step, number: Number, written: Written) -> bool:
+    name = step.effect.name
+    if name in _RESHAPES and number in tape.layout(step.operands[0]).shape:
+        return True
+    if name in _ARITHMETIC and isinstance(number, float) and not tape.after_floats:
+        return False
+    return name in _SIZED | _ARITHMETIC and number not in written(step.site)
+
+
+def _role(tape: Tape, step: Step, kind: str, number: Number) -> str:
+    """How a number can be an input. An index cannot: it may pick a weight."""
+    on_floats = tape.layout(step.operands[0]).dtype.is_floating_point
+    if step.effect.name in _ARITHMETIC and on_floats and len(step.operands) == 1:
+        return "scalar" if len(step.numbers) == 1 else "fixed"
+    return "size" if kind == "int" and number > 1 else "fixed"
+
+
+def capture_tape(tape: Tape, template: Template, *, free: bool = True) -> Graph:
+    """The float graph, with `free` sizes. Raises `NotExportable` if tracing the steps fails."""
+    flat = FlatModel(_Replay(tape, template), template.tensors(tape), {})
+    with each_warning_once():
+        graph = _export_free(flat) if free else export(flat, flat.examples, ())
+    modules = {f"steps.{i}": tape.steps[i].site.module for i in tape.needed_for(template.outputs)}
+    for node in graph.walk():
+        node.sources = tuple(Source(op, modules.get(path, "")) for op, path in node.sources)
+    guards = tuple(guard for guard in graph.guards if not _only_forbids_one(guard))
+    return dataclasses.replace(Graph.of(graph.body), guards=guards)
+
+
+def _export_free(flat: FlatModel) -> Graph:
+    """No other sizes are tried out: some operators trust the model's Python to check theirs."""
+    tensors = flat.examples
+    every = {(i, axis) for i, t in enumerate(tensors) for axis, n in enumerate(t.shape) if n > 1}
+    for free in (every, {(index, axis) for index, axis in every if axis == 0}):
+        with contextlib.suppress(NotExportable):
+            return export(flat, tensors, free)
+    return export(flat, tensors, ())
+
+
+def _only_forbids_one(guard: Guard) -> bool:
+    """Tracing assumes that a free size is not 1, but each call of a stretch is checked anyway.
+
+    A tape holds the rank of every result, so a `squeeze` that does more makes another stretch.
+    The planner checks each operator's sizes, and `Template.results` those of the outputs.
+    """
+    match guard.condition:
+        case Size(terms=(((Call("ne", left, right),), 1),)):
+            return 0 not in (left, right) and any(map(_is_product, (left // right, right // left)))
+        case Size(terms=(((Call("lt", 1, size) | Call("le", 2, size),), 1),)):
+            return _is_product(size)
+    return False
+
+
+def _is_product(size: Dim) -> bool:
+    return isinstance(size, Size) and size == count(map(symbol, sorted(symbols_in(size))))
+
+
+class _Replay(nn.Module):
+    """A tape as a module. Each step is a submodule, so that export tells which made a node."""
+
+    def __init__(self, tape: Tape, template: Template) -> None:
+        super().__init__()
+        self.template = template
+        self.names = tuple(tape.weights)
+        for index, weight in enumerate(tape.weights.values()):
+            self.register_buffer(f"weight{index}", weight.detach())
+        starts = np.cumsum([0, *(len(step.numbers) for step in tape.steps)])
+        self.steps = nn.ModuleDict(
+            {str(i): _Step(tape.steps[i], starts[i]) for i in tape.needed_for(template.outputs)}
+        )
+
+    def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        template, given = self.template, iter(tensors)
+        values: dict[Operand, torch.Tensor] = {index: next(given) for index in template.inputs}
+        values.update({name: getattr(self, f"weight{i}") for i, name in enumerate(self.names)})
+        numbers: list[Any] = list(template.numbers)
+        for position in template.sizes:
+            numbers[position] = next(given).shape[0]
+        for position in template.scalars:
+            numbers[position] = next(given)
+        for index, step in self.steps.items():
+            values.update({(int(index), i): r for i, r in enumerate(step(values, numbers))})
+        return tuple(values[result] for result in template.outputs)
+
+
+class _Step(nn.Module):
+    def __init__(self, step: Step, start: int) -> None:
+        super().__init__()
+        self.run, self.operands, self.effect = step.run, step.operands, step.effect
+        self.numbers = slice(int(start), int(start) + len(step.numbers))
+
+    def forward(self, values: dict[Operand, torch.Tensor], numbers: list[Any]) -> Any:
+        tensors = [values[operand] for operand in self.operands]
+        if self.effect.name in _RECURRENT:
+            # The operator does not check this itself, and would write past its state.
+            batch = tensors[0].shape[0 if self.effect.form[0][-1] == ("fixed", True) else 1]
+            for state in tensors[1 : 3 if self.effect.name == "lstm" else 2]:
+                torch._check(state.shape[1] == batch)
+        return self.run(tensors, numbers[self.numbers])

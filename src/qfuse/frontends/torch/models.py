@@ -1,0 +1,127 @@
+"""The way in: any kind of PyTorch model, with one example call, to a graph."""
+
+import contextlib
+import inspect
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+from torch.export import ExportedProgram
+
+from qfuse.errors import QfuseError, QfuseWarning
+from qfuse.frontends.torch.borrowing import borrowed
+from qfuse.frontends.torch.errors import summary
+from qfuse.frontends.torch.export.dynamic_shapes import capture_free, reproduces
+from qfuse.frontends.torch.export.exporting import FlatModel, export
+from qfuse.frontends.torch.export.programs import ProgramModule
+from qfuse.frontends.torch.script import ScriptedModule
+from qfuse.ir import Fixed, Graph
+
+
+def capture(model: Any, args: Sequence[Any], kwargs: Mapping[str, Any] | None = None) -> Graph:
+    """The float graph of `model(*args, **kwargs)`. The model and the arguments stay as they are.
+
+    Raises `NotExportable` if the model runs, but only define-by-run can capture it.
+    """
+    with each_warning_once():
+        module = as_module(model)
+        with borrowed(module):
+            _open_scripts(module)
+            flat = FlatModel(module, args, kwargs or {})
+            expected = _float_result(flat)
+            graph = capture_free(flat, export)
+            _record_wider_outputs(graph, flat)
+            _record_changed_defaults(graph, flat)
+            if not reproduces(graph, flat, expected) and all(
+                t.isfinite().all() for t in flat.examples
+            ):
+                warnings.warn(
+                    "On the first batch, the captured graph does not give the float model's "
+                    f"result. {_likely_cause(module)} Compare the quantized model with it before "
+                    "you rely on it.",
+                    QfuseWarning,
+                    stacklevel=1,
+                )
+            return graph
+
+
+def as_module(model: Any) -> nn.Module:
+    """Any kind of model as a module that runs eagerly, and whose `forward` has a signature."""
+    if isinstance(model, ExportedProgram):
+        return ProgramModule(model)
+    if isinstance(model, torch.jit.ScriptModule):
+        return ScriptedModule(model)
+    if not isinstance(model, nn.Module):
+        raise QfuseError(
+            f"The model is a {type(model).__name__}. Pass an nn.Module, an ExportedProgram or a "
+            "ScriptModule."
+        )
+    # `torch.compile` only wraps a module.
+    original = model._modules.get("_orig_mod")
+    return model if original is None else original
+
+
+def _likely_cause(module: nn.Module) -> str:
+    if any(getattr(part, "use_nested_tensor", False) for part in module.modules()):
+        return (
+            "Without gradients, nn.TransformerEncoder writes zeros at padded positions, while the "
+            "graph computes them as in training; enable_nested_tensor=False makes them agree."
+        )
+    return "The model may draw random numbers, or compute outside PyTorch's operators."
+
+
+def _open_scripts(module: nn.Module, path: str = "") -> None:
+    """Puts an interpreter in the place of each scripted part of a borrowed model."""
+    for name, child in list(module._modules.items()):
+        if isinstance(child, torch.jit.ScriptModule):
+            module._modules[name] = ScriptedModule(child, path=path + name)
+        elif child is not None:
+            _open_scripts(child, f"{path}{name}.")
+
+
+def _record_wider_outputs(graph: Graph, flat: FlatModel) -> None:
+    """A half model may give float32 logits, which float16 might not even hold."""
+    usual = getattr(torch, graph.signature.float_type)
+    for index, dtype in enumerate(flat.output_types):
+        if dtype in (torch.float32, torch.float64) and dtype.itemsize > usual.itemsize:
+            graph.metadata.setdefault("qfuse.wider_outputs", []).append([index, dtype.itemsize])
+
+
+def _record_changed_defaults(graph: Graph, flat: FlatModel) -> None:
+    """A call that leaves such an argument out means something else to the float model."""
+    declared = inspect.signature(flat.model.forward).parameters
+    for parameter in flat.call:
+        name, tree = parameter.name, parameter.tree
+        default = declared[name].default if name in declared else inspect.Parameter.empty
+        if isinstance(tree, Fixed) and default is not inspect.Parameter.empty:
+            changed = tree.value is not default and (
+                hasattr(default, "shape") or tree.value != default
+            )
+            if changed:
+                graph.metadata.setdefault("qfuse.changed_defaults", []).append(name)
+
+
+def _float_result(flat: FlatModel) -> Any:
+    try:
+        with torch.random.fork_rng([]):
+            return flat.run(flat.examples)
+    except QfuseError:
+        raise
+    except Exception as error:
+        given = ", ".join(f"{str(t.dtype)[6:]}{list(t.shape)}" for t in flat.examples)
+        raise QfuseError(
+            f"The float model fails on a batch of {given or 'no tensors'}: {summary(error)}. "
+            "Pass batches that it accepts, or inputs= to make them so."
+        ) from error
+
+
+@contextlib.contextmanager
+def each_warning_once() -> Iterator[None]:
+    """The model is run and traced several times, and PyTorch's notes on that are not the user's."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        yield
+    for message in {str(w.message): None for w in caught if w.category is QfuseWarning}:
+        warnings.warn(message, QfuseWarning, stacklevel=4)

@@ -1,0 +1,69 @@
+"""Tells when in-place operators can simply be read as their pure value_map.
+
+That holds for nearly every model, and spares tracing it a second time to make it functional.
+"""
+
+import operator
+from typing import Any
+
+import torch
+from torch import fx
+
+# These may return a view of an operand, though their schemas do not say so.
+_UNDECLARED_VIEWS = frozenset({
+    "_unsafe_view", "alpha_dropout", "atleast_1d", "atleast_2d", "atleast_3d", "broadcast_tensors",
+    "dropout", "einsum", "feature_alpha_dropout", "feature_dropout", "meshgrid", "sum_to_size",
+    "type_as", "unsafe_chunk", "unsafe_split", "unsafe_split_with_sizes",
+})  # fmt: skip
+
+
+def is_operator(target: Any) -> bool:
+    return isinstance(target, torch._ops.OpOverload)
+
+
+def pure_twin(op: Any) -> Any:
+    """`add` for `add_`; the operator itself if it is pure; `None` if there is no such twin."""
+    if not op._schema.is_mutable:
+        return op
+    if len(op._schema.returns) != 1:
+        return None
+    name = op.overloadpacket.__name__
+    name = name.replace("__i", "__") if name.startswith("__i") else name.removesuffix("_")
+    twin = getattr(getattr(getattr(torch.ops, op.namespace), name, None), op._overloadname, None)
+    if twin is None or twin._schema.is_mutable:
+        return None
+    ours, theirs = ([argument.name for argument in o._schema.arguments] for o in (op, twin))
+    return twin if ours == theirs else None
+
+
+def mutates_visibly(module: fx.GraphModule) -> bool:
+    """Whether a changed tensor is an input, or is read afterwards under an older name."""
+    order = {node: index for index, node in enumerate(module.graph.nodes)}
+    # For each node, all those so far that may share its memory.
+    aliases: dict[fx.Node, list[fx.Node]] = {}
+    for node in module.graph.nodes:
+        sources = _viewed(node)
+        group = list({alias: None for source in sources for alias in aliases[source]})
+        if is_operator(node.target) and node.target._schema.is_mutable:
+            if pure_twin(node.target) is None:
+                return True
+            if any(alias.op != "call_function" for alias in group):
+                return True
+            if any(order[user] > order[node] for alias in group for user in alias.users):
+                return True
+            # What is read from here on was made by this node.
+            group = []
+        group.append(node)
+        aliases.update(dict.fromkeys(group, group))
+    return any(mutates_visibly(m) for m in module.children() if isinstance(m, fx.GraphModule))
+
+
+def _viewed(node: fx.Node) -> list[fx.Node]:
+    """The nodes whose memory this one's result may share."""
+    target: Any = node.target
+    if is_operator(target):
+        if any(result.alias_info for result in target._schema.returns):
+            return node.all_input_nodes[:1]
+        return node.all_input_nodes if target.overloadpacket.__name__ in _UNDECLARED_VIEWS else []
+    is_block = isinstance(target, torch._ops.HigherOrderOperator)
+    return node.all_input_nodes if is_block or target is operator.getitem else []

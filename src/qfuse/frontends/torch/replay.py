@@ -1,0 +1,74 @@
+"""What makes an ExportedProgram or a ScriptModule an ordinary module, for export to trace anew.
+
+Every kind of model then gets the same free sizes, the same checks and the same graph.
+"""
+
+import contextlib
+import inspect
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import fx, nn
+
+from qfuse.frontends.torch.borrowing import private_tensor
+
+_MODULE_KEY = "qfuse_module"
+
+
+class Replay(nn.Module):
+    """A module in evaluation mode, with its own copy of the tensors and a given signature."""
+
+    def __init__(self, signature: inspect.Signature, tensors: Iterable[tuple[str, Any]]) -> None:
+        super().__init__()
+        self.training = False
+        self.slots: dict[str, str] = {}
+        slots_by_identity: dict[int, str] = {}
+        for name, tensor in list(tensors):
+            if id(tensor) not in slots_by_identity:
+                slots_by_identity[id(tensor)] = slot = f"tensor{len(slots_by_identity)}"
+                self.register_buffer(slot, private_tensor(tensor).detach())
+            self.slots[name] = slots_by_identity[id(tensor)]
+
+        def forward(*args: Any, **kwargs: Any) -> Any:
+            bound = signature.bind(*args, **kwargs)
+            bound.apply_defaults()
+            return self.replay(bound.arguments)
+
+        forward.__signature__ = signature  # type: ignore[attr-defined]
+        self.forward = forward
+
+    def tensors(self) -> dict[str, torch.Tensor]:
+        return {name: getattr(self, slot) for name, slot in self.slots.items()}
+
+    def replay(self, arguments: Mapping[str, Any]) -> Any:
+        raise NotImplementedError
+
+
+@contextlib.contextmanager
+def in_module(path: str) -> Iterator[None]:
+    """Marks the operators traced inside as run by the original's submodule of this name."""
+    with contextlib.ExitStack() as stack:
+        if not fx.traceback.has_preserved_node_meta():
+            stack.enter_context(fx.traceback.preserve_node_meta())
+        stack.enter_context(fx.traceback.annotate({_MODULE_KEY: path}))
+        yield
+
+
+def replayed_module(node: fx.Node) -> str | None:
+    path: str | None = node.meta.get("custom", {}).get(_MODULE_KEY)
+    return path
+
+
+def training_flag(op: Any, args: Sequence[Any]) -> int | None:
+    """Where a recorded call says that it trains, if `eval()` would have changed that."""
+    named = dict(zip((argument.name for argument in op._schema.arguments), args, strict=False))
+    if "running_mean" in named and named["running_mean"] is None:
+        return None
+    flags = ("train", "training", "use_input_stats") if "running_mean" in named else ("train",)
+    return next((i for i, name in enumerate(named) if name in flags and named[name] is True), None)
+
+
+def as_in_evaluation(op: Any, args: Sequence[Any]) -> list[Any]:
+    flag = training_flag(op, args)
+    return [False if index == flag else arg for index, arg in enumerate(args)]

@@ -1,0 +1,320 @@
+"""Runs a ScriptModule step by step. Under export, control flow on data stays control flow."""
+
+from __future__ import annotations
+
+import sys
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
+from torch.utils._pytree import tree_flatten, tree_map, tree_unflatten
+
+from qfuse.errors import QfuseWarning
+from qfuse.frontends.torch.borrowing import warn_of_training
+from qfuse.frontends.torch.replay import Replay, in_module
+from qfuse.frontends.torch.script import operators
+from qfuse.frontends.torch.script.operators import NUMBERS, ScriptError, as_number, as_tensor
+from qfuse.frontends.torch.script.program import METHOD_CALL, Body, Step, Submodule, Variable
+
+# Stands for a result that its branch never sets, because the path returns or breaks first.
+_UNSET = object()
+_GROWS_CONTAINER = ("aten::append", "aten::extend", "aten::insert", "aten::_set_item")
+
+
+class ScriptedModule(Replay):
+    """`frame` may be a subclass that gives some steps another meaning.
+
+    `path` is the script's qualified name, if it is part of a larger model.
+    """
+
+    def __init__(
+        self, script: torch.jit.ScriptModule, frame: type[Frame] | None = None, path: str = ""
+    ) -> None:
+        root = Submodule(script, path)
+        listings = script.named_parameters, script.named_buffers
+        tensors = [pair for named in listings for pair in named(path, remove_duplicate=False)]
+        super().__init__(root.signature(), tensors)
+        self.root, self.frame = root, frame or Frame
+        self.recorded_training = any(getattr(m, "training", False) for m in script.modules())
+        if self.recorded_training:
+            warn_of_training()
+
+    def __getattr__(self, name: str) -> Any:
+        """A model that holds the script may read its attributes."""
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            if "root" not in vars(self):
+                raise
+            qualified = self.root.qualified(name)
+            return (
+                self.tensors()[qualified]
+                if qualified in self.slots
+                else getattr(self.root.script, name)
+            )
+
+    def replay(self, arguments: Mapping[str, Any]) -> Any:
+        state, args = dict(self.tensors()), tuple(arguments.values())
+
+        def run(code: Any, *operands: Any) -> Any:
+            if not isinstance(code, Body):
+                return code(self, *operands)
+            frame = self.frame(self.root, {}, state, self.recorded_training)
+            (result,) = frame.run(code, [self.root, *operands])
+            return _as_declared(result, code.results[0].type)
+
+        before, after = self.root.hooks()
+        for hook in before:
+            if (changed := run(hook, args)) is not None:
+                args = changed if isinstance(changed, tuple) else (changed,)
+        result = run(self.root.method("forward"), *args)
+        for hook in after:
+            changed = run(hook, args, result)
+            result = result if changed is None else changed
+        return result
+
+
+def _as_declared(result: Any, type_name: str) -> Any:
+    """Inside, numbers and tensors stand for each other. The caller must get the declared one."""
+    if type_name.startswith("Tuple["):
+        return tuple(map(_as_declared, result, _members(type_name)))
+    if type_name in ("int", "float", "bool"):
+        return as_number(result)
+    return as_tensor(result) if type_name == "Tensor" else result
+
+
+def _members(type_name: str) -> list[str]:
+    members, depth = [""], 0
+    for character in type_name[type_name.index("[") + 1 : -1].replace(" ", ""):
+        depth += (character == "[") - (character == "]")
+        if character == "," and depth == 0:
+            members.append("")
+        else:
+            members[-1] += character
+    return members
+
+
+def _is_traced(item: Any) -> bool:
+    is_symbolic = isinstance(item, torch.Tensor | torch.SymInt)
+    return is_symbolic and torch.compiler.is_exporting()
+
+
+def _depends_on_data(item: Any) -> bool:
+    if isinstance(item, torch.SymBool):
+        return bool(has_free_unbacked_symbols(item))
+    return _is_traced(item)
+
+
+def _fresh(item: Any) -> Any:
+    """Blocks must take and give dense tensors that alias nothing."""
+    return as_tensor(item).clone(memory_format=torch.contiguous_format)
+
+
+class Frame:
+    """One call of a method. `state` has the modules' attributes, by qualified name."""
+
+    def __init__(
+        self,
+        module: Submodule,
+        variables: dict[int, Any],
+        state: dict[str, Any],
+        training: bool,
+    ) -> None:
+        self.module = module
+        self.variables = variables
+        self.state = state
+        self.training = training
+
+    def run(self, body: Body, arguments: Sequence[Any] = ()) -> list[Any]:
+        self.assign(body.params, arguments)
+        with in_module(self.module.path):
+            for step in body.steps:
+                self.assign(step.outputs, self.step(step, self.read(step.inputs)))
+        return self.read(body.results)
+
+    def assign(self, variables: Sequence[Variable], items: Sequence[Any]) -> None:
+        self.variables.update(zip((v.id for v in variables), items, strict=False))
+
+    def read(self, variables: Sequence[Variable]) -> list[Any]:
+        return [self.variables[variable.id] for variable in variables]
+
+    def step(self, step: Step, args: list[Any]) -> Sequence[Any]:
+        match step.kind:
+            case "prim::Constant":
+                return [tree_map(_private, step.attrs["value"])]
+            case "prim::Uninitialized":
+                return [_UNSET]
+            case "prim::GetAttr":
+                return [self.attribute(args[0], step.attrs["name"])]
+            case "prim::SetAttr" if isinstance(args[0], Submodule):
+                self.state[args[0].qualified(step.attrs["name"])] = args[1]
+            case "prim::SetAttr":
+                setattr(args[0], step.attrs["name"], args[1])
+            case "prim::TupleConstruct":
+                return [step.attrs["make"](args)]
+            case "prim::TupleSlice":
+                return [args[0][step.attrs["beg"] : step.attrs["end"]]]
+            case "prim::TupleUnpack" | "prim::ListUnpack":
+                return list(args[0])
+            case "prim::ConstantChunk":
+                return list(args[0].chunk(step.attrs["chunks"], step.attrs["dim"]))
+            case "prim::PythonOp":
+                return [step.attrs["function"](*args)]
+            case "prim::If":
+                return self.branch(step, args[0])
+            case "prim::Loop":
+                return self.loop(step, *args)
+            case kind if kind in (METHOD_CALL, "prim::CallMethod"):
+                callee = type(self)(args[0], {}, self.state, self.training)
+                return callee.run(args[0].method(step.attrs["name"]), args)
+            case _:
+                result = operators.apply(step, args, self.training)
+                return result if len(step.outputs) > 1 else [result]
+        return []
+
+    def attribute(self, owner: Any, name: str) -> Any:
+        if not isinstance(owner, Submodule):
+            return getattr(owner, name)
+        if name == "training":
+            return False
+        if owner.qualified(name) in self.state:
+            return self.state[owner.qualified(name)]
+        return tree_map(_private, owner.attribute(name))
+
+    def enclosed(self, bodies: Sequence[Body]) -> tuple[list[Any], Callable[..., Frame]]:
+        """The traced things that nested blocks may read, and a way to a frame with new ones."""
+        read = set().union(*(body.reads() for body in bodies)) & self.variables.keys()
+        leaves, structure = tree_flatten(({i: self.variables[i] for i in sorted(read)}, self.state))
+        operands = {id(leaf): leaf for leaf in leaves if _is_traced(leaf)}
+
+        def frame(*given: Any) -> Frame:
+            inner = dict(zip(operands, given, strict=True))
+            variables, state = tree_unflatten(
+                [inner.get(id(leaf), leaf) for leaf in leaves], structure
+            )
+            return type(self)(self.module, variables, state, self.training)
+
+        return list(operands.values()), frame
+
+    def branch(self, step: Step, condition: Any) -> Sequence[Any]:
+        if not _depends_on_data(condition):
+            return self.run(step.bodies[0 if condition else 1])
+        for failing, other in (step.bodies, step.bodies[::-1]):
+            if any(inner.kind == "prim::RaiseException" for inner in failing.steps):
+                message = "The model asserts something of its data. The quantized model does not."
+                warnings.warn(message, QfuseWarning, stacklevel=1)
+                return self.run(other)
+        if _grows_container(step.bodies):
+            raise ScriptError("a branch that depends on the data changes a list or a dict")
+        operands, enter = self.enclosed(step.bodies)
+        # A first run of each branch, whose operators nothing reads, shows what it gives.
+        trials = [_Trial(body, operands, enter) for body in step.bodies]
+        changed = sorted(set().union(*(trial.changed for trial in trials)))
+        templates = [
+            second if first is _UNSET else first
+            for first, second in zip(trials[0].results, trials[1].results, strict=True)
+        ]
+        leaves, structure = tree_flatten(templates)
+        varying = [isinstance(leaf, (torch.Tensor, *NUMBERS)) for leaf in leaves]
+
+        def block(body: Body) -> Callable[..., Any]:
+            def run(*given: Any) -> Any:
+                own = [_fresh(x) if i in changed else x for i, x in enumerate(given)]
+                results = [
+                    tree_map(_placeholder, template) if result is _UNSET else result
+                    for result, template in zip(enter(*own).run(body), templates, strict=True)
+                ]
+                found, form = tree_flatten(results)
+                rest = zip(found, leaves, varying, strict=False)
+                if form != structure or any(a is not b and a != b for a, b, v in rest if not v):
+                    raise ScriptError("two branches that depend on the data give unlike results")
+                kept = [leaf for leaf, varies in zip(found, varying, strict=True) if varies]
+                return tuple(map(_fresh, [*kept, *(own[i] for i in changed)]))
+
+            return run
+
+        outputs = iter(
+            torch.ops.higher_order.cond(condition, *map(block, step.bodies), tuple(operands))
+        )
+        results = [next(outputs) if v else leaf for leaf, v in zip(leaves, varying, strict=True)]
+        for index in changed:
+            operands[index].copy_(next(outputs))
+        return list(tree_unflatten(results, structure))
+
+    def loop(self, step: Step, limit: Any, go_on: Any, *carried: Any) -> Sequence[Any]:
+        """Unrolls the loop for as long as neither the data nor a free size says when it ends."""
+        (body,), turn = step.bodies, 0
+        while True:
+            plain = all(isinstance(item, (torch.Tensor, *NUMBERS)) for item in carried)
+            if (
+                plain
+                and not _grows_container([body])
+                and (_depends_on_data(go_on) or _is_traced(limit))
+            ):
+                return self.traced_loop(body, limit, [turn, go_on, *carried])
+            if not (go_on and turn < limit):
+                return carried
+            go_on, *results = self.run(body, [turn, *carried])
+            carried, turn = tuple(results), turn + 1
+
+    def traced_loop(self, body: Body, limit: Any, start: list[Any]) -> Sequence[Any]:
+        operands, enter = self.enclosed([body])
+        changed = sorted(_Trial(body, operands, enter, [start[0], *start[2:]]).changed)
+        count, bounded = len(start), not (isinstance(limit, int) and limit == sys.maxsize)
+
+        traced_limit = (limit,) if _is_traced(limit) else ()
+
+        def test(turn: Any, go_on: Any, *rest: Any) -> Any:
+            return (
+                go_on & (turn < (rest[-1] if traced_limit else limit)) if bounded else go_on.clone()
+            )
+
+        def advance(turn: Any, _: Any, *rest: Any) -> Any:
+            carried, rest = list(map(_fresh, rest[: count - 2])), rest[count - 2 :]
+            own = list(rest[len(changed) :][: len(operands)])
+            for index, tensor in zip(changed, rest, strict=False):
+                own[index] = _fresh(tensor)
+            results = enter(*own).run(body, [turn, *carried])
+            kept = [
+                old if new is _UNSET else new for old, new in zip(carried, results[1:], strict=True)
+            ]
+            return tuple(map(_fresh, [turn + 1, results[0], *kept, *(own[i] for i in changed)]))
+
+        initial = tuple(map(_fresh, [*start, *(operands[index] for index in changed)]))
+        outputs = torch.ops.higher_order.while_loop(
+            test, advance, initial, (*operands, *traced_limit)
+        )
+        for index, tensor in zip(changed, outputs[count:], strict=True):
+            operands[index].copy_(tensor)
+        return list(outputs[2:count])
+
+
+class _Trial:
+    """A block's results, and which operands it changes in place, from a run on copies."""
+
+    def __init__(
+        self, body: Body, operands: list[Any], enter: Callable[..., Frame], params: Any = ()
+    ) -> None:
+        copies = [item.clone() if torch.is_tensor(item) else item for item in operands]
+        params = [item.clone() if torch.is_tensor(item) else item for item in params]
+        self.results = enter(*copies).run(body, params)
+        self.changed = {i for i, item in enumerate(copies) if getattr(item, "_version", 0)}
+
+
+def _grows_container(bodies: Sequence[Body]) -> bool:
+    """Whether the blocks change a list or a dict that was made outside them."""
+    steps = [step for body in bodies for step in body.walk()]
+    own = {output.id for step in steps for output in step.outputs}
+    return any(s.kind in _GROWS_CONTAINER and s.inputs[0].id not in own for s in steps)
+
+
+def _placeholder(template: Any) -> Any:
+    if not torch.is_tensor(template):
+        return template if isinstance(template, int | float | str | None) else 0
+    return torch.zeros(template.shape, dtype=template.dtype)
+
+
+def _private(item: Any) -> Any:
+    return item.detach().to("cpu", copy=True) if torch.is_tensor(item) else item

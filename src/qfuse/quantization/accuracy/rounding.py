@@ -1,0 +1,124 @@
+"""Rounds a layer's weights so that its output, rather than each weight, stays close."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from qfuse.ir import Array, ChannelQuantParams, Node, Value
+from qfuse.ops.weights import PAIR_LIMIT, as_rows, largest_sum
+from qfuse.quantization.calibration.moments import Moments
+from qfuse.quantization.weights import (
+    LARGEST_CODE,
+    as_constant,
+    choose_scales,
+    float_rows,
+    has_pair_limit,
+    round_nearest,
+)
+
+# Feedback trusts no input direction to stay quieter than this share of the average one.
+DAMPING = 0.01
+# The errors of so many columns are passed on together, in one matrix product.
+PANEL = 32
+
+
+class Rounded(NamedTuple):
+    """An int8 weight, what the bias needs for smoothing, and what would correct it further."""
+
+    weight: Value
+    offset: Array
+    correction: Array
+
+
+def round_layer(
+    node: Node,
+    moments: Moments,
+    *,
+    equalized: Array | None = None,
+    smoothing: tuple[Array, Array] | None = None,
+    feedback: bool = False,
+    corrected: bool = True,
+    given: Value | None = None,
+) -> Rounded:
+    """`equalized` holds the factors that the layer's input gained since `moments` saw it.
+
+    `smoothing` is the gain and the shift that it is yet to get, which the weight must undo.
+    With `corrected`, the bias will take up the mean error, so rounding need not.
+    With a `given` int8 weight, only that mean error is left to find.
+    """
+    rows, paired = float_rows(node), has_pair_limit(node)
+    factors = np.ones_like(moments.mean) if equalized is None else moments.by_column(equalized)
+    mean = moments.mean * factors
+    offset: Array = np.zeros(len(rows), np.float32)
+    if smoothing is not None:
+        gain, shift = smoothing
+        rows, factors, mean = rows / gain, factors * gain, mean * gain + shift
+        offset = -(rows @ shift)
+    if given is not None:
+        assert given.data is not None
+        assert isinstance(given.quant, ChannelQuantParams)
+        codes, scales = as_rows(given.data), given.quant.scales
+        steps = rows / scales[:, None]
+    else:
+        left = mean if feedback and not corrected else np.zeros_like(mean)
+        scales = choose_scales(rows, paired, (moments.variance * factors**2 + left**2).mean(0))
+        steps = rows / scales[:, None]
+        if feedback:
+            codes = _feed_back(steps, moments, factors, left, paired)
+        if not feedback or (steps.shape[1] > 2**16 and largest_sum(codes) >= 2**31):
+            codes = round_nearest(steps, paired)
+    errors = (steps - codes).reshape(moments.groups, -1, steps.shape[1])
+    correction = (errors @ mean[..., None].astype(np.float32)).ravel() * scales
+    correction *= _certainty(mean, moments.variance * factors**2, moments.count)
+    return Rounded(given or as_constant(node, codes, scales), offset, correction)
+
+
+def _certainty(mean: Array, variance: Array, samples: int) -> float:
+    """The share of a measured mean that is not the luck of the samples."""
+    if samples < 2 or not mean.any():
+        return 0
+    return max(0, 1 - float(variance.sum() / (samples - 1) / np.square(mean).sum()))
+
+
+def _feed_back(steps: Array, moments: Moments, factors: Array, mean: Array, paired: bool) -> Array:
+    """Rounds column by column, each making up for the errors of those that its input follows."""
+    columns = steps.reshape(moments.groups, -1, steps.shape[1]).transpose(0, 2, 1)
+    codes = np.empty(columns.shape, np.float32)
+    for index, block in enumerate(moments.blocks):
+        f, m = factors[:, block], mean[:, block]
+        hessian = moments.covariance(index) * f[..., None] * f[:, None] + m[..., None] * m[:, None]
+        # The covariance of a constant input is nothing but rounding, which this outweighs.
+        floor = 1e-8 * np.square(moments.mean[:, block] * f).mean(1, keepdims=True)
+        shares = _shares(hessian, moments.count, floor + 1e-36 * np.square(f).max())
+        codes[:, block] = _round_block(np.ascontiguousarray(columns[:, block]), shares, paired)
+    return codes.transpose(0, 2, 1).reshape(steps.shape)
+
+
+def _shares(hessian: Array, samples: int, floor: Array) -> Array:
+    """`shares[j, i]` is the part of column `i`'s error that the later column `j` takes on."""
+    width = hessian.shape[1]
+    diagonal = np.maximum(np.diagonal(hessian, axis1=1, axis2=2), 0)
+    level = diagonal.mean(1, keepdims=True)
+    # With few samples for the width, most correlations are chance, and fitting them does harm.
+    damping = floor + DAMPING * level + diagonal * (width / samples / 2)
+    hessian[:, range(width), range(width)] += damping
+    lower = np.linalg.cholesky(hessian[:, ::-1, ::-1])
+    lower /= np.diagonal(lower, axis1=1, axis2=2)[:, None].copy()
+    return np.ascontiguousarray(lower[:, ::-1, ::-1].transpose(0, 2, 1), np.float32)
+
+
+def _round_block(steps: Array, shares: Array, paired: bool) -> Array:
+    """The codes for `steps[group, column, output]`."""
+    codes, errors = np.empty_like(steps), np.empty_like(steps)
+    for start in range(0, steps.shape[1], PANEL):
+        panel = slice(start, start + PANEL)
+        wanted = steps[:, panel] + shares[:, panel, :start] @ errors[:, :start]
+        for j in range(start, start + wanted.shape[1]):
+            passed = shares[:, j : j + 1, start:j] @ errors[:, start:j]
+            code = np.rint(wanted[:, j - start] + passed[:, 0])
+            code = np.maximum(np.minimum(code, LARGEST_CODE), -LARGEST_CODE)
+            if paired and j % 2:
+                first = codes[:, j - 1]
+                code = np.maximum(np.minimum(code, PAIR_LIMIT - first), -PAIR_LIMIT - first)
+            codes[:, j], errors[:, j] = code, steps[:, j] - code
+    return codes

@@ -1,0 +1,1 @@
+"""Watches a float graph run, and gathers statistics of its values."""

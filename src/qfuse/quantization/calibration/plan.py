@@ -1,0 +1,91 @@
+"""What the accuracy methods could do in a graph, and so what calibration must observe."""
+
+from collections import defaultdict
+from dataclasses import replace
+
+from qfuse.ir import Graph, Node, Value
+from qfuse.ops import WEIGHTED
+from qfuse.passes.equalize import (
+    Channels,
+    channel_axis,
+    find_channels,
+    has_constant_parameters,
+    shared_weights,
+)
+from qfuse.quantization import Placement, place
+from qfuse.quantization.calibration.moments import Moments
+from qfuse.quantization.calibration.statistics import Key
+from qfuse.recipe import Recipe
+
+
+class CalibrationPlan:
+    """`channels` has what can be equalised, each with its values that set a range.
+
+    `per_token` is the recipe that gives more layers per-token scales, if that is open to judging.
+    """
+
+    def __init__(self, graph: Graph, recipe: Recipe) -> None:
+        self.graph, self.recipe = graph, recipe
+        self.placement = place(graph, recipe)
+        self.settings = {node: recipe.settings(node) for node in self.placement.modes}
+        self.shared = shared_weights(graph)
+        self.layers = [
+            node
+            for node in self.placement.modes
+            if node.op in WEIGHTED and has_constant_parameters(node)
+        ]
+        self.channels = self._channels()
+        self.per_token: Recipe | None = None
+        placements = [self.placement]
+        if recipe.per_token == "auto" and any(
+            node.op == "linear" and mode == "static" for node, mode in self.placement.modes.items()
+        ):
+            wider = place(graph, replace(recipe, per_token=True))
+            # No other step may pay for it by leaving int8.
+            if all(node.op == "linear" for node in self.placement.integer - wider.integer):
+                self.per_token = replace(recipe, per_token=True)
+                placements.append(wider)
+        self.axes = self._axes(placements)
+
+    def inner(self, placement: Placement) -> list[Node]:
+        """The layers whose result before the residual needs a range."""
+        return [node for node in placement.inner if placement.modes[node] == "static"]
+
+    def smoothable(self, placement: Placement) -> dict[Value, list[Node]]:
+        """The inputs of per-token layers whose every reader can take a gain and a shift."""
+        readers = defaultdict(list)
+        for node, mode in placement.modes.items():
+            if mode == "per_token":
+                readers[node.operands[0]].append(node)
+        able = {n for n in self.layers if self.settings[n].smooth and n not in self.shared}
+        return {value: nodes for value, nodes in readers.items() if able.issuperset(nodes)}
+
+    def moments(self) -> dict[Node, Moments]:
+        """Empty moments for each layer."""
+        return {
+            node: Moments(
+                node, bool(self.settings[node].error_feedback) and node not in self.shared
+            )
+            for node in self.layers
+        }
+
+    def _channels(self) -> dict[Channels, list[Value]]:
+        groups = self.placement.groups
+        observed = {value for site in groups for value in site.observed}
+        fixed = {value for site in groups if site.fixed for value in site.values}
+        found = {}
+        for channels in find_channels(self.graph):
+            values = [value for value in channels.values if value in observed]
+            allowed = all(self.recipe.settings(node).equalize for node in channels.writers)
+            if values and channels.readers and allowed and fixed.isdisjoint(channels.values):
+                found[channels] = values
+        return found
+
+    def _axes(self, placements: list[Placement]) -> dict[Key, int | None]:
+        axes: dict[Key, int | None] = {}
+        for placement in placements:
+            axes |= {v: None for site in placement.groups if not site.fixed for v in site.observed}
+            axes |= {node: channel_axis(node, node.output) for node in self.inner(placement)}
+        for channels in self.channels:
+            axes |= {v: layout.axis for v, layout in channels.values.items() if v in axes}
+        return axes

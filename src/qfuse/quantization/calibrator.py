@@ -1,0 +1,107 @@
+"""Observes one graph batch by batch, then judges the accuracy methods and converts it."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from qfuse.errors import QfuseError
+from qfuse.ir import Array, Graph, Node, Value
+from qfuse.passes import journal
+from qfuse.passes.equalize import channel_axis
+from qfuse.passes.kinds import VIEWS
+from qfuse.quantization import place
+from qfuse.quantization.accuracy.converter import Candidate, Converter, Methods
+from qfuse.quantization.accuracy.evaluator import Evaluator
+from qfuse.quantization.accuracy.search import Search
+from qfuse.quantization.calibration import ranges
+from qfuse.quantization.calibration.plan import CalibrationPlan
+from qfuse.quantization.calibration.sample import Sample
+from qfuse.quantization.calibration.statistics import Key, Statistics
+from qfuse.recipe import Recipe, Rule
+
+
+@dataclass(frozen=True)
+class Conversion:
+    """`snrs_db` has each output's signal-to-noise ratio, and `notes` the methods chosen."""
+
+    qdq: Graph
+    snrs_db: list[float]
+    notes: dict[str, Any]
+    _candidate: Candidate
+    _evaluator: Evaluator
+
+    @property
+    def layers(self) -> list[Node]:
+        """The fused nodes that run in int8, those with weights first."""
+        graph = self._candidate.graph
+        placement = place(graph, self._candidate.recipe)
+        others = [node for node in graph.walk() if node in placement.integer]
+        return list(dict.fromkeys([*placement.modes, *others]))
+
+    def error(self, rules: Sequence[Rule]) -> float:
+        """The outputs' relative squared error, were further rules to keep layers in float."""
+        recipe = replace(self._candidate.recipe, rules=[*self._candidate.recipe.rules, *rules])
+        return self._evaluator.score(self._candidate.qdq(recipe)).total
+
+
+class Calibrator:
+    """`graph` is the fused graph with its observers, and `count` the batches it has seen."""
+
+    def __init__(self, fused: Graph, recipe: Recipe, *, threads: int | None = None) -> None:
+        self._plan, self._threads = CalibrationPlan(fused, recipe), threads
+        self._stream = Statistics(fused, self._plan.axes, threads)
+        self._sample = Sample(fused, self._stream.run, recipe.samples, recipe.seed)
+        self.graph = self._stream.graph
+        self.count = 0
+
+    def run(self, arrays: Sequence[Array]) -> list[Array]:
+        """Observes one batch, given as flat inputs, and returns the float result."""
+        outputs = self._stream.observe(arrays)
+        self._sample.add(arrays, outputs)
+        self.count += 1
+        return outputs
+
+    def convert(self, progress: Callable[[str], None] = lambda stage: None) -> Conversion:
+        """May be called again after more batches."""
+        plan, threads, everything = self._plan, self._threads, self._stream.observers
+        fitted, held_out = self._sample.split()
+        if not fitted:
+            raise QfuseError("Calibration saw no samples. Run the model on some before converting.")
+        progress("Measuring the layers' inputs")
+        # The ranges before residuals are for exporters, and play no part in the trials.
+        axes: dict[Key, int | None] = {k: a for k, a in plan.axes.items() if isinstance(k, Value)}
+        fit = Statistics(plan.graph, axes, threads, plan.moments())
+        fit.gather(fitted)
+        converter = Converter(plan, fit, fitted, threads)
+        evaluator = Evaluator(held_out or fitted, self._stream.run, threads)
+        search = Search(converter, evaluator, everything, progress)
+        methods = search.choose() if held_out else Methods()
+        progress("Quantizing")
+        candidate = converter.candidate(methods, everything, everything)
+        _record(candidate, converter)
+        qdq = candidate.qdq()
+        notes = asdict(methods) | {"trials": search.log}
+        qdq.metadata["qfuse.methods"] = notes
+        return Conversion(qdq, search.score(candidate).snrs_db, notes, candidate, evaluator)
+
+
+def _record(candidate: Candidate, converter: Converter) -> None:
+    """Keeps the ranges, their histograms and the factors of equalisation for the report."""
+    shown = {value: o for seen in candidate.ranges.values() for value, o in seen.items()}
+    converter.count(candidate, shown, pieces=4)
+    for site, seen in candidate.ranges.items():
+        quant, observers = candidate.quants[site.values[0]], list(seen.values())
+        low, high = ranges.extremes(observers)
+        centres, counts = ranges.histogram(observers)
+        even = None
+        if len(counts) and high > low:
+            even = np.histogram(centres, journal.BINS, (low, high), weights=counts)[0]
+        journal.record_range(candidate.graph, site.name, quant, low, high, even)
+    keys = journal.step_keys(candidate.graph)
+    for channels, factors in candidate.equalized.items():
+        for value, layout in channels.values.items():
+            node = candidate.mapped(value).producer
+            if node in keys and node.op not in VIEWS and layout == (channel_axis(node, value), 1):
+                journal.record_factors(candidate.graph, node, factors)

@@ -1,0 +1,63 @@
+"""Puts `observe` nodes in a float graph."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from qfuse.ir import Block, Graph, Node, Value, constant
+from qfuse.ops import build, operand, rebuild
+from qfuse.ops.epilogue import EPILOGUE
+
+
+def insert_observers(graph: Graph, groups: Mapping[Any, int]) -> Graph:
+    """A copy that shows each given value to its numbered site.
+
+    A node stands for its result before the residual is added.
+    """
+    value_map: dict[Value, Value] = {}
+    observed = graph.copy(value_map)
+    values = {value_map[key]: site for key, site in groups.items() if isinstance(key, Value)}
+    inner = {value_map[key.output]: site for key, site in groups.items() if isinstance(key, Node)}
+    for block in observed.body.blocks():
+        nodes = [_observe(param, values[param]) for param in block.params if param in values]
+        for node in block.nodes:
+            site = inner.get(node.output) if node.outputs else None
+            apart = site is not None and bool(node.attrs["activation"] or operand(node, "gain"))
+            nodes += _split(node, inner[node.output]) if apart else [node]
+            nodes += [_observe(value, values[value]) for value in node.outputs if value in values]
+            if site is not None and not apart:
+                # Subtracting the residual again leaves out of the range what a clamp erases.
+                own = build("add", node.output, operand(node, "residual"), weights=(1, -1))
+                nodes += [own, build("observe", own.output, site=site)]
+        block.nodes = nodes
+        _observe_constants(block, values)
+    return observed
+
+
+def _observe(value: Value, site: int) -> Node:
+    node = build("observe", value, site=site)
+    value.replace_with(node.output)
+    return node
+
+
+def _observe_constants(block: Block, values: Mapping[Value, int]) -> None:
+    for user in list(block.nodes):
+        for value in dict.fromkeys(user.operands):
+            if value.data is not None and value in values:
+                node = build("observe", value, site=values[value])
+                value.replace_with(node.output, only=[user])
+                block.insert_before(user, node)
+
+
+def _split(node: Node, site: int) -> list[Node]:
+    """The layer, an observer and the rest of its epilogue, which ends in the same value."""
+    residual, gain = operand(node, "residual"), operand(node, "gain")
+    nodes = [rebuild(node, residual=None, gain=None, sources=node.sources, **EPILOGUE)]
+    nodes.append(build("observe", nodes[0].output, site=site))
+    epilogue = {key: node.attrs[key] for key in EPILOGUE}
+    nodes.append(build("add", nodes[1].output, residual, **epilogue))
+    if gain is not None and gain.data is not None:
+        spatial = 0 if node.op == "linear" else node.output.rank - 2
+        nodes.append(build("mul", nodes[2].output, constant(gain.data.reshape(-1, *[1] * spatial))))
+    nodes[-1].outputs, node.output.producer = node.outputs, nodes[-1]
+    node.detach()
+    return nodes

@@ -1,0 +1,86 @@
+"""Groups the quantized values that must have one scale."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from qfuse.ir import Node, Value
+from qfuse.ops import operand
+from qfuse.passes.kinds import MOVES, activation
+
+Readers: TypeAlias = Mapping[Value, Sequence[tuple[Node, int]]]
+
+_FIXED = {"sigmoid": (0.0, 1.0), "hardsigmoid": (0.0, 1.0), "tanh": (-1.0, 1.0)}
+
+
+@dataclass(frozen=True, eq=False)
+class ObserverGroup:
+    """`values` share a scale, which must cover those `observed`, or else the range `fixed`.
+
+    The recipe's settings for `node` apply.
+    """
+
+    name: str
+    values: tuple[Value, ...]
+    observed: tuple[Value, ...]
+    node: Node
+    fixed: tuple[float, float] | None
+
+
+def find_observer_groups(readers: Readers) -> list[ObserverGroup]:
+    parents = {value: value for value in readers}
+
+    def find(value: Value) -> Value:
+        while parents[value] is not value:
+            parents[value] = parents[parents[value]]
+            value = parents[value]
+        return value
+
+    observed = set()
+    for value, uses in readers.items():
+        for node, _ in uses:
+            if _shares(node, value, readers):
+                parents[find(node.output)] = find(value)
+            else:
+                # Only what is computed with counts: not what a max pool or a slice drops.
+                observed.add(value)
+    groups = defaultdict(list)
+    for value in readers:
+        groups[find(value)].append(value)
+    return [_site(values, observed, readers) for values in groups.values()]
+
+
+def _shares(node: Node, value: Value, readers: Readers) -> bool:
+    if not node.outputs or node.output not in readers:
+        return False
+    return node.op in MOVES or (node.op == "cat" and _is_private(value, readers))
+
+
+def _is_private(value: Value, readers: Readers) -> bool:
+    """Whether the codes have one reader. If that is a `cat`, its coarser scale costs nothing."""
+    while len({node for node, _ in readers[value]}) == 1:
+        node = value.producer
+        if node is None or (node.op not in MOVES and node.op != "cat"):
+            return True
+        if node.op == "cat" or node.operands[0] not in readers:
+            return True
+        value = node.operands[0]
+    return False
+
+
+def _site(values: list[Value], observed: set[Value], readers: Readers) -> ObserverGroup:
+    first = values[0]
+    node = first.producer or readers[first][0][0]
+    made = [v.producer for v in values if not v.producer or v.producer.op not in MOVES - {"pad"}]
+    fixed = _fixed_range(made[0]) if len(made) == 1 else None
+    name = node.name if first.producer else first.name or node.name
+    return ObserverGroup(
+        name, tuple(values), tuple(v for v in values if v in observed), node, fixed
+    )
+
+
+def _fixed_range(node: Node | None) -> tuple[float, float] | None:
+    if node is None or operand(node, "gain") or node.attrs.get("clamp"):
+        return None
+    return _FIXED.get(activation(node) or "")

@@ -1,0 +1,141 @@
+"""Writes calibration's choices into a float graph, as explicit quantize and dequantize nodes."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from qfuse.ir import Array, Block, Graph, Node, QuantParams, Value, constant
+from qfuse.ops import build
+from qfuse.ops.codes import quantize
+from qfuse.quantization.placement import Placement, place
+from qfuse.recipe import Recipe
+
+NEVER_REACHED = "calibration never reached this branch"
+
+
+@dataclass(frozen=True)
+class Choices:
+    """The numbers that a conversion needs, by the values and nodes of the fused graph.
+
+    In `quants`, a node stands for its result before the residual. `row_factors` has the gain and
+    the shift for `quantize_rows`. What has no range or no weight stays float, for its `reasons`.
+    """
+
+    quants: Mapping[Any, QuantParams]
+    weights: Mapping[Node, Value]
+    biases: Mapping[Node, Array] = field(default_factory=dict)
+    row_factors: Mapping[Value, tuple[Array | None, Array | None]] = field(default_factory=dict)
+    reasons: Mapping[Any, str] = field(default_factory=dict)
+
+
+def insert_qdq(graph: Graph, recipe: Recipe, choices: Choices) -> Graph:
+    """A copy in which every int8 operator reads `dequantize` nodes."""
+    placement = _feasible(graph, recipe, choices)
+    value_map: dict[Value, Value] = {}
+    result = graph.copy(value_map)
+    for original, block in zip(graph.body.blocks(), result.body.blocks(), strict=True):
+        _Inserter(original, block, placement, choices, value_map).run()
+    return result
+
+
+def _feasible(graph: Graph, recipe: Recipe, choices: Choices) -> Placement:
+    """The placement that needs nothing but what was chosen."""
+    refused: dict[Value | Node, str] = {}
+    while True:
+        placement = place(graph, recipe, refused)
+        missing: dict[Value | Node, str] = {
+            node: choices.reasons.get(node, NEVER_REACHED)
+            for node in placement.modes
+            if node not in choices.weights
+        }
+        for site in placement.groups:
+            if not all(value in choices.quants for value in site.values):
+                given = [choices.reasons[v] for v in site.values if v in choices.reasons]
+                missing |= dict.fromkeys(site.values, given[0] if given else NEVER_REACHED)
+        if not missing:
+            return placement
+        assert missing.keys() - refused.keys(), "a refused value is still quantized"
+        refused |= missing
+
+
+class _Inserter:
+    """Fills the copy of one block."""
+
+    def __init__(
+        self,
+        original: Block,
+        block: Block,
+        placement: Placement,
+        choices: Choices,
+        value_map: dict[Value, Value],
+    ) -> None:
+        self.original, self.block, self.value_map = original, block, value_map
+        self.placement, self.choices = placement, choices
+        self.copies = dict(
+            zip((*original.nodes, original.end), (*block.nodes, block.end), strict=True)
+        )
+        self.nodes: list[Node] = []
+        self.rows: dict[Value, Value] = {}
+
+    def run(self) -> None:
+        for param in self.original.params:
+            self._quantize(param)
+        for node in self.original.nodes:
+            copy = self.copies[node]
+            copy.reason = self.placement.reasons.get(node, node.reason)
+            if node in self.placement.modes:
+                self._quantize_layer(node, copy)
+            if node in self.placement.integer:
+                self._quantize_constant_factors(copy)
+            self.nodes.append(copy)
+            for output in node.outputs:
+                self._quantize(output)
+        self.block.nodes = self.nodes
+
+    def _emit(self, op: str, *inputs: Value | None, **attrs: Any) -> Node:
+        self.nodes.append(build(op, *inputs, **attrs))
+        return self.nodes[-1]
+
+    def _quantize(self, value: Value) -> None:
+        if value in self.placement.readers:
+            codes = self._emit("quantize", self.value_map[value], quant=self.choices.quants[value])
+            codes.output.name = value.name
+            real = self._emit("dequantize", codes.output).output
+            for node, index in self.placement.readers[value]:
+                _set_input(self.copies[node], index, real)
+
+    def _quantize_layer(self, node: Node, copy: Node) -> None:
+        codes = self.choices.weights[node]
+        # A value of its own, so that the chosen one does not collect the users of every candidate.
+        weight = constant(np.asarray(codes.data), codes.quant, codes.name)
+        _set_input(copy, int(node.op != "embedding"), self._emit("dequantize", weight).output)
+        if (bias := self.choices.biases.get(node)) is not None:
+            _set_input(copy, 2, constant(np.asarray(bias, np.float32)))
+        if node in self.placement.inner and (inner := self.choices.quants.get(node)):
+            copy.attrs["inner_quant"] = (inner.scale, inner.zero_point)
+        if self.placement.modes[node] == "per_token":
+            x = node.operands[0]
+            if x not in self.rows:
+                factors = self.choices.row_factors.get(x, (None, None))
+                operands = [None if f is None else constant(np.float32(f)) for f in factors]
+                rows = self._emit("quantize_rows", copy.operands[0], *operands)
+                rows.output.name = x.name
+                self.rows[x] = self._emit("dequantize_rows", *rows.outputs).output
+            _set_input(copy, 0, self.rows[x])
+
+    def _quantize_constant_factors(self, node: Node) -> None:
+        """A constant that stands where an activation would is quantized by its own range."""
+        factors = {"matmul": 2, "conv": 1, "conv_transpose": 1, "linear": 1}.get(node.op, 0)
+        for index, value in enumerate(node.operands[:factors]):
+            if value.data is not None:
+                low, high = float(value.data.min(initial=0)), float(value.data.max(initial=0))
+                scale = max((high - low) / 255, 1e-30)
+                quant = QuantParams(scale, round(-low / scale))
+                codes = constant(quantize(value.data, quant), quant, value.name)
+                _set_input(node, index, self._emit("dequantize", codes).output)
+
+
+def _set_input(node: Node, index: int, value: Value) -> None:
+    node.inputs = [value if i == index else old for i, old in enumerate(node.inputs)]

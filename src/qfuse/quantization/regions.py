@@ -1,0 +1,127 @@
+"""Finds, from a graph's structure alone, the values that 8 bits with a fixed range would ruin."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from qfuse.ir import Graph, Node, Value
+from qfuse.ops import WEIGHTED, operand
+from qfuse.passes.flow import Flow
+from qfuse.passes.kinds import LIGHT, MASK_LEVEL, MOVES, activation, behind_views, variables
+from qfuse.recipe import Recipe
+
+STREAM = "part of a transformer's residual stream, whose outliers no fixed range holds"
+MASK = "it carries a mask, which must not set a range"
+_DECIDES = {"eq", "ne", "lt", "le", "cast", "argmax"}
+_PERIODIC = {"sin", "cos"}
+# Steep near zero, or periodic: a step of a wide range can be a whole turn.
+_STEEP = {"log", "sqrt", "rsqrt", *_PERIODIC}
+# A layer with no more inputs than this reads positions or times, and costs little in float.
+_COORDINATES = 4
+
+
+class Regions:
+    """`floats` says why a value stays in float, and `layers` why a layer with weights does.
+
+    `per_token` lists the transformer-like linears.
+    """
+
+    def __init__(self, graph: Graph, recipe: Recipe) -> None:
+        self.flow = flow = Flow(graph)
+        nodes = list(graph.walk())
+        stream = flow.around(
+            value
+            for node in nodes
+            if node.op in ("layer_norm", "attention")
+            for value in (*variables(node), node.output)
+        )
+        self.per_token: set[Node] = set()
+        for node in nodes:
+            if node.op == "linear" and _takes_rows(node, stream, recipe):
+                self.per_token.add(node)
+                if node.output not in stream:
+                    stream |= flow.around([node.output])
+        self.floats: dict[Value, str] = dict.fromkeys(stream, STREAM)
+        self.layers = {layer: _feeds(name) for layer, name in _sensitive_layers(nodes, flow)}
+        for node in nodes:
+            if node in self.layers:
+                seeds, why = node.operands[:1], self.layers[node]
+            else:
+                seeds, why = _exact_operands(node), _feeds(activation(node) or node.op)
+            self.floats.update(dict.fromkeys(flow.before(seeds) - stream, why))
+        self.floats.update(dict.fromkeys(flow.after(n.output for n in nodes if _masks(n)), MASK))
+        self.attention = {m for n in nodes if n.op == "softmax" for m in self._products_around(n)}
+
+    def _products_around(self, softmax: Node) -> list[Node]:
+        """The matrix products of an attention that no rule could fuse."""
+        scores = [value.producer for value in self.flow.before(softmax.operands)]
+        mixes = [user for value in self.flow.after(softmax.outputs) for user in value.users]
+        sides = [[n for n in side if n and n.op == "matmul"] for side in (scores, mixes)]
+        return sides[0] + sides[1] if all(sides) else []
+
+
+def _takes_rows(linear: Node, stream: set[Value], recipe: Recipe) -> bool:
+    choice, x = recipe.settings(linear).per_token, linear.operands[0]
+    if choice != "auto":
+        return choice
+    source = behind_views(x).producer
+    after_gelu = source is not None and source.op == "linear" and "gelu" in str(activation(source))
+    return x in stream or after_gelu or _reaches_attention(linear.output)
+
+
+def _reaches_attention(value: Value) -> bool:
+    return any(
+        user.op == "attention" or (user.op in MOVES and _reaches_attention(user.output))
+        for user in value.users
+    )
+
+
+def _feeds(function: str) -> str:
+    return f"it feeds {function}, which would magnify its rounding"
+
+
+def _sensitive_layers(nodes: list[Node], flow: Flow) -> Iterator[tuple[Node, str]]:
+    """Layers whose inputs must not be rounded, each with the function that is the cause."""
+    angles = flow.before(n.output for n in nodes if activation(n) in _PERIODIC)
+    for layer in (node for node in nodes if node.op in WEIGHTED):
+        weight = layer.operands[1].data
+        if _ends_in_logarithm(layer):
+            yield layer, "log"
+        elif layer.output in angles and weight is not None and weight[0].size <= _COORDINATES:
+            yield layer, "sin or cos"
+
+
+def _ends_in_logarithm(layer: Node) -> bool:
+    """As a filter bank does, whose smallest inputs then matter as much as its largest."""
+    users = {user.op for user in layer.output.users}
+    return activation(layer) == "log" or (activation(layer) is None and users == {"log"})
+
+
+def _exact_operands(node: Node) -> list[Value]:
+    if node.op in _DECIDES or node.op == "softmax":
+        return variables(node)
+    if node.op in LIGHT and activation(node) in _STEEP:
+        return [node.output]
+    return node.operands[1:] if node.op == "div" else []
+
+
+def _masks(node: Node) -> bool:
+    """Whether the node brings in a constant that stands for minus infinity."""
+    if node.op == "pad":
+        return bool(node.attrs["value"] <= MASK_LEVEL or node.attrs["value"] == np.inf)
+    constants = [operand(node, "residual")] if node.op in WEIGHTED else []
+    if node.op in ("add", "mul", "where", "cat") or node.op in MOVES:
+        constants = list(node.inputs)
+    arrays = [v.data for v in constants if v is not None and v.is_float and v.data is not None]
+    return any(a.size and (a.min() <= MASK_LEVEL or a.max() == np.inf) for a in arrays)
+
+
+def mask_inputs(graph: Graph) -> set[int]:
+    """The inputs that end up in a softmax or an attention's mask, where -inf has a meaning."""
+    masks = [
+        node.inputs[0 if node.op == "softmax" else 3]
+        for node in graph.walk()
+        if node.op in ("softmax", "attention")
+    ]
+    reached = Flow(graph).before(filter(None, masks))
+    return {index for index, param in enumerate(graph.body.params) if param in reached}

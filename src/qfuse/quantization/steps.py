@@ -1,0 +1,54 @@
+"""Which nodes of a lowered graph run at every call, and why some are not int8."""
+
+from collections.abc import Iterator
+
+from qfuse.ir import Block, Node, Value
+from qfuse.passes.kinds import VIEWS, behind_views
+from qfuse.quantization.lower import CONVERSIONS, is_int8
+
+_FLOW = frozenset({"if", "while", "bind", "observe"})
+
+
+def steps(block: Block) -> Iterator[Node]:
+    """The nodes that compute at run time, nested ones too: not views, nor a plan's constants."""
+    varying = set(block.params)
+    for node in block.nodes:
+        if node.op == "torch" or node.blocks or not varying.isdisjoint(node.operands):
+            varying.update(node.outputs)
+            if node.op not in VIEWS | _FLOW:
+                yield node
+        for inner in node.blocks:
+            yield from steps(inner)
+
+
+def maker_of(value: Value) -> Node | None:
+    """The node that computed a value, seen through views."""
+    return behind_views(value).producer
+
+
+def readers_of(value: Value) -> Iterator[Node]:
+    for user in value.users:
+        yield from readers_of(user.output) if user.op in VIEWS else [user]
+
+
+def step_name(node: Node) -> str:
+    """A conversion belongs to no module, so it is named after the int8 layer that it serves."""
+    if node.op in CONVERSIONS and not node.module:
+        side, near = "input", list(readers_of(node.output))
+        if node.op.startswith("dequantize"):
+            side, near = "output", list(filter(None, [maker_of(node.operands[0])]))
+        if modules := [other.module for other in near if other.module]:
+            return f"{side} of {modules[0]}"
+    return node.name
+
+
+def source_ops(node: Node) -> list[str]:
+    """The model's operators that the node stands for, or else its own."""
+    return [source.op for source in node.sources] or [node.op]
+
+
+def reason(node: Node) -> str | None:
+    """Why a step is not native int8. A conversion to or from codes counts as int8."""
+    if node.op in CONVERSIONS or is_int8(node):
+        return None
+    return node.reason or "it was not quantized"
