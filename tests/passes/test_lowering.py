@@ -102,7 +102,7 @@ def test_squeeze_and_excite_stays_on_codes():
     graph = lowered(source)
     assert names(graph) == ["quantize", "conv+silu", "mean", "conv", "conv+sigmoid", "mul", "conv"]
     assert not floats(graph)
-    sites = quantization.place(fused(source), Recipe()).sites
+    sites = quantization.place(fused(source), Recipe()).groups
     assert [site.fixed for site in sites if site.fixed] == [(0, 1)]
 
 
@@ -135,7 +135,7 @@ def transformer(d):
 
 def test_a_transformer_keeps_its_stream_in_float_and_scales_each_token():
     source = transformer(Draft())
-    assert not quantization.place(fused(source), Recipe()).sites
+    assert not quantization.place(fused(source), Recipe()).groups
     graph = lowered(source)
     assert names(graph) == [
         "embedding", "add", "layer_norm_rows", "linear", "mul", "attention", "quantize_rows",
