@@ -66,7 +66,7 @@ def int8_support(op: Operator) -> str:
 
 
 def operator_row(op: Operator) -> str:
-    operands = ", ".join(f"`{name}`" for name in op.operands)
+    operands = ", ".join(f"`{operand}`" for operand in op.operands)
     exported = "yes" if op.name in ONNX_TRANSLATIONS else "no"
     return f"| `{op.name}` | {operands} | {int8_support(op)} | {exported} | {op.summary} |"
 

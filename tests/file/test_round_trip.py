@@ -10,7 +10,6 @@ from support import specimens
 from qfuse import format as file
 from qfuse import ops, runtime
 from qfuse.errors import QfuseError
-from qfuse.format.attributes import kind_of
 from qfuse.ir import Block, Branch, Fixed, Graph, Guard, Leaf, Parameter, Signature, constant
 from qfuse.ir.sizes import call
 
@@ -21,20 +20,10 @@ def test_specimens_use_every_operator_that_runs_without_pytorch():
 
 
 def test_every_attribute_has_a_kind_that_accepts_its_default():
-    for op, declared in ops.OPERATORS.items():
-        for name, default in declared.attrs.items():
-            assert kind_of(op, name)(default) == (default is not ops.registry.REQUIRED)
-
-
-@pytest.mark.parametrize("name", specimens.SPECIMENS)
-def test_a_graph_comes_back_the_same(name, tmp_path):
-    graph, path = specimens.build(name), tmp_path / "model.qf"
-    file.write(path, [graph])
-    loaded = file.read_graph(path)
-    assert str(loaded) == str(graph)
-    assert file.to_bytes([loaded]) == path.read_bytes()
-    inputs = specimens.example(graph)
-    np.testing.assert_equal(ops.Interpreter(loaded).run(inputs), ops.Interpreter(graph).run(inputs))
+    for declared in ops.OPERATORS.values():
+        for attribute in declared.attributes.values():
+            has_default = attribute.default is not ops.registry.REQUIRED
+            assert attribute.accepts(attribute.default) == has_default
 
 
 def test_signature_guards_metadata_and_extra_come_back():

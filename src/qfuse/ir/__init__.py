@@ -3,15 +3,15 @@
 from qfuse.ir.graph import (
     Array,
     Block,
-    ChannelQuantParams,
     Graph,
     Node,
-    QuantParams,
     Source,
     Value,
     constant,
 )
+from qfuse.ir.operator import Axes, Kind
 from qfuse.ir.pattern import Const, Match, Op, Refusal, Rule, matches, rewrite
+from qfuse.ir.quant import ChannelQuantParams, QuantParams, QuantType
 from qfuse.ir.signature import Branch, Fixed, Guard, Leaf, Parameter, Record, Signature, Tree
 from qfuse.ir.sizes import Dim, Shape, Size, symbol
 from qfuse.ir.verify import InvalidGraph
@@ -20,8 +20,8 @@ from qfuse.ir.verify import InvalidGraph
 Quant, ChannelQuant = QuantParams, ChannelQuantParams
 
 __all__ = [
-    "Array", "Block", "Branch", "ChannelQuant", "ChannelQuantParams", "Const", "Dim", "Fixed",
-    "Graph", "Guard", "InvalidGraph", "Leaf", "Match", "Node", "Op", "Parameter", "Quant",
-    "QuantParams", "Record", "Refusal", "Rule", "Shape", "Signature", "Size", "Source", "Tree",
-    "Value", "constant", "matches", "rewrite", "symbol",
+    "Array", "Axes", "Block", "Branch", "ChannelQuant", "ChannelQuantParams", "Const", "Dim",
+    "Fixed", "Graph", "Guard", "InvalidGraph", "Kind", "Leaf", "Match", "Node", "Op", "Parameter",
+    "Quant", "QuantParams", "QuantType", "Record", "Refusal", "Rule", "Shape", "Signature", "Size",
+    "Source", "Tree", "Value", "constant", "matches", "rewrite", "symbol",
 ]  # fmt: skip

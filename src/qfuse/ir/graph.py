@@ -9,29 +9,13 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 import numpy.typing as npt
 
+from qfuse.ir.operator import OPERATORS, RETURN, Operator
+from qfuse.ir.quant import ChannelQuantParams, QuantParams
 from qfuse.ir.signature import Guard, Signature
 from qfuse.ir.sizes import Shape
+from qfuse.ir.text import format_graph
 
 Array: TypeAlias = npt.NDArray[Any]
-
-
-@dataclass(frozen=True)
-class QuantParams:
-    """An activation's uint8 codes mean `(code - zero_point) * scale`."""
-
-    scale: float
-    zero_point: int
-
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "scale", float(np.float32(self.scale)))
-        object.__setattr__(self, "zero_point", int(self.zero_point))
-
-
-@dataclass(frozen=True, eq=False)
-class ChannelQuantParams:
-    """A constant's int8 codes mean `code * scales[i]`, with `i` along the first axis."""
-
-    scales: npt.NDArray[np.float32]
 
 
 class Source(NamedTuple):
@@ -129,6 +113,28 @@ class Node:
         return [value for value in self._inputs if value is not None]
 
     @property
+    def operator(self) -> Operator:
+        """The definition, which answers every question about what kind of node this is."""
+        return RETURN if self.op == RETURN.name else OPERATORS[self.op]
+
+    def operand(self, name: str) -> Value | None:
+        """An operand by its declared name; `None` if it is absent or not declared."""
+        position = self.operator.positions.get(name)
+        return None if position is None else self._inputs[position]
+
+    def __getitem__(self, name: str) -> Value:
+        """An operand that must be present."""
+        if (value := self.operand(name)) is None:
+            raise KeyError(f"{self} has no {name}")
+        return value
+
+    def __setitem__(self, name: str, value: Value | None) -> None:
+        self.set_input(self.operator.positions[name], value)
+
+    def set_input(self, index: int, value: Value | None) -> None:
+        self.inputs = [*self._inputs[:index], value, *self._inputs[index + 1 :]]
+
+    @property
     def output(self) -> Value:
         return self.outputs[0]
 
@@ -165,7 +171,7 @@ class Block:
     ) -> None:
         self.params = list(params)
         self.nodes = list(nodes)
-        self.end = Node("return", results, ())
+        self.end = Node(RETURN.name, results, ())
 
     @property
     def results(self) -> list[Value]:
@@ -215,7 +221,7 @@ class Block:
         """A copy that shares the constants' arrays. Fills `values` with each value's copy."""
         value_map = {} if values is None else values
 
-        def twin(value: Value) -> Value:
+        def mapped(value: Value) -> Value:
             if value not in value_map:
                 value_map[value] = value.like()
                 value_map[value].data = value.data
@@ -224,8 +230,8 @@ class Block:
         nodes = [
             Node(
                 node.op,
-                [value and twin(value) for value in node.inputs],
-                [twin(value) for value in node.outputs],
+                [value and mapped(value) for value in node.inputs],
+                [mapped(value) for value in node.outputs],
                 dict(node.attrs),
                 [block.copy(value_map) for block in node.blocks],
                 node.sources,
@@ -233,7 +239,7 @@ class Block:
             )
             for node in self.nodes
         ]
-        return Block([twin(v) for v in self.params], nodes, [twin(v) for v in self.results])
+        return Block([mapped(v) for v in self.params], nodes, [mapped(v) for v in self.results])
 
 
 @dataclass(eq=False)
@@ -262,6 +268,4 @@ class Graph:
         return self.copy()
 
     def __str__(self) -> str:
-        from qfuse.ir.text import format_graph
-
         return format_graph(self)

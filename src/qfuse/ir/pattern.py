@@ -7,9 +7,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from qfuse.ir.graph import Block, Node, Value
-
-# Their two operands may match in either order. `add` weighs each: see `Match.swapped`.
-COMMUTATIVE = frozenset({"add", "mul", "maximum", "minimum"})
+from qfuse.ir.operator import Operator
 
 
 @dataclass(frozen=True)
@@ -20,16 +18,22 @@ class Const:
 
 
 class Op:
-    """Matches a node of one of the operators `ops` ("conv|linear"), and names it.
+    """Matches a node of the operators named in `ops` ("conv|linear"), or of any that `ops` accepts.
 
-    Each operand is another `Op`, a `Const`, or a name that matches any value. A name that
-    stands twice matches the same thing both times. Further operands are not looked at.
+    `name` names the node. Each operand is another `Op`, a `Const`, or a name that matches any
+    value. A name that stands twice matches the same thing both times. Further operands are not
+    looked at.
     """
 
-    def __init__(self, ops: str, *operands: Op | Const | str, name: str = "") -> None:
-        self.ops = frozenset(ops.split("|"))
+    def __init__(
+        self, ops: str | Callable[[Operator], bool], *operands: Op | Const | str, name: str = ""
+    ) -> None:
+        self.ops = frozenset(ops.split("|")) if isinstance(ops, str) else ops
         self.operands = operands
         self.name = name
+
+    def accepts(self, node: Node) -> bool:
+        return self.ops(node.operator) if callable(self.ops) else node.op in self.ops
 
     @property
     def size(self) -> int:
@@ -160,14 +164,14 @@ def _unplaced(value: Value, placed: set[Node]) -> Iterator[Node]:
 
 
 def _match_node(pattern: Op, node: Node, match: Match) -> Iterator[Match]:
-    if node.op not in pattern.ops or len(node.inputs) < len(pattern.operands):
+    if not pattern.accepts(node) or len(node.inputs) < len(pattern.operands):
         return
     if match.named.get(pattern.name, node) is not node:
         return
     named = {**match.named, pattern.name: node} if pattern.name else match.named
     match = Match(match.block, match.root, named, (*match.members, node), match.reversed)
     yield from _match_operands(pattern.operands, node.inputs, match)
-    if node.op in COMMUTATIVE and pattern.operands and node.inputs[0] is not node.inputs[1]:
+    if node.operator.commutative and pattern.operands and node.inputs[0] is not node.inputs[1]:
         match = Match(match.block, match.root, named, match.members, (*match.reversed, node))
         yield from _match_operands(pattern.operands, node.inputs[::-1], match)
 

@@ -1,8 +1,14 @@
 """The text form of a graph."""
 
-from collections.abc import Iterable, Iterator
+from __future__ import annotations
 
-from qfuse.ir.graph import Block, Graph, Node, QuantParams, Value
+from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING
+
+from qfuse.ir.quant import QuantParams
+
+if TYPE_CHECKING:
+    from qfuse.ir.graph import Block, Graph, Node, Value
 
 
 def format_graph(graph: Graph) -> str:

@@ -3,7 +3,8 @@
 from collections import Counter
 
 from qfuse.errors import QfuseError
-from qfuse.ir.graph import Block, ChannelQuantParams, Node, QuantParams, Value
+from qfuse.ir.graph import Block, Node, Value
+from qfuse.ir.quant import ACTIVATION_TYPES, ChannelQuantParams, QuantParams
 
 
 class InvalidGraph(QfuseError):
@@ -52,12 +53,14 @@ def _verify_type(value: Value) -> None:
     if data is not None and (data.dtype.name, data.shape) != (value.dtype, value.shape):
         raise InvalidGraph(f"{value} holds data of another type.")
     if isinstance(quant, QuantParams):
-        valid = value.dtype == "uint8" and 0 <= quant.zero_point <= 255
+        valid = quant.bits in ACTIVATION_TYPES and value.dtype == quant.type.dtype
+        valid = valid and quant.type.min <= quant.zero_point <= quant.type.max
         if not (valid and 1e-37 < quant.scale < 1e37):
             raise InvalidGraph(f"{value} cannot have {quant}.")
     if isinstance(quant, ChannelQuantParams):
         scales = quant.scales
-        valid = value.dtype == "int8" and value.rank > 0 and scales.shape == value.shape[:1]
+        valid = value.dtype == quant.type.dtype and value.rank > 0
+        valid = valid and scales.shape == value.shape[:1]
         if not (valid and scales.dtype == "float32" and data is not None):
             raise InvalidGraph(f"{value} cannot have these per-channel scales.")
         if not ((scales > 0) & (scales < 1e37)).all():

@@ -2,21 +2,21 @@
 
 import numpy as np
 
-from qfuse.ir import Array, ChannelQuantParams, QuantParams, Value
+from qfuse.ir import Array, ChannelQuantParams, QuantParams, QuantType, Value
 
 
 def inverse(quant: QuantParams) -> np.float32:
     return np.float32(1) / np.float32(quant.scale)
 
 
-def round_to_codes(steps: Array, zero_point: int | Array) -> Array:
+def round_to_codes(steps: Array, zero_point: int | Array, codes: QuantType) -> Array:
     """Rounds ties to even and saturates. NaN becomes the highest code."""
-    codes = np.fmax(np.fmin(np.rint(steps) + zero_point, 255), 0)
-    return np.asarray(codes, np.uint8)
+    rounded = np.fmax(np.fmin(np.rint(steps) + zero_point, codes.max), codes.min)
+    return np.asarray(rounded, codes.dtype)
 
 
 def quantize(x: Array, quant: QuantParams) -> Array:
-    return round_to_codes(np.asarray(x, np.float32) * inverse(quant), quant.zero_point)
+    return round_to_codes(np.asarray(x, np.float32) * inverse(quant), quant.zero_point, quant.type)
 
 
 def centred(codes: Array, quant: QuantParams) -> Array:

@@ -4,22 +4,31 @@ Both operands have one dtype, though codes count as float32. Only float32 has an
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from qfuse.errors import QfuseError
-from qfuse.ir import Array, Node, Shape
+from qfuse.ir import Array, Axes, Kind, Node, Shape
+from qfuse.ops.attributes import (
+    BOUND,
+    INTEGER,
+    NUMBER,
+    one_of,
+    pair,
+)
 from qfuse.ops.codes import real, store
-from qfuse.ops.epilogue import EPILOGUE, finish
+from qfuse.ops.dtypes import DTYPES, real_dtype, require_alike
+from qfuse.ops.epilogue import EPILOGUE, EPILOGUE_ATTRS, finish
 from qfuse.ops.functions import FUNCTIONS
 from qfuse.ops.registry import (
-    REQUIRED,
     Attrs,
     Scales,
     broadcast,
     declare,
     operator,
+    require,
     require_axis,
     require_shape,
     same_shape,
@@ -34,13 +43,31 @@ def _reals(node: Node, *arrays: Array) -> list[Array]:
     return [real(value, array) for value, array in zip(node.inputs, arrays, strict=True)]
 
 
+def _check_pair(node: Node) -> None:
+    require_alike([node["a"], node["b"]])
+
+
+def _check_add(node: Node) -> None:
+    _check_pair(node)
+    if real_dtype(node.output) != "float32":
+        whole = all(abs(w) < 2**63 and w == int(w) for w in node.attrs["weights"])
+        require(whole, "integers have whole weights")
+
+
+# Each result comes from the same element of every operand, by steps that every CPU rounds alike.
+_EACH: dict[str, Any] = {"axes": Axes.KEPT, "exact": True}
+
+
 @operator(
     "add",
-    "a b",
+    "a:any|codes b:any|codes",
     _broadcast,
-    attrs={"weights": (1, 1), **EPILOGUE},
+    attrs={"weights": pair(NUMBER, NUMBER)((1, 1)), **EPILOGUE_ATTRS},
+    kind=Kind.ELEMENTWISE,
     scales=Scales.OBSERVED,
-    codes="a b",
+    commutative=True,
+    check=_check_add,
+    **_EACH,
 )
 def add(node: Node, attrs: Attrs, a: Array, b: Array) -> Array:
     """`a * weights[0] + b * weights[1]`: also subtraction, and PyTorch's `alpha`."""
@@ -49,51 +76,103 @@ def add(node: Node, attrs: Attrs, a: Array, b: Array) -> Array:
     return finish(node, attrs, a * first + b * second)
 
 
-def _arithmetic(name: str, function: Callable[..., Any], scales: Scales, summary: str) -> None:
+def _arithmetic(
+    name: str, types: str, function: Callable[..., Any], summary: str, **traits: Any
+) -> None:
     def reference(node: Node, attrs: Attrs, a: Array, b: Array) -> Array:
         return finish(node, attrs, function(*_reals(node, a, b)))
 
-    declare(name, "a b", summary, _broadcast, reference, attrs=EPILOGUE, scales=scales, codes="a b")
+    traits |= {"attrs": EPILOGUE_ATTRS, "kind": Kind.ELEMENTWISE, "check": _check_pair, **_EACH}
+    declare(name, f"a:{types} b:{types}", summary, _broadcast, reference, **traits)
 
 
-_arithmetic("mul", np.multiply, Scales.OBSERVED, "The product.")
-_arithmetic("div", np.divide, Scales.FLOAT, "The quotient of floats.")
-_arithmetic("maximum", np.maximum, Scales.FLOAT, "The larger operand.")
-_arithmetic("minimum", np.minimum, Scales.FLOAT, "The smaller operand.")
+_arithmetic(
+    "mul", "any|codes", np.multiply, "The product.", scales=Scales.OBSERVED, commutative=True
+)
+_arithmetic(
+    "div",
+    "codes",
+    np.divide,
+    "The quotient of floats.",
+    scales=Scales.FLOAT,
+    why_float="division runs in float: it would magnify the divisor's rounding",
+)
+_arithmetic(
+    "maximum", "any|codes", np.maximum, "The larger operand.", scales=Scales.FLOAT, commutative=True
+)
+_arithmetic(
+    "minimum",
+    "any|codes",
+    np.minimum,
+    "The smaller operand.",
+    scales=Scales.FLOAT,
+    commutative=True,
+)
 
 
-def _exact(name: str, function: Callable[..., Any], dtype: str | None, summary: str) -> None:
+def _unrounded(
+    name: str, types: str, function: Callable[..., Any], summary: str, **traits: Any
+) -> None:
     def reference(node: Node, attrs: Attrs, a: Array, b: Array) -> Array:
         if name in ("floor_divide", "remainder") and not b.all():
             raise QfuseError(f"{node.name} divides an integer by zero. Check the inputs.")
         return store(node.output, function(a, b))
 
-    declare(name, "a b", summary, _broadcast, reference, dtypes=(dtype,))
+    traits |= {"scales": Scales.NONE, "check": _check_pair, **_EACH}
+    declare(name, f"a:{types} b:{types}", summary, _broadcast, reference, **traits)
 
 
-_exact("eq", np.equal, "bool", "`a == b`.")
-_exact("ne", np.not_equal, "bool", "`a != b`; of booleans, their exclusive or.")
-_exact("lt", np.less, "bool", "`a < b`.")
-_exact("le", np.less_equal, "bool", "`a <= b`.")
-_exact("and", np.bitwise_and, None, "The and of booleans, or of integers' bits.")
-_exact("or", np.bitwise_or, None, "The or of booleans, or of integers' bits.")
-_exact("floor_divide", np.floor_divide, None, "The quotient of integers, rounded down.")
-_exact("remainder", np.remainder, None, "The remainder of integers, with the divisor's sign.")
+_comparison = partial(_unrounded, kind=Kind.DECISION, dtypes=("bool",))
+_comparison("eq", "any", np.equal, "`a == b`.")
+_comparison("ne", "any", np.not_equal, "`a != b`; of booleans, their exclusive or.")
+_comparison("lt", "any", np.less, "`a < b`.")
+_comparison("le", "any", np.less_equal, "`a <= b`.")
+_integer = partial(_unrounded, kind=Kind.OTHER)
+_integer("and", "bool|integer", np.bitwise_and, "The and of booleans, or of integers' bits.")
+_integer("or", "bool|integer", np.bitwise_or, "The or of booleans, or of integers' bits.")
+_integer("floor_divide", "integer", np.floor_divide, "The quotient of integers, rounded down.")
+_integer(
+    "remainder", "integer", np.remainder, "The remainder of integers, with the divisor's sign."
+)
 
 
-@operator("where", "a b condition", _broadcast)
+@operator(
+    "where",
+    "a:any b:any condition:bool",
+    _broadcast,
+    kind=Kind.COPY,
+    scales=Scales.NONE,
+    check=_check_pair,
+    **_EACH,
+)
 def where(node: Node, attrs: Attrs, a: Array, b: Array, condition: Array) -> Array:
     """`a` where the boolean `condition` holds, else `b`."""
     return np.where(condition, a, b)
 
 
-@operator("cast", "x", same_shape, attrs={"dtype": REQUIRED})
+@operator(
+    "cast",
+    "x:any",
+    same_shape,
+    attrs={"dtype": one_of(DTYPES)},
+    kind=Kind.DECISION,
+    scales=Scales.NONE,
+    **_EACH,
+)
 def cast(node: Node, attrs: Attrs, x: Array) -> Array:
     """Converts among float32, bool, uint8, int32 and int64."""
     return x.astype(attrs["dtype"])
 
 
-@operator("clamp", "x", same_shape, attrs={"clamp": REQUIRED}, scales=Scales.OBSERVED, codes="x")
+@operator(
+    "clamp",
+    "x:codes",
+    same_shape,
+    attrs={"clamp": pair(BOUND, BOUND)},
+    kind=Kind.ELEMENTWISE,
+    scales=Scales.OBSERVED,
+    **_EACH,
+)
 def clamp(node: Node, attrs: Attrs, x: Array) -> Array:
     """Limits floats to the pair `clamp`: ReLU, ReLU6, hardtanh."""
     return finish(node, {**EPILOGUE, **attrs}, *_reals(node, x))
@@ -104,8 +183,9 @@ def _function(name: str) -> None:
         return finish(node, {**EPILOGUE, **attrs, "activation": name}, *_reals(node, x))
 
     summary = f"The function `{name}` of each float."
-    attrs = {"parameter": 1.0}
-    declare(name, "x", summary, same_shape, reference, attrs=attrs, scales=Scales.FLOAT, codes="x")
+    traits = {"kind": Kind.ELEMENTWISE, "scales": Scales.FLOAT, **_EACH}
+    attrs = {"parameter": NUMBER(1.0)}
+    declare(name, "x:codes", summary, same_shape, reference, attrs=attrs, **traits)
 
 
 for _name in FUNCTIONS:
@@ -121,18 +201,17 @@ def _batch_norm_shape(attrs: Attrs, x: Shape, scale: Shape, shift: Shape) -> Sha
 
 @operator(
     "batch_norm",
-    "x scale shift",
+    "x:codes scale shift",
     _batch_norm_shape,
-    attrs={"axis": 1, **EPILOGUE},
+    attrs={"axis": INTEGER(1), **EPILOGUE_ATTRS},
+    kind=Kind.PER_CHANNEL,
     scales=Scales.OBSERVED,
-    codes="x",
+    **_EACH,
 )
 def batch_norm(node: Node, attrs: Attrs, x: Array, scale: Array, shift: Array) -> Array:
     """`x * scale + shift` along `axis`: batch norm with its statistics folded in."""
     shape = (-1, *[1] * (x.ndim - 1 - attrs["axis"]))
-    return finish(
-        node, attrs, real(node.inputs[0], x) * scale.reshape(shape) + shift.reshape(shape)
-    )
+    return finish(node, attrs, real(node["x"], x) * scale.reshape(shape) + shift.reshape(shape))
 
 
 def _lookup_shape(attrs: Attrs, x: Shape, table: Shape) -> Shape:
@@ -140,7 +219,21 @@ def _lookup_shape(attrs: Attrs, x: Shape, table: Shape) -> Shape:
     return x
 
 
-@operator("lookup", "x table", _lookup_shape, codes="x")
+def _check_lookup(node: Node) -> None:
+    x, table = node.operands
+    fits = x.quant and x.dtype == "uint8" and table.dtype == node.output.dtype
+    require(fits, "it needs 8-bit codes and a table of its output's dtype")
+
+
+@operator(
+    "lookup",
+    "x:codes table:float32|uint8",
+    _lookup_shape,
+    kind=Kind.OTHER,
+    scales=Scales.OBSERVED,
+    check=_check_lookup,
+    **_EACH,
+)
 def lookup(node: Node, attrs: Attrs, x: Array, table: Array) -> Array:
     """Any function of one code. The table has the output's dtype: codes or float32."""
     return np.asarray(table[x])

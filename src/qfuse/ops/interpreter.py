@@ -8,8 +8,7 @@ import numpy as np
 from qfuse.errors import QfuseError
 from qfuse.ir import Array, Block, Graph, Node, Size, Value
 from qfuse.ir.sizes import evaluate, resolve
-from qfuse.ops.control import CONTROL
-from qfuse.ops.registry import OPERATORS, Attrs, ShapeError
+from qfuse.ops.registry import Attrs, ShapeError
 
 Symbols: TypeAlias = dict[str, int]
 # Runs a `torch` node, given its attributes with sizes evaluated.
@@ -31,7 +30,7 @@ def misfit(node: Node, error: ShapeError) -> QfuseError:
 
 def compute(node: Node, arrays: Sequence[Any], symbols: Symbols | None = None) -> list[Array]:
     """One operator's reference result. `arrays` has `None` for each absent operand."""
-    declared, attrs = OPERATORS[node.op], resolved(node, symbols or {})
+    declared, attrs = node.operator, resolved(node, symbols or {})
     assert declared.reference is not None
     try:
         declared.infer(attrs, [None if array is None else array.shape for array in arrays])
@@ -104,7 +103,7 @@ class Interpreter:
         bind_sizes(block.params, arrays, symbols)
         known = dict(zip(block.params, arrays, strict=True))
         for nodes, finished in self.schedules[block]:
-            if nodes[0].op in CONTROL:
+            if nodes[0].operator.is_control:
                 (node,) = nodes
                 results = self.run_control(node, [_read(v, known) for v in node.operands], symbols)
                 bind_sizes(node.outputs, results, symbols)
@@ -118,7 +117,7 @@ class Interpreter:
     def run_nodes(
         self, nodes: tuple[Node, ...], known: dict[Value, Array], symbols: Symbols
     ) -> None:
-        """Runs a stretch without control flow, and adds what it makes to `known`."""
+        """Runs a partition without control flow, and adds what it makes to `known`."""
         for node in nodes:
             arrays = [value and _read(value, known) for value in node.inputs]
             known.update(zip(node.outputs, compute(node, arrays, symbols), strict=True))
@@ -156,10 +155,10 @@ def _read(value: Value, known: dict[Value, Array]) -> Array:
 
 
 def _schedule(block: Block) -> list[tuple[tuple[Node, ...], list[Value]]]:
-    """Control nodes and the stretches between, each with the values it is the last to need."""
+    """Control nodes and the partitions between, each with the values it is the last to need."""
     groups: list[list[Node]] = []
     for node in block.nodes:
-        if not groups or node.op in CONTROL or groups[-1][0].op in CONTROL:
+        if not groups or node.operator.is_control or groups[-1][0].operator.is_control:
             groups.append([])
         groups[-1].append(node)
     last = {

@@ -10,12 +10,21 @@ from typing import Any
 
 import numpy as np
 
-from qfuse.ir import Array, ChannelQuantParams, Dim, Node, Shape, Value
+from qfuse.ir import Array, Axes, ChannelQuantParams, Dim, Kind, Node, Shape, Value
 from qfuse.ir.sizes import count
+from qfuse.ops.attributes import (
+    DIM,
+    FINITE,
+    INTEGER,
+    NUMBER,
+    POSITIVE,
+    optional,
+    pair,
+    spatial,
+)
 from qfuse.ops.codes import centred, inverse, quant_of, real, round_to_codes
-from qfuse.ops.epilogue import EPILOGUE, activate
+from qfuse.ops.epilogue import EPILOGUE_ATTRS, activate
 from qfuse.ops.registry import (
-    REQUIRED,
     Attrs,
     Scales,
     agree,
@@ -26,13 +35,28 @@ from qfuse.ops.registry import (
     require_shape,
 )
 
-WEIGHTED = ("conv", "conv_transpose", "linear")
-
 # `inner_quant` is (scale, zero point) of the value before the residual is added. Only exporters
 # read it, since other runtimes quantize that value.
-_FUSED: Attrs = {**EPILOGUE, "inner_quant": None}
+_FUSED = {**EPILOGUE_ATTRS, "inner_quant": optional(pair(FINITE, INTEGER))}
 # `padding` holds a pair (before, after) for each spatial axis.
-_WINDOW: Attrs = {"stride": REQUIRED, "padding": REQUIRED, "dilation": REQUIRED, "groups": 1}
+_WINDOW = {
+    "stride": spatial(POSITIVE),
+    "padding": spatial(pair(DIM, DIM)),
+    "dilation": spatial(POSITIVE),
+    "groups": POSITIVE(1),
+}
+_LAYER = "weight:weight bias? residual?:codes gain?"
+
+
+def _check_factors(node: Node) -> None:
+    x, weight = node.operands[:2]
+    require(x.is_float == weight.is_float, "only one factor is quantized")
+    per_token = node.operand("row_scale") is not None
+    require(per_token == (not x.is_float and x.quant is None), "its input has no scale")
+
+
+# NumPy's sums of floats differ from CPU to CPU.
+_PRODUCTS: dict[str, Any] = {"scales": Scales.OBSERVED, "exact": False, "check": _check_factors}
 
 
 def sum_scales(x: Value, weight: Value) -> Array | None:
@@ -68,14 +92,14 @@ def _finish(
 ) -> Array:
     """The epilogue, on sums and a residual whose last axis is the channels."""
     result = sums.astype(np.float32)
-    if (scales := sum_scales(*node.operands[:2])) is not None:
+    if (scales := sum_scales(node["x"], node["weight"])) is not None:
         result = result * scales
     if row_scale is not None:
         result = result * row_scale[..., None]
     if bias is not None:
         result = result + bias
     if residual is not None:
-        result = result + real(node.inputs[3], residual)
+        result = result + real(node["residual"], residual)
     return _store(node, activate(attrs, result), gain)
 
 
@@ -83,7 +107,7 @@ def _store(node: Node, result: Array, gain: Array | None) -> Array:
     if (factor := output_gain(node.output, gain)) is not None:
         result = result * factor
     quant = quant_of(node.output)
-    return round_to_codes(result, quant.zero_point) if quant else result
+    return round_to_codes(result, quant.zero_point, quant.type) if quant else result
 
 
 def _finish_map(
@@ -160,17 +184,18 @@ def _mix(x: Array, weight: Array, groups: int) -> Array:
 
 @operator(
     "conv",
-    "x weight bias? residual? gain?",
+    f"x:codes {_LAYER}",
     _conv_shape,
     attrs={**_WINDOW, **_FUSED},
-    scales=Scales.OBSERVED,
-    codes="x residual",
+    kind=Kind.LAYER,
+    axes=Axes.SPATIAL,
     macs=lambda out, x, weight, *rest: count(out) * count(weight[1:]),
+    **_PRODUCTS,
 )
 def conv(node: Node, attrs: Attrs, x: Array, weight: Array, *epilogue: Any) -> Array:
     """Convolution over one or two axes, with any kernel, stride, padding, dilation and groups."""
     shape: Any = _conv_shape(attrs, x.shape, weight.shape, None, None, None)
-    x = np.moveaxis(_summands(node.inputs[0], x), 1, -1)
+    x = np.moveaxis(_summands(node["x"], x), 1, -1)
     padded = np.pad(x, ((0, 0), *attrs["padding"], (0, 0)))
     sums = np.zeros((shape[0], *shape[2:], shape[1]), x.dtype)
     for window, weights in _taps(attrs, _summands(None, weight), shape[2:]):
@@ -180,17 +205,18 @@ def conv(node: Node, attrs: Attrs, x: Array, weight: Array, *epilogue: Any) -> A
 
 @operator(
     "conv_transpose",
-    "x weight bias? residual? gain?",
+    f"x:codes {_LAYER}",
     _conv_transpose_shape,
-    attrs={**_WINDOW, "output_padding": REQUIRED, **_FUSED},
-    scales=Scales.OBSERVED,
-    codes="x residual",
+    attrs={**_WINDOW, "output_padding": spatial(INTEGER), **_FUSED},
+    kind=Kind.LAYER,
+    axes=Axes.SPATIAL,
     macs=lambda out, x, weight, *rest: x[0] * count(x[2:]) * count(weight),
+    **_PRODUCTS,
 )
 def conv_transpose(node: Node, attrs: Attrs, x: Array, weight: Array, *epilogue: Any) -> Array:
     """Transposed convolution. Its weight, like any other, has the output channels first."""
     shape: Any = _conv_transpose_shape(attrs, x.shape, weight.shape, None, None, None)
-    x = np.moveaxis(_summands(node.inputs[0], x), 1, -1)
+    x = np.moveaxis(_summands(node["x"], x), 1, -1)
     margins = list(zip(shape[2:], attrs["padding"], strict=True))
     sums = np.zeros((shape[0], *[n + sum(pad) for n, pad in margins], shape[1]), x.dtype)
     for window, weights in _taps(attrs, _summands(None, weight), x.shape[1:-1]):
@@ -212,18 +238,19 @@ def _linear_shape(attrs: Attrs, x: Shape, weight: Shape, *rest: Shape | None) ->
 
 @operator(
     "linear",
-    "x weight bias? residual? gain? row_scale? row_zero_point?",
+    f"x:codes|uint8 {_LAYER} row_scale? row_zero_point?:int32",
     _linear_shape,
     attrs=_FUSED,
-    scales=Scales.OBSERVED,
-    codes="x residual",
+    kind=Kind.LAYER,
+    axes=Axes.OTHER,
     dtypes=("float32",),
     macs=lambda out, x, *rest: count(out) * x[-1],
+    **_PRODUCTS,
 )
 def linear(node: Node, attrs: Attrs, x: Array, weight: Array, *rest: Any) -> Array:
     """`x @ weight.T`. The input may be the three outputs of `quantize_rows`."""
     bias, residual, gain, row_scale, row_zero_point = rest
-    rows = _summands(node.inputs[0], x)
+    rows = _summands(node["x"], x)
     if row_zero_point is not None:
         rows = rows - row_zero_point[..., None]
     sums = _mix(rows, _summands(None, weight), 1)
@@ -244,15 +271,16 @@ def product_scale(node: Node, factor: float) -> np.float32:
 
 @operator(
     "matmul",
-    "a b",
+    "a:codes b:codes",
     _matmul_shape,
-    attrs={"factor": 1.0, **EPILOGUE},
-    scales=Scales.OBSERVED,
-    codes="a b",
+    attrs={"factor": NUMBER(1.0), **EPILOGUE_ATTRS},
+    kind=Kind.PRODUCT,
+    axes=Axes.OTHER,
     macs=lambda out, a, b: count(out) * a[-1],
+    **_PRODUCTS,
 )
 def matmul(node: Node, attrs: Attrs, a: Array, b: Array) -> Array:
     """`a @ b * factor` for two activations: both codes, or both float."""
-    sums = _summands(node.inputs[0], a) @ _summands(node.inputs[1], b)
+    sums = _summands(node["a"], a) @ _summands(node["b"], b)
     result = sums.astype(np.float32) * product_scale(node, attrs["factor"])
     return _store(node, activate(attrs, result), None)

@@ -5,11 +5,20 @@ from typing import Any
 import numpy as np
 
 from qfuse.errors import QfuseError
-from qfuse.ir import Array, ChannelQuantParams, Node, Shape
+from qfuse.ir import Array, Axes, ChannelQuantParams, Kind, Node, Shape
 from qfuse.ir.sizes import count
+from qfuse.ops.attributes import (
+    DIM,
+    INT64_OR_SIZE,
+    INTEGER,
+    NUMBER,
+    each,
+    one_of,
+    pair,
+)
 from qfuse.ops.codes import real, store
+from qfuse.ops.dtypes import real_dtype, require_alike
 from qfuse.ops.registry import (
-    REQUIRED,
     Attrs,
     Scales,
     agree,
@@ -21,7 +30,8 @@ from qfuse.ops.registry import (
     require_shape,
 )
 
-_MOVES: dict[str, Any] = {"scales": Scales.SHARED, "codes": "x"}
+_MOVES: dict[str, Any] = {"scales": Scales.SHARED, "exact": True}
+_X = "x:any|codes"
 
 
 def _given_shape(attrs: Attrs) -> Shape:
@@ -35,7 +45,15 @@ def _reshape_shape(attrs: Attrs, x: Shape) -> Shape:
     return shape
 
 
-@operator("reshape", "x", _reshape_shape, attrs={"shape": REQUIRED}, **_MOVES)
+@operator(
+    "reshape",
+    _X,
+    _reshape_shape,
+    attrs={"shape": each(DIM)},
+    kind=Kind.VIEW,
+    axes=Axes.OTHER,
+    **_MOVES,
+)
 def reshape(node: Node, attrs: Attrs, x: Array) -> Array:
     """The same elements in another shape: also flatten, squeeze and unsqueeze."""
     return x.reshape(attrs["shape"])
@@ -46,7 +64,15 @@ def _permute_shape(attrs: Attrs, x: Shape) -> Shape:
     return tuple(x[axis] for axis in attrs["axes"])
 
 
-@operator("permute", "x", _permute_shape, attrs={"axes": REQUIRED}, **_MOVES)
+@operator(
+    "permute",
+    _X,
+    _permute_shape,
+    attrs={"axes": each(INTEGER)},
+    kind=Kind.VIEW,
+    axes=Axes.OTHER,
+    **_MOVES,
+)
 def permute(node: Node, attrs: Attrs, x: Array) -> Array:
     """Reorders the axes."""
     return x.transpose(attrs["axes"])
@@ -58,7 +84,15 @@ def _expand_shape(attrs: Attrs, x: Shape) -> Shape:
     return shape
 
 
-@operator("expand", "x", _expand_shape, attrs={"shape": REQUIRED}, **_MOVES)
+@operator(
+    "expand",
+    _X,
+    _expand_shape,
+    attrs={"shape": each(DIM)},
+    kind=Kind.VIEW,
+    axes=Axes.KEPT,
+    **_MOVES,
+)
 def expand(node: Node, attrs: Attrs, x: Array) -> Array:
     """Broadcasts to a shape."""
     return np.broadcast_to(x, attrs["shape"])
@@ -76,9 +110,11 @@ def _slice_shape(attrs: Attrs, x: Shape) -> Shape:
 
 @operator(
     "slice",
-    "x",
+    _X,
     _slice_shape,
-    attrs={"axis": REQUIRED, "start": REQUIRED, "length": REQUIRED, "step": 1},
+    attrs={"axis": INTEGER, "start": DIM, "length": DIM, "step": INTEGER(1)},
+    kind=Kind.VIEW,
+    axes=Axes.KEPT,
     **_MOVES,
 )
 def slice_(node: Node, attrs: Attrs, x: Array) -> Array:
@@ -96,7 +132,15 @@ def _cat_shape(attrs: Attrs, *parts: Shape) -> Shape:
 
 
 @operator(
-    "cat", "parts*", _cat_shape, attrs={"axis": REQUIRED}, scales=Scales.OBSERVED, codes="parts"
+    "cat",
+    "parts*:any|codes",
+    _cat_shape,
+    attrs={"axis": INTEGER},
+    kind=Kind.COPY,
+    axes=Axes.KEPT,
+    scales=Scales.OBSERVED,
+    exact=True,
+    check=lambda node: require_alike(node.operands),
 )
 def cat(node: Node, attrs: Attrs, *parts: Array) -> Array:
     """Joins tensors along `axis`. A part with another scale than the output's is requantized."""
@@ -121,8 +165,25 @@ def _pad_shape(attrs: Attrs, x: Shape) -> Shape:
     return tuple(size + before + after for size, (before, after) in zip(x, padding, strict=True))
 
 
+def _check_pad(node: Node) -> None:
+    if (dtype := real_dtype(node.output)) not in ("float32", "bool"):
+        limits = np.iinfo(dtype)
+        require(limits.min <= node.attrs["value"] <= limits.max, f"its value is no {dtype}")
+
+
 @operator(
-    "pad", "x", _pad_shape, attrs={"padding": REQUIRED, "mode": "constant", "value": 0}, **_MOVES
+    "pad",
+    _X,
+    _pad_shape,
+    attrs={
+        "padding": each(pair(DIM, DIM)),
+        "mode": one_of(PAD_MODES)("constant"),
+        "value": NUMBER(0),
+    },
+    kind=Kind.COPY,
+    axes=Axes.KEPT,
+    check=_check_pad,
+    **_MOVES,
 )
 def pad(node: Node, attrs: Attrs, x: Array) -> Array:
     """Pads each axis by a pair (before, after): constant, reflect, replicate or circular."""
@@ -150,7 +211,15 @@ def _index_shape(attrs: Attrs, x: Shape, *indices: Shape) -> Shape:
     return (*x[:axis], *broadcast(*indices), *x[axis + len(indices) :])
 
 
-@operator("index", "x indices*", _index_shape, attrs={"axis": 0}, **_MOVES)
+@operator(
+    "index",
+    f"{_X} indices*:int64",
+    _index_shape,
+    attrs={"axis": INTEGER(0)},
+    kind=Kind.COPY,
+    axes=Axes.OTHER,
+    **_MOVES,
+)
 def index(node: Node, attrs: Attrs, x: Array, *indices: Array) -> Array:
     """`x[..., i, j, ...]` with int64 tensors on neighbouring axes from `axis`. Negatives wrap."""
     axis = attrs["axis"]
@@ -164,12 +233,30 @@ def _embedding_shape(attrs: Attrs, table: Shape, ids: Shape) -> Shape:
     return (*ids, table[1])
 
 
-@operator("embedding", "weight ids", _embedding_shape, dtypes=("float32",))
+@operator(
+    "embedding",
+    "weight:weight ids:int64",
+    _embedding_shape,
+    kind=Kind.EMBEDDING,
+    axes=Axes.OTHER,
+    scales=Scales.NONE,
+    exact=True,
+    dtypes=("float32",),
+)
 def embedding(node: Node, attrs: Attrs, table: Array, ids: Array) -> Array:
     """Rows of a table, float32 or int8 with a scale per row, picked by int64 ids."""
     rows = table[_positions(node, ids, len(table), False)].astype(np.float32)
-    quant = node.operands[0].quant
+    quant = node["weight"].quant
     return rows * quant.scales[ids][..., None] if isinstance(quant, ChannelQuantParams) else rows
+
+
+_FROM_SIZES: dict[str, Any] = {
+    "kind": Kind.OTHER,
+    "axes": Axes.OTHER,
+    "scales": Scales.NONE,
+    "exact": True,
+    "dtypes": ("int64",),
+}
 
 
 def _arange_shape(attrs: Attrs) -> Shape:
@@ -177,13 +264,13 @@ def _arange_shape(attrs: Attrs) -> Shape:
     return (attrs["length"],)
 
 
-@operator("arange", "", _arange_shape, attrs={"length": REQUIRED}, dtypes=("int64",))
+@operator("arange", "", _arange_shape, attrs={"length": DIM}, **_FROM_SIZES)
 def arange(node: Node, attrs: Attrs) -> Array:
     """The integers from 0 up to `length`. Plans hold them, and what follows, as constants."""
     return np.arange(attrs["length"], dtype=np.int64)
 
 
-@operator("size", "", lambda attrs: (), attrs={"value": REQUIRED}, dtypes=("int64",))
+@operator("size", "", lambda attrs: (), attrs={"value": INT64_OR_SIZE}, **_FROM_SIZES)
 def size(node: Node, attrs: Attrs) -> Array:
     """A symbolic size as a scalar tensor."""
     return np.asarray(attrs["value"], np.int64)

@@ -5,11 +5,21 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from qfuse.ir import Array, Dim, Node, Shape
+from qfuse.ir import Array, Axes, Dim, Kind, Node, Shape
+from qfuse.ir.operator import Attribute
 from qfuse.ir.sizes import call
+from qfuse.ops.attributes import (
+    DIM,
+    FLAG,
+    INTEGER,
+    NONZERO,
+    POSITIVE,
+    each,
+    optional,
+    spatial,
+)
 from qfuse.ops.codes import centred, quant_of, store
 from qfuse.ops.registry import (
-    REQUIRED,
     Attrs,
     Scales,
     at_least,
@@ -20,7 +30,15 @@ from qfuse.ops.registry import (
 )
 
 # `padding` is one number per axis, for both sides.
-_WINDOW: Attrs = {"kernel": REQUIRED, "stride": REQUIRED, "padding": REQUIRED, "ceil_mode": False}
+_WINDOW = {
+    "kernel": spatial(DIM),
+    "stride": spatial(DIM),
+    "padding": spatial(INTEGER),
+    "ceil_mode": FLAG(False),
+}
+# NumPy's sums of floats differ from CPU to CPU.
+_AVERAGE: dict[str, Any] = {"kind": Kind.AVERAGE, "scales": Scales.OBSERVED, "exact": False}
+_EXTREME: dict[str, Any] = {"kind": Kind.EXTREME, "scales": Scales.SHARED, "exact": True}
 
 
 class Window(NamedTuple):
@@ -84,7 +102,7 @@ def _over_windows(attrs: Attrs, x: Array, reduce: Callable[[Array, int], Array])
 
 def _average(node: Node, x: Array, add_up: Callable[[Array], Array], divisor: Any) -> Array:
     """Codes are summed as integers; then `sum * scale / divisor` in float32."""
-    quant = quant_of(node.inputs[0])
+    quant = quant_of(node["x"])
     sums = np.asarray(add_up(centred(x, quant) if quant else x), np.float32)
     scaled = sums * np.float32(quant.scale if quant else 1)
     return store(node.output, scaled / np.asarray(divisor, np.float32))
@@ -102,20 +120,28 @@ def _avg_pool(node: Node, attrs: Attrs, x: Array) -> Array:
     return _average(node, x, lambda terms: _over_windows(attrs, terms, np.sum), divisor)
 
 
-def _pool(name: str, summary: str, attrs: Attrs) -> None:
-    reference, scales = (
-        (_max_pool, Scales.SHARED) if "max" in name else (_avg_pool, Scales.OBSERVED)
+def _pool(name: str, summary: str, **attrs: Attribute) -> None:
+    # Which of two zeros NumPy calls the larger may differ from the kernels' choice.
+    largest = {**_EXTREME, "exact": False}
+    reference, traits = (_max_pool, largest) if "max" in name else (_avg_pool, _AVERAGE)
+    declare(
+        name, "x:codes", summary, _pool_shape, reference, attrs=attrs, axes=Axes.SPATIAL, **traits
     )
-    declare(name, "x", summary, _pool_shape, reference, attrs=attrs, scales=scales, codes="x")
 
 
-_pool("max_pool", "The largest of each window.", {**_WINDOW, "dilation": REQUIRED})
-_pool("avg_pool", "The mean of each window.", {**_WINDOW, "count_padding": True, "divisor": None})
-_pool("adaptive_max_pool", "Max pooling to a given size.", {"size": REQUIRED})
-_pool("adaptive_avg_pool", "Average pooling to a given size.", {"size": REQUIRED})
+_pool("max_pool", "The largest of each window.", **_WINDOW, dilation=spatial(POSITIVE))
+_pool(
+    "avg_pool",
+    "The mean of each window.",
+    **_WINDOW,
+    count_padding=FLAG(True),
+    divisor=optional(NONZERO),
+)
+_pool("adaptive_max_pool", "Max pooling to a given size.", size=spatial(DIM))
+_pool("adaptive_avg_pool", "Average pooling to a given size.", size=spatial(DIM))
 
 # `axes` are non-negative and ascending.
-_REDUCTION: Attrs = {"axes": REQUIRED, "keepdim": False}
+_REDUCTION = {"axes": each(INTEGER), "keepdim": FLAG(False)}
 
 
 def _reduced_shape(attrs: Attrs, x: Shape) -> Shape:
@@ -134,7 +160,7 @@ def _extreme_shape(attrs: Attrs, x: Shape) -> Shape:
     return shape
 
 
-@operator("mean", "x", _reduced_shape, attrs=_REDUCTION, scales=Scales.OBSERVED, codes="x")
+@operator("mean", "x:codes", _reduced_shape, attrs=_REDUCTION, axes=Axes.OTHER, **_AVERAGE)
 def mean(node: Node, attrs: Attrs, x: Array) -> Array:
     """The mean of floats over `axes`."""
     axes, keep = attrs["axes"], attrs["keepdim"]
@@ -142,7 +168,7 @@ def mean(node: Node, attrs: Attrs, x: Array) -> Array:
     return _average(node, x, lambda values: values.sum(axes, keepdims=keep), terms)
 
 
-@operator("sum", "x", _reduced_shape, attrs=_REDUCTION, scales=Scales.OBSERVED, codes="x")
+@operator("sum", "x:codes|int64", _reduced_shape, attrs=_REDUCTION, axes=Axes.OTHER, **_AVERAGE)
 def sum_(node: Node, attrs: Attrs, x: Array) -> Array:
     """The sum of floats or of int64 over `axes`."""
     axes, keep = attrs["axes"], attrs["keepdim"]
@@ -151,13 +177,13 @@ def sum_(node: Node, attrs: Attrs, x: Array) -> Array:
     return _average(node, x, lambda values: values.sum(axes, keepdims=keep), 1)
 
 
-@operator("amax", "x", _extreme_shape, attrs=_REDUCTION, scales=Scales.SHARED, codes="x")
+@operator("amax", "x:any|codes", _extreme_shape, attrs=_REDUCTION, axes=Axes.KEPT, **_EXTREME)
 def amax(node: Node, attrs: Attrs, x: Array) -> Array:
     """The largest over `axes`; of booleans, whether any holds."""
     return np.asarray(x.max(attrs["axes"], keepdims=attrs["keepdim"]))
 
 
-@operator("amin", "x", _extreme_shape, attrs=_REDUCTION, scales=Scales.SHARED, codes="x")
+@operator("amin", "x:any|codes", _extreme_shape, attrs=_REDUCTION, axes=Axes.KEPT, **_EXTREME)
 def amin(node: Node, attrs: Attrs, x: Array) -> Array:
     """The smallest over `axes`; of booleans, whether all hold."""
     return np.asarray(x.min(attrs["axes"], keepdims=attrs["keepdim"]))
@@ -168,7 +194,17 @@ def _argmax_shape(attrs: Attrs, x: Shape) -> Shape:
     return _extreme_shape(attrs, x)
 
 
-@operator("argmax", "x", _argmax_shape, attrs=_REDUCTION, dtypes=("int64",))
+@operator(
+    "argmax",
+    "x:any",
+    _argmax_shape,
+    attrs=_REDUCTION,
+    kind=Kind.DECISION,
+    axes=Axes.KEPT,
+    scales=Scales.NONE,
+    exact=True,
+    dtypes=("int64",),
+)
 def argmax(node: Node, attrs: Attrs, x: Array) -> Array:
     """The index of the first largest element along one axis."""
     return np.asarray(x.argmax(attrs["axes"][0], keepdims=attrs["keepdim"]), np.int64)
@@ -179,7 +215,17 @@ def along_axis(attrs: Attrs, x: Shape) -> Shape:
     return x
 
 
-@operator("cumsum", "x", along_axis, attrs={"axis": REQUIRED})
+@operator(
+    "cumsum",
+    "x:float32|int64",
+    along_axis,
+    attrs={"axis": INTEGER},
+    kind=Kind.OTHER,
+    axes=Axes.KEPT,
+    scales=Scales.NONE,
+    exact=True,
+    why_float="a running sum runs in float: rounding would build up",
+)
 def cumsum(node: Node, attrs: Attrs, x: Array) -> Array:
     """The running sum of floats or of int64 along `axis`."""
     return np.cumsum(x, attrs["axis"], dtype=x.dtype)

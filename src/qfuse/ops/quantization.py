@@ -1,23 +1,45 @@
 """Operators between floats and codes."""
 
+from typing import Any
+
 import numpy as np
 
-from qfuse.ir import Array, Node, Shape
+from qfuse.ir import Array, Axes, Kind, Node, Shape
+from qfuse.ir.quant import TOKEN_TYPE
 from qfuse.ops.codes import real, round_to_codes, store
-from qfuse.ops.registry import Attrs, declare, operator, require, require_shape, same_shape
+from qfuse.ops.registry import Attrs, Scales, declare, operator, require, require_shape, same_shape
 
-ROW_DTYPES = ("uint8", "float32", "int32")
+ROW_DTYPES = (TOKEN_TYPE.dtype, "float32", "int32")
 SMALLEST_ROW_SCALE = np.float32(1e-30)
 LARGEST_ROW_VALUE = np.float32(1e30)  # A finite range lets infinities saturate.
 
 
 def _convert(node: Node, attrs: Attrs, x: Array) -> Array:
-    return store(node.output, real(node.inputs[0], x))
+    return store(node.output, real(node["x"], x))
 
 
-declare("quantize", "x", "Floats to the output's codes.", same_shape, _convert)
-declare("dequantize", "x", "Codes, or a weight's, to floats.", same_shape, _convert, codes="x")
-declare("requantize", "x", "Codes to those of another scale.", same_shape, _convert, codes="x")
+_CONVERTS: dict[str, Any] = {"kind": Kind.CONVERSION, "scales": Scales.NONE, "exact": True}
+
+
+def _conversion(name: str, x: str, summary: str, *, reads: bool, writes: bool) -> None:
+    """`reads` and `writes` say which ends are codes."""
+
+    def check(node: Node) -> None:
+        require((node["x"].quant is not None) == reads, "its input is wrong")
+        require((node.output.quant is not None) == writes, "its output is wrong")
+
+    declare(name, x, summary, same_shape, _convert, axes=Axes.KEPT, check=check, **_CONVERTS)
+
+
+_conversion("quantize", "x", "Floats to the output's codes.", reads=False, writes=True)
+_conversion(
+    "dequantize", "x:codes|weight", "Codes, or a weight's, to floats.", reads=True, writes=False
+)
+_conversion("requantize", "x:codes", "Codes to those of another scale.", reads=True, writes=True)
+
+
+def _check_dequantize_rows(node: Node) -> None:
+    require(node.output.quant is None, "its output cannot be codes")
 
 
 def row_shapes(attrs: Attrs, x: Shape, gain: Shape | None, shift: Shape | None) -> list[Shape]:
@@ -27,7 +49,9 @@ def row_shapes(attrs: Attrs, x: Shape, gain: Shape | None, shift: Shape | None) 
     return [x, x[:-1], x[:-1]]
 
 
-@operator("quantize_rows", "x gain? shift?", row_shapes, dtypes=ROW_DTYPES)
+@operator(
+    "quantize_rows", "x gain? shift?", row_shapes, axes=Axes.OTHER, dtypes=ROW_DTYPES, **_CONVERTS
+)
 def quantize_rows(
     node: Node, attrs: Attrs, x: Array, gain: Array | None, shift: Array | None
 ) -> list[Array]:
@@ -36,10 +60,11 @@ def quantize_rows(
     x = x if shift is None else x + shift
     low = np.maximum(x.min(-1, initial=0), -LARGEST_ROW_VALUE)
     high = np.minimum(x.max(-1, initial=0), LARGEST_ROW_VALUE)
-    scale = np.asarray(np.maximum((high - low) / np.float32(255), SMALLEST_ROW_SCALE))
+    scale = np.asarray(np.maximum((high - low) / np.float32(TOKEN_TYPE.steps), SMALLEST_ROW_SCALE))
     inverse = np.float32(1) / scale
-    zero_point = round_to_codes(-low * inverse, 0).astype(np.int32)
-    return [round_to_codes(x * inverse[..., None], zero_point[..., None]), scale, zero_point]
+    zero_point = round_to_codes(-low * inverse, 0, TOKEN_TYPE).astype(np.int32)
+    codes = round_to_codes(x * inverse[..., None], zero_point[..., None], TOKEN_TYPE)
+    return [codes, scale, zero_point]
 
 
 def _dequantize_rows_shape(attrs: Attrs, x: Shape, scale: Shape, zero_point: Shape) -> Shape:
@@ -49,7 +74,15 @@ def _dequantize_rows_shape(attrs: Attrs, x: Shape, scale: Shape, zero_point: Sha
     return x
 
 
-@operator("dequantize_rows", "x scale zero_point", _dequantize_rows_shape, dtypes=("float32",))
+@operator(
+    "dequantize_rows",
+    "x:uint8 scale zero_point:int32",
+    _dequantize_rows_shape,
+    axes=Axes.KEPT,
+    dtypes=("float32",),
+    check=_check_dequantize_rows,
+    **_CONVERTS,
+)
 def dequantize_rows(node: Node, attrs: Attrs, x: Array, scale: Array, zero_point: Array) -> Array:
     """The floats that the outputs of `quantize_rows` stand for."""
     return np.asarray((x - zero_point[..., None]).astype(np.float32) * scale[..., None])

@@ -1,72 +1,33 @@
-"""What an operator declares, and the table of all of them."""
+"""How an operator is defined, and what shape rules are written with."""
 
-from __future__ import annotations
-
-import enum
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, TypeAlias
+from collections.abc import Callable, Mapping
+from typing import Any
 
 from qfuse.errors import QfuseError
-from qfuse.ir import Array, Dim, Node, Shape, Value
+from qfuse.ir import Dim, Node, Shape, Value
 from qfuse.ir.assumptions import agree as agree
 from qfuse.ir.assumptions import at_least as at_least
+from qfuse.ir.operator import OPERATORS as OPERATORS
+from qfuse.ir.operator import REQUIRED as REQUIRED
+from qfuse.ir.operator import Attribute, Axes, Kind, Operand, Reference, ShapeRule
+from qfuse.ir.operator import Attrs as Attrs
+from qfuse.ir.operator import Operator as Operator
+from qfuse.ir.operator import Scales as Scales
 
-Attrs: TypeAlias = Mapping[str, Any]
-# Takes the attributes, then each operand's shape (or None). Gives a shape, or a list of them.
-ShapeRule: TypeAlias = Callable[..., Shape | list[Shape]]
-# Takes the node, its attributes with sizes evaluated, then each operand's array (or None).
-Reference: TypeAlias = Callable[..., Array | list[Array]]
+# What native operators compute on. Other dtypes exist only between PyTorch's operators.
+DTYPES = ("float32", "bool", "uint8", "int32", "int64")
 
-REQUIRED: Any = object()
-
-
-class Scales(enum.Enum):
-    """How the scales of an operator's activations relate."""
-
-    OBSERVED = "each operand and the output has its own scale, or is float"
-    SHARED = "moves or selects codes: the output has the first operand's scale"
-    FLOAT = "computes in float, though it can read and write codes"
-    NONE = "is never given codes by lowering"
+_OPERAND_TYPES = {
+    **{dtype: (dtype,) for dtype in DTYPES},
+    "any": DTYPES,
+    "integer": ("uint8", "int32", "int64"),
+    "codes": ("float32", "codes"),
+    "weight": ("float32", "weight"),
+}
 
 
 class ShapeError(QfuseError):
     """Operands do not fit their operator."""
-
-
-@dataclass(frozen=True)
-class Operator:
-    """`operands` are names: `bias?` is optional, and a last `parts*` takes any number.
-
-    `codes` names the operands that may be uint8 activations. `dtypes` gives the outputs' dtypes
-    before quantization; `None` stands for that of the first operand named in `codes`, else of the
-    first of all.
-    """
-
-    name: str
-    operands: tuple[str, ...]
-    attrs: Attrs
-    shape: ShapeRule | None
-    reference: Reference | None
-    scales: Scales
-    codes: tuple[str, ...]
-    dtypes: tuple[str | None, ...]
-    macs: Callable[..., Dim] | None
-    summary: str
-
-    def operand_name(self, index: int) -> str:
-        return self.operands[min(index, len(self.operands) - 1)].rstrip("?*")
-
-    def takes_codes(self, index: int) -> bool:
-        return self.operand_name(index) in self.codes
-
-    def infer(self, attrs: Attrs, shapes: Sequence[Shape | None]) -> list[Shape]:
-        assert self.shape is not None
-        result = self.shape(attrs, *shapes)
-        return result if isinstance(result, list) else [result]
-
-
-OPERATORS: dict[str, Operator] = {}
 
 
 def declare(
@@ -76,24 +37,44 @@ def declare(
     shape: ShapeRule | None = None,
     reference: Reference | None = None,
     *,
-    attrs: Attrs | None = None,
-    scales: Scales = Scales.NONE,
-    codes: str = "",
-    dtypes: tuple[str | None, ...] = (None,),
-    macs: Callable[..., Dim] | None = None,
+    kind: Kind,
+    axes: Axes,
+    scales: Scales,
+    exact: bool,
+    attrs: Mapping[str, Attribute] | None = None,
+    **rest: Any,
 ) -> None:
+    """Defines an operator. `rest` holds the optional fields of `Operator`.
+
+    `operands` are words such as `x:codes bias? parts*:any|codes`. `?` marks an optional operand,
+    and `*` a last one that takes any number. Each is float32 unless types follow a colon: a dtype,
+    `integer`, `any`, `codes` (float32, quantized or not) or `weight` (float32 or int8).
+    """
+    if name in OPERATORS:
+        raise ValueError(f"{name} is defined twice")
+    if not all(isinstance(attribute, Attribute) for attribute in (attrs or {}).values()):
+        raise TypeError(f"an attribute of {name} has no type from qfuse.ops.attributes")
+    if kind is not Kind.CONTROL and (shape is None or reference is None):
+        raise TypeError(f"{name} needs a shape rule and a reference")
     OPERATORS[name] = Operator(
-        name,
-        tuple(operands.split()),
-        attrs or {},
-        shape,
-        reference,
-        scales,
-        tuple(codes.split()),
-        dtypes,
-        macs,
-        summary,
+        name=name,
+        summary=summary,
+        operands=tuple(map(_parse_operand, operands.split())),
+        kind=kind,
+        axes=axes,
+        scales=scales,
+        exact=exact,
+        shape=shape,
+        reference=reference,
+        attributes=attrs or {},
+        **rest,
     )
+
+
+def _parse_operand(word: str) -> Operand:
+    name, _, types = word.partition(":")
+    accepts = [item for key in (types or "float32").split("|") for item in _OPERAND_TYPES[key]]
+    return Operand(name.rstrip("?*"), frozenset(accepts), name.endswith("?"), name.endswith("*"))
 
 
 def operator(name: str, operands: str, shape: ShapeRule, **rest: Any) -> Callable[[Any], Any]:
@@ -107,9 +88,8 @@ def operator(name: str, operands: str, shape: ShapeRule, **rest: Any) -> Callabl
 
 
 def operand(node: Node, name: str) -> Value | None:
-    """A node's operand by its declared name; `None` if absent or not declared."""
-    names = [declared.rstrip("?*") for declared in OPERATORS[node.op].operands]
-    return node.inputs[names.index(name)] if name in names else None
+    """`node.operand(name)`."""
+    return node.operand(name)
 
 
 def require(condition: object, problem: str) -> None:

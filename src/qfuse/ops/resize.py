@@ -2,12 +2,19 @@
 
 import numpy as np
 
-from qfuse.ir import Array, Node, Shape
+from qfuse.ir import Array, Axes, Kind, Node, Shape
+from qfuse.ops.attributes import (
+    DIM,
+    FINITE,
+    FLAG,
+    optional,
+    spatial,
+)
 from qfuse.ops.codes import real, store
-from qfuse.ops.registry import REQUIRED, Attrs, Scales, at_least, operator, require
+from qfuse.ops.registry import Attrs, Scales, at_least, operator, require
 
 # `factors` are the scale factors that the user gave, if they, not the sizes, set the sampling.
-_RESIZE: Attrs = {"size": REQUIRED, "factors": None}
+_RESIZE = {"size": spatial(DIM), "factors": optional(spatial(FINITE))}
 F = np.float32
 
 
@@ -48,11 +55,13 @@ def linear_sources(attrs: Attrs, axis: int, size: int) -> tuple[Array, Array, Ar
 
 @operator(
     "resize_nearest",
-    "x",
+    "x:any|codes",
     _resize_shape,
-    attrs={**_RESIZE, "exact": False},
+    attrs={**_RESIZE, "exact": FLAG(False)},
+    kind=Kind.COPY,
+    axes=Axes.SPATIAL,
     scales=Scales.SHARED,
-    codes="x",
+    exact=True,
 )
 def resize_nearest(node: Node, attrs: Attrs, x: Array) -> Array:
     """Nearest-neighbour resizing; with `exact`, from the pixels' centres."""
@@ -63,15 +72,17 @@ def resize_nearest(node: Node, attrs: Attrs, x: Array) -> Array:
 
 @operator(
     "resize_linear",
-    "x",
+    "x:codes",
     _resize_shape,
-    attrs={**_RESIZE, "align_corners": False},
+    attrs={**_RESIZE, "align_corners": FLAG(False)},
+    kind=Kind.INTERPOLATION,
+    axes=Axes.SPATIAL,
     scales=Scales.OBSERVED,
-    codes="x",
+    exact=False,
 )
 def resize_linear(node: Node, attrs: Attrs, x: Array) -> Array:
     """Linear or bilinear resizing, the last axis first."""
-    x = real(node.inputs[0], x)
+    x = real(node["x"], x)
     for axis in reversed(range(2, x.ndim)):
         first, second, weight = linear_sources(attrs, axis - 2, x.shape[axis])
         weight = weight.reshape(-1, *[1] * (x.ndim - 1 - axis))

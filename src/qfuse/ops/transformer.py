@@ -4,25 +4,37 @@ from typing import Any
 
 import numpy as np
 
-from qfuse.ir import Array, Node, Shape
+from qfuse.ir import Array, Axes, Kind, Node, Shape
 from qfuse.ir.sizes import count
+from qfuse.ops.attributes import (
+    FLAG,
+    INTEGER,
+    NUMBER,
+)
 from qfuse.ops.codes import real, store
 from qfuse.ops.pooling import along_axis
 from qfuse.ops.quantization import ROW_DTYPES, quantize_rows, row_shapes
-from qfuse.ops.registry import REQUIRED, Attrs, Scales, broadcast, operator, require, require_shape
+from qfuse.ops.registry import Attrs, Scales, broadcast, operator, require, require_shape
 
 # With `rms`, the mean is not subtracted.
-_NORM: Attrs = {"eps": 1e-5, "rms": False}
+_NORM: dict[str, Any] = {
+    "attrs": {"eps": NUMBER(1e-5), "rms": FLAG(False)},
+    "why_float": "norms run in float: they rescale each row by its own statistics",
+}
+# NumPy's sums of floats differ from CPU to CPU.
+_ON_ROWS: dict[str, Any] = {"kind": Kind.OTHER, "axes": Axes.OTHER, "exact": False}
 
 
 def _norm_shape(attrs: Attrs, x: Shape, weight: Shape | None, bias: Shape | None) -> Shape:
     return row_shapes(attrs, x, weight, bias)[0]
 
 
-@operator("layer_norm", "x weight? bias?", _norm_shape, attrs=_NORM, scales=Scales.FLOAT, codes="x")
+@operator(
+    "layer_norm", "x:codes weight? bias?", _norm_shape, scales=Scales.FLOAT, **_NORM, **_ON_ROWS
+)
 def layer_norm(node: Node, attrs: Attrs, x: Array, weight: Any, bias: Any) -> Array:
     """Layer norm or RMS norm over the last axis."""
-    x = real(node.inputs[0], x)
+    x = real(node["x"], x)
     if not attrs["rms"]:
         x = x - x.mean(-1, keepdims=True)
     x = x / np.sqrt((x * x).mean(-1, keepdims=True) + np.float32(attrs["eps"]))
@@ -36,11 +48,12 @@ def _norm_rows_shape(attrs: Attrs, x: Shape, weight: Any, bias: Any, *rest: Any)
 
 @operator(
     "layer_norm_rows",
-    "x weight? bias? gain? shift?",
+    "x:codes weight? bias? gain? shift?",
     _norm_rows_shape,
-    attrs=_NORM,
-    codes="x",
+    scales=Scales.NONE,
     dtypes=("float32", *ROW_DTYPES),
+    **_NORM,
+    **_ON_ROWS,
 )
 def layer_norm_rows(
     node: Node, attrs: Attrs, x: Array, weight: Any, bias: Any, gain: Any, shift: Any
@@ -52,15 +65,16 @@ def layer_norm_rows(
 
 @operator(
     "softmax",
-    "x",
+    "x:codes",
     along_axis,
-    attrs={"axis": REQUIRED, "log": False},
+    attrs={"axis": INTEGER, "log": FLAG(False)},
     scales=Scales.FLOAT,
-    codes="x",
+    why_float="softmax runs in float: its results are too small for 8 bits",
+    **_ON_ROWS,
 )
 def softmax(node: Node, attrs: Attrs, x: Array) -> Array:
     """Softmax along `axis`, or with `log` its logarithm."""
-    x = real(node.inputs[0], x)
+    x = real(node["x"], x)
     x = x - x.max(attrs["axis"], keepdims=True, initial=-np.inf)
     total = np.exp(x).sum(attrs["axis"], keepdims=True)
     return store(node.output, x - np.log(total) if attrs["log"] else np.exp(x) / total)
@@ -78,12 +92,13 @@ def _attention_shape(attrs: Attrs, query: Shape, key: Shape, value: Shape, mask:
 
 @operator(
     "attention",
-    "query key value mask?",
+    "query:codes key:codes value:codes mask?",
     _attention_shape,
-    attrs={"scale": REQUIRED, "causal": False},
+    attrs={"scale": NUMBER, "causal": FLAG(False)},
     scales=Scales.FLOAT,
-    codes="query key value",
+    why_float="attention runs in float: its weights are too small for 8 bits",
     macs=lambda out, query, key, *rest: count(query[:3]) * key[2] * (query[3] + out[3]),
+    **_ON_ROWS,
 )
 def attention(node: Node, attrs: Attrs, *arrays: Any) -> Array:
     """`softmax(query @ key.T * scale + mask) @ value`. A row masked wholly by -inf gives zeros."""

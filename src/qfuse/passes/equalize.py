@@ -15,7 +15,7 @@ from typing import NamedTuple
 import numpy as np
 
 from qfuse.ir import Array, Graph, Node, Value, constant
-from qfuse.ops import OPERATORS, WEIGHTED, operand
+from qfuse.ops import WEIGHTED, operand
 
 _POOLS = ("max_pool", "avg_pool", "adaptive_max_pool", "adaptive_avg_pool")
 _RESIZES = ("resize_nearest", "resize_linear")
@@ -181,7 +181,7 @@ def rescale(
     def scale(node: Node, name: str, by: Array) -> None:
         twin = value_map[node.output].producer
         assert twin is not None
-        index = [declared.rstrip("?") for declared in OPERATORS[node.op].operands].index(name)
+        index = node.operator.positions[name]
         old = twin.inputs[index]
         if old is None:
             new = constant(by.astype(np.float32))

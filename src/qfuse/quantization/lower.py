@@ -48,7 +48,7 @@ def _lower_node(block: Block, node: Node) -> None:
         _move_codes(block, node)
     elif node.op != "dequantize":
         _read_codes(node)
-        if OPERATORS[node.op].scales is not Scales.NONE or node.op == "lookup":
+        if OPERATORS[node.op].scales is not Scales.NONE:
             _write_codes(block, node)
 
 

@@ -1,0 +1,71 @@
+"""Quantization as a type: what codes are, and the scales that give them their meaning."""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+import numpy as np
+import numpy.typing as npt
+
+
+@dataclass(frozen=True)
+class QuantType:
+    """How numbers are held as codes, apart from the scales themselves.
+
+    There is one scale for the tensor, or one for each index along `axis`, or within that one for
+    each `group` of consecutive elements. `per_token` scales are found for each row at run time.
+    """
+
+    bits: int
+    signed: bool
+    axis: int | None = None
+    group: int | None = None
+    per_token: bool = False
+
+    @property
+    def max(self) -> int:
+        return (1 << (self.bits - self.signed)) - 1
+
+    @property
+    def min(self) -> int:
+        """Signed codes are symmetric, so they leave out the lowest integer."""
+        return -self.max if self.signed else 0
+
+    @property
+    def steps(self) -> int:
+        """How many steps of the scale lie between the lowest code and the highest."""
+        return self.max - self.min
+
+    @property
+    def dtype(self) -> str:
+        """What holds one code in a graph."""
+        return f"{'int' if self.signed else 'uint'}{max(self.bits, 8)}"
+
+
+ACTIVATION_TYPES = {bits: QuantType(bits, signed=False) for bits in (8, 16)}
+TOKEN_TYPE = QuantType(8, signed=False, per_token=True)
+WEIGHT_TYPE = QuantType(8, signed=True, axis=0)
+
+
+@dataclass(frozen=True)
+class QuantParams:
+    """An activation's unsigned codes of 8 or 16 `bits` mean `(code - zero_point) * scale`."""
+
+    scale: float
+    zero_point: int
+    bits: int = 8
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "scale", float(np.float32(self.scale)))
+        object.__setattr__(self, "zero_point", int(self.zero_point))
+
+    @property
+    def type(self) -> QuantType:
+        return ACTIVATION_TYPES[self.bits]
+
+
+@dataclass(frozen=True, eq=False)
+class ChannelQuantParams:
+    """A constant's int8 codes mean `code * scales[i]`, with `i` along the first axis."""
+
+    scales: npt.NDArray[np.float32]
+    type: ClassVar[QuantType] = WEIGHT_TYPE
