@@ -9,7 +9,6 @@ from qfuse import ops
 from qfuse.export.onnx.registry import TRANSLATIONS as ONNX_TRANSLATIONS
 from qfuse.frontends.torch.builder import TRANSLATIONS
 from qfuse.ops.registry import Operator, Scales
-from qfuse.quantization.lower import CONVERSIONS
 
 PAGE = Path(__file__).with_name("operators.md")
 
@@ -52,9 +51,9 @@ These are ATen's names. In-place and `out=` spellings are made functional first.
 
 
 def int8_support(op: Operator) -> str:
-    if op.name in CONVERSIONS:
+    if op.is_conversion:
         return "converts"
-    if op.name == "embedding":
+    if op.has_weight and not op.is_layer:
         return "weights"
     if op.name == "lookup" or op.name in ops.FUNCTIONS:
         return "table"

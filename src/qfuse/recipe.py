@@ -19,6 +19,7 @@ from qfuse.ir import Node
 
 # "auto" leaves the choice to the model's structure, or to a trial on calibration samples.
 Switch: TypeAlias = bool | Literal["auto"]
+Bits: TypeAlias = Literal["auto", 8, 16]
 RANGES = ("auto", "minmax", "percentile", "mse")
 
 
@@ -26,6 +27,7 @@ RANGES = ("auto", "minmax", "percentile", "mse")
 class _Methods:
     """What can be set both for a whole model and for some of its layers."""
 
+    activation_bits: Bits = "auto"
     symmetric_activations: bool = False
     per_token: Switch = "auto"
     range: str = "auto"
@@ -43,6 +45,9 @@ class _Methods:
                 _check(field.name, value, valid, 'True, False or "auto"')
             elif field.type == "bool":
                 _check(field.name, value, isinstance(value, bool), "True or False")
+        bits = self.activation_bits
+        valid = type(bits) in (str, int) and bits in ("auto", 8, 16)
+        _check("activation_bits", bits, valid, '8, 16 or "auto"')
         _check("range", self.range, self.range in RANGES, f"one of {', '.join(RANGES)}")
         valid = isinstance(self.percentile, int | float) and 50 < self.percentile <= 100
         _check("percentile", self.percentile, valid, "a number above 50 and at most 100")
@@ -139,6 +144,15 @@ class Recipe(_Methods):
             if rule.selects(node):
                 settings = replace(settings, **dict(rule.settings))
         return settings
+
+    def bits_between(self, nodes: Iterable[Node]) -> Bits:
+        """The bits of a tensor that these nodes write or read.
+
+        A rule goes before the recipe's own setting. Where rules disagree, the most bits win.
+        """
+        ruled = {self.settings(node).activation_bits for node in nodes} - {self.activation_bits}
+        order: tuple[Bits, ...] = (16, "auto", 8)
+        return next((bits for bits in order if bits in ruled), self.activation_bits)
 
     def check_matches(self, nodes: Iterable[Node]) -> None:
         """Raises unless each rule selects one of the nodes: a typo must not pass for a choice."""

@@ -24,7 +24,6 @@ from qfuse import ops
 from qfuse.api.prepared import PreparedModule
 from qfuse.frontends.torch import capture, translate
 from qfuse.quantization import is_int8
-from qfuse.quantization.lower import CONVERSIONS
 from qfuse.quantization.steps import steps
 from qfuse.runtime import isas
 from qfuse.runtime.executor import Executor, run_fallback
@@ -68,7 +67,7 @@ def check(seed, *, free_sizes):
     assert_near(reference(graphs["qdq"], x), reference(lowered, x), 0.05, "lowered against Q/DQ")
     assert_near(expected, reference(lowered, x), 0.25, "int8 against float")
 
-    floats = [n for n in steps(lowered.body) if not is_int8(n) and n.op not in CONVERSIONS]
+    floats = [n for n in steps(lowered.body) if not is_int8(n) and not n.operator.is_conversion]
     assert all(node.reason for node in floats)
     # The last bit of a float sum can flip a code after it.
     share = 0.02 if FLOAT_SUMS & {node.op for node in floats} else 0

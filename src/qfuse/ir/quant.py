@@ -62,6 +62,12 @@ class QuantParams:
     def type(self) -> QuantType:
         return ACTIVATION_TYPES[self.bits]
 
+    @property
+    def range(self) -> tuple[float, float]:
+        """What the lowest code and the highest mean."""
+        low, high = self.type.min - self.zero_point, self.type.max - self.zero_point
+        return low * self.scale, high * self.scale
+
 
 @dataclass(frozen=True, eq=False)
 class ChannelQuantParams:

@@ -214,20 +214,23 @@ def batch_norm(node: Node, attrs: Attrs, x: Array, scale: Array, shift: Array) -
     return finish(node, attrs, real(node["x"], x) * scale.reshape(shape) + shift.reshape(shape))
 
 
+LOOKUP_SIZE = 256
+
+
 def _lookup_shape(attrs: Attrs, x: Shape, table: Shape) -> Shape:
-    require_shape(table, (256,), "the table")
+    require_shape(table, (LOOKUP_SIZE,), "the table")
     return x
 
 
 def _check_lookup(node: Node) -> None:
     x, table = node.operands
-    fits = x.quant and x.dtype == "uint8" and table.dtype == node.output.dtype
+    fits = x.quant and x.quant.type.max < LOOKUP_SIZE and table.dtype == node.output.dtype
     require(fits, "it needs 8-bit codes and a table of its output's dtype")
 
 
 @operator(
     "lookup",
-    "x:codes table:float32|uint8",
+    "x:codes table:float32|uint8|uint16",
     _lookup_shape,
     kind=Kind.OTHER,
     scales=Scales.OBSERVED,
@@ -235,5 +238,5 @@ def _check_lookup(node: Node) -> None:
     **_EACH,
 )
 def lookup(node: Node, attrs: Attrs, x: Array, table: Array) -> Array:
-    """Any function of one code. The table has the output's dtype: codes or float32."""
+    """Any function of one 8-bit code. The table has the output's dtype: codes or float32."""
     return np.asarray(table[x])

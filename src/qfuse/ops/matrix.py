@@ -24,6 +24,7 @@ from qfuse.ops.attributes import (
 )
 from qfuse.ops.codes import centred, inverse, quant_of, real, round_to_codes
 from qfuse.ops.epilogue import EPILOGUE_ATTRS, activate
+from qfuse.ops.quantization import token_codes
 from qfuse.ops.registry import (
     Attrs,
     Scales,
@@ -51,8 +52,10 @@ _LAYER = "weight:weight bias? residual?:codes gain?"
 def _check_factors(node: Node) -> None:
     x, weight = node.operands[:2]
     require(x.is_float == weight.is_float, "only one factor is quantized")
-    per_token = node.operand("row_scale") is not None
+    per_token = token_codes(node) is not None
     require(per_token == (not x.is_float and x.quant is None), "its input has no scale")
+    wide = [quant for value in (x, weight) if (quant := quant_of(value)) and quant.bits > 8]
+    require(node.operator.is_layer or not wide, "its factors have more than 8 bits")
 
 
 # NumPy's sums of floats differ from CPU to CPU.

@@ -1,10 +1,10 @@
 """Operators between floats and codes."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from qfuse.ir import Array, Axes, Kind, Node, Shape
+from qfuse.ir import Array, Axes, Kind, Node, Shape, Value
 from qfuse.ir.quant import TOKEN_TYPE
 from qfuse.ops.codes import real, round_to_codes, store
 from qfuse.ops.registry import Attrs, Scales, declare, operator, require, require_shape, same_shape
@@ -12,6 +12,20 @@ from qfuse.ops.registry import Attrs, Scales, declare, operator, require, requir
 ROW_DTYPES = (TOKEN_TYPE.dtype, "float32", "int32")
 SMALLEST_ROW_SCALE = np.float32(1e-30)
 LARGEST_ROW_VALUE = np.float32(1e30)  # A finite range lets infinities saturate.
+
+
+class TokenCodes(NamedTuple):
+    """A tensor of `TOKEN_TYPE`. Its scales are computed at run time, so they are values too."""
+
+    codes: Value
+    scale: Value
+    zero_point: Value
+
+
+def token_codes(node: Node) -> TokenCodes | None:
+    """The per-token tensor that a node reads as its `x`, if it reads one."""
+    scale, zero_point = node.operand("row_scale"), node.operand("row_zero_point")
+    return TokenCodes(node["x"], scale, zero_point) if scale and zero_point else None
 
 
 def _convert(node: Node, attrs: Attrs, x: Array) -> Array:
@@ -38,8 +52,8 @@ _conversion(
 _conversion("requantize", "x:codes", "Codes to those of another scale.", reads=True, writes=True)
 
 
-def _check_dequantize_rows(node: Node) -> None:
-    require(node.output.quant is None, "its output cannot be codes")
+def _has_no_static_scale(node: Node) -> None:
+    require(node.output.quant is None, "its output cannot have a static scale")
 
 
 def row_shapes(attrs: Attrs, x: Shape, gain: Shape | None, shift: Shape | None) -> list[Shape]:
@@ -50,7 +64,13 @@ def row_shapes(attrs: Attrs, x: Shape, gain: Shape | None, shift: Shape | None) 
 
 
 @operator(
-    "quantize_rows", "x gain? shift?", row_shapes, axes=Axes.OTHER, dtypes=ROW_DTYPES, **_CONVERTS
+    "quantize_rows",
+    "x gain? shift?",
+    row_shapes,
+    axes=Axes.OTHER,
+    dtypes=ROW_DTYPES,
+    check=_has_no_static_scale,
+    **_CONVERTS,
 )
 def quantize_rows(
     node: Node, attrs: Attrs, x: Array, gain: Array | None, shift: Array | None
@@ -76,11 +96,11 @@ def _dequantize_rows_shape(attrs: Attrs, x: Shape, scale: Shape, zero_point: Sha
 
 @operator(
     "dequantize_rows",
-    "x:uint8 scale zero_point:int32",
+    "x:uint8 row_scale row_zero_point:int32",
     _dequantize_rows_shape,
     axes=Axes.KEPT,
     dtypes=("float32",),
-    check=_check_dequantize_rows,
+    check=_has_no_static_scale,
     **_CONVERTS,
 )
 def dequantize_rows(node: Node, attrs: Attrs, x: Array, scale: Array, zero_point: Array) -> Array:

@@ -18,7 +18,7 @@ from qfuse.ir.operator import Scales as Scales
 DTYPES = ("float32", "bool", "uint8", "int32", "int64")
 
 _OPERAND_TYPES = {
-    **{dtype: (dtype,) for dtype in DTYPES},
+    **{dtype: (dtype,) for dtype in (*DTYPES, "uint16")},
     "any": DTYPES,
     "integer": ("uint8", "int32", "int64"),
     "codes": ("float32", "codes"),

@@ -14,12 +14,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from qfuse.ir import Array, Graph, Node, Value, constant
-from qfuse.ops import WEIGHTED, operand
+from qfuse.ir import Array, Graph, Kind, Node, Value, constant
+from qfuse.passes.kinds import channel_axis
 
-_POOLS = ("max_pool", "avg_pool", "adaptive_max_pool", "adaptive_avg_pool")
-_RESIZES = ("resize_nearest", "resize_linear")
-_REDUCTIONS = ("mean", "sum", "amax", "amin")
+# Across space or other axes, these pass a positive factor on each channel through.
+_HOMOGENEOUS = (Kind.AVERAGE, Kind.EXTREME, Kind.INTERPOLATION, Kind.COPY)
 
 
 class Layout(NamedTuple):
@@ -40,21 +39,16 @@ class Channels:
     free: bool = True
 
 
-def channel_axis(node: Node, value: Value) -> int:
-    """The channels' axis in a layer's input or output."""
-    return value.rank - 1 if node.op == "linear" else 1
-
-
 def has_constant_parameters(layer: Node) -> bool:
-    parameters = [operand(layer, name) for name in ("weight", "bias", "gain")]
+    parameters = [layer.operand(name) for name in ("weight", "bias", "gain")]
     return all(value is None or value.data is not None for value in parameters)
 
 
 def shared_weights(graph: Graph) -> set[Node]:
     """The layers whose weight another one has too. To fit it to each would multiply the file."""
-    layers = [node for node in graph.walk() if node.op in WEIGHTED]
-    uses = Counter(id(node.operands[1].data) for node in layers)
-    return {node for node in layers if uses[id(node.operands[1].data)] > 1}
+    layers = [node for node in graph.walk() if node.operator.is_layer]
+    uses = Counter(id(node["weight"].data) for node in layers)
+    return {node for node in layers if uses[id(node["weight"].data)] > 1}
 
 
 def find_channels(graph: Graph) -> list[Channels]:
@@ -72,7 +66,7 @@ def find_channels(graph: Graph) -> list[Channels]:
 
 def _follow(node: Node, owners: dict[Value, Channels]) -> set[int]:
     """Notes where the node takes channels, and returns the operands that may be rescaled."""
-    if node.op in WEIGHTED:
+    if node.operator.is_layer:
         return _follow_layer(node, owners)
     held = [(i, v, owners[v]) for i, v in enumerate(node.inputs) if v is not None and v in owners]
     if not held or not _commutes(node):
@@ -93,16 +87,16 @@ def _follow(node: Node, owners: dict[Value, Channels]) -> set[int]:
 
 
 def _follow_layer(node: Node, owners: dict[Value, Channels]) -> set[int]:
-    x, residual, followed = node.operands[0], operand(node, "residual"), set()
+    x, residual, followed = node["x"], node.operand("residual"), set()
     if not has_constant_parameters(node):
         return set()
     if x in owners and owners[x].values[x].axis == channel_axis(node, x):
         owners[x].readers.append(node)
-        followed.add(0)
+        followed.add(node.operator.positions["x"])
     layout = Layout(channel_axis(node, node.output))
     if residual in owners and owners[residual].values[residual] == layout and _commutes(node):
         channels = owners[residual]
-        followed.add(3)
+        followed.add(node.operator.positions["residual"])
     else:
         channels = Channels(len(_data(node, "weight")))
     channels.writers.append(node)
@@ -123,9 +117,9 @@ def _moved(node: Node, x: Value, layout: Layout) -> Layout | None:
     if node.op in ("add", "mul", "clamp"):
         whole = x.rank == node.output.rank and x.shape[axis] == node.output.shape[axis]
         return layout if whole else None
-    if node.op in _POOLS + _RESIZES:
+    if node.operator.is_spatial and node.operator.kind in _HOMOGENEOUS:
         return layout if axis == 1 else None
-    if node.op in _REDUCTIONS and axis not in attrs["axes"]:
+    if node.operator.kind in (Kind.AVERAGE, Kind.EXTREME) and axis not in attrs.get("axes", [axis]):
         dropped = 0 if attrs["keepdim"] else sum(other < axis for other in attrs["axes"])
         return layout._replace(axis=axis - dropped)
     if node.op == "pad" and attrs["padding"][axis] == (0, 0) and attrs["value"] == 0:
@@ -168,7 +162,7 @@ def by_input_channel(node: Node) -> Array:
 
 def folds(writer: Node, channels: Channels) -> bool:
     """Whether the weights can take the factor. If not, `gain` does, which exports less well."""
-    residual = operand(writer, "residual")
+    residual = writer.operand("residual")
     return _commutes(writer) and (residual is None or residual in channels.values)
 
 
@@ -179,34 +173,33 @@ def rescale(
     copy = graph.copy(value_map)
 
     def scale(node: Node, name: str, by: Array) -> None:
-        twin = value_map[node.output].producer
-        assert twin is not None
-        index = node.operator.positions[name]
-        old = twin.inputs[index]
+        mapped = value_map[node.output].producer
+        assert mapped is not None
+        old = mapped.operand(name)
         if old is None:
             new = constant(by.astype(np.float32))
         else:
-            data = by_input_channel(twin) if name == "weight" else _data(twin, name)
-            scaled = (data * by.astype(np.float32)).reshape(_data(twin, name).shape)
+            data = by_input_channel(mapped) if name == "weight" else _data(mapped, name)
+            scaled = (data * by.astype(np.float32)).reshape(_data(mapped, name).shape)
             new = constant(scaled, name=old.name)
-        twin.inputs = [*twin.inputs[:index], new, *twin.inputs[index + 1 :]]
+        mapped[name] = new
 
     for channels, factor in factors.items():
         for node in channels.writers:
             if folds(node, channels):
                 scale(node, "weight", factor.reshape(node.attrs.get("groups", 1), -1, 1, 1))
-                if operand(node, "bias") is not None:
+                if node.operand("bias") is not None:
                     scale(node, "bias", factor)
             else:
                 scale(node, "gain", factor)
         for node in channels.readers:
-            inverse = np.repeat(1 / factor, channels.values[node.operands[0]].repeat)
+            inverse = np.repeat(1 / factor, channels.values[node["x"]].repeat)
             scale(node, "weight", inverse.reshape(node.attrs.get("groups", 1), 1, -1, 1))
     return copy
 
 
 def _data(node: Node, name: str) -> Array:
-    value = operand(node, name)
+    value = node.operand(name)
     assert value is not None
     assert value.data is not None
     return value.data

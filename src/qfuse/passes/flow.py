@@ -3,11 +3,8 @@
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
-from qfuse.ir import Graph, Node, Value
-from qfuse.ops import WEIGHTED, operand
-from qfuse.passes.kinds import AVERAGES, LIGHT, MOVES
-
-_PASSES_ON = LIGHT | MOVES | {"div", "cat", "where"}
+from qfuse.ir import Graph, Kind, Node, Value
+from qfuse.passes.kinds import is_cheap
 
 
 class Flow:
@@ -23,10 +20,10 @@ class Flow:
                     continue
                 self.stream[source].append(target)
                 # What is pooled from a convolutional network does not draw that into a stream.
-                if node.op not in AVERAGES:
+                if node.operator.kind is not Kind.AVERAGE:
                     self.stream[target].append(source)
                 self.forward[source].append(target)
-                if node.op not in WEIGHTED:
+                if not node.operator.is_layer:
                     self.backward[target].append(source)
 
     def before(self, values: Iterable[Value]) -> set[Value]:
@@ -40,9 +37,9 @@ class Flow:
 
 
 def _edges(node: Node) -> Iterator[tuple[Value, Value]]:
-    if node.op in _PASSES_ON:
+    if is_cheap(node) or node.operator.shares_scale or node.operator.kind is Kind.COPY:
         yield from ((value, node.output) for value in node.operands)
-    elif node.op in WEIGHTED and (residual := operand(node, "residual")):
+    elif node.operator.is_layer and (residual := node.operand("residual")):
         yield residual, node.output
     elif node.op == "if":
         for block in node.blocks:

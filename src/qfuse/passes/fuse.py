@@ -1,7 +1,6 @@
 """Canonicalises and fuses a float graph, before any observer can stand in the way."""
 
 from qfuse.ir import Graph, Refusal, Rule, rewrite
-from qfuse.ops import operand
 from qfuse.passes import journal
 from qfuse.passes.projections import merge_projections
 from qfuse.passes.rules import (
@@ -52,4 +51,4 @@ def _is_missed_fusion(refusal: Refusal) -> bool:
     first = refusal.nodes[0]
     if refusal.rule not in _WORTH_TELLING or has_epilogue(first):
         return False
-    return refusal.rule != "residual add" or not (first.inputs and operand(first, "residual"))
+    return refusal.rule != "residual add" or not (first.inputs and first.operand("residual"))

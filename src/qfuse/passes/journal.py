@@ -101,7 +101,7 @@ def record_range(
         shares = np.diff(np.interp(edges, np.arange(len(below)), below))
         merged = np.ceil(shares.round(6)).astype(np.int64).tolist()
     seen = np.nan_to_num(np.array([low, high], np.float32)).tolist()
-    chosen = [-quant.zero_point * quant.scale, (255 - quant.zero_point) * quant.scale]
+    chosen = list(quant.range)
     entry = {"layer": layer, "seen": seen, "chosen": chosen, "counts": merged}
     _append(graph, "ranges", entry)
 

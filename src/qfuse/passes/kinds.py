@@ -1,23 +1,34 @@
-"""The families of operators that passes treat alike."""
+"""Questions that several passes ask of a node or a value."""
 
 from typing import Any
 
-from qfuse.ir import Node, Value
-from qfuse.ops import FUNCTIONS, OPERATORS, Scales
+from qfuse.ir import Kind, Node, Value
+from qfuse.ops import FUNCTIONS
 
 # Additive masks use this, the lowest float or -inf.
 MASK_LEVEL = -1e4
 
-VIEWS = frozenset({"reshape", "permute", "slice", "expand"})
-MOVES = frozenset(name for name, op in OPERATORS.items() if op.scales is Scales.SHARED)
-ELEMENTWISE = frozenset({"add", "mul", "div", "maximum", "minimum", "clamp", *FUNCTIONS})
-AVERAGES = frozenset({"avg_pool", "adaptive_avg_pool", "mean", "sum"})
-# Cheap operators that run as well on codes as on floats.
-LIGHT = (ELEMENTWISE - {"div"}) | AVERAGES | {"batch_norm", "resize_linear"}
+_CHEAP = (Kind.ELEMENTWISE, Kind.PER_CHANNEL, Kind.AVERAGE, Kind.INTERPOLATION)
+
+
+def is_cheap(node: Node) -> bool:
+    """Whether the node computes with a few steps for each element."""
+    return node.operator.kind in _CHEAP
 
 
 def is_light(node: Node) -> bool:
-    return node.op in LIGHT or (node.op == "div" and node.operands[1].data is not None)
+    """Whether the node is cheap, and runs as well on codes as on floats."""
+    return is_cheap(node) and not (node.op == "div" and node["b"].data is None)
+
+
+def passes_codes(node: Node) -> bool:
+    """Whether the node's result is made of its operands' elements, and may be their codes."""
+    return node.operator.shares_scale or node.op == "cat"
+
+
+def channel_axis(layer: Node, value: Value) -> int:
+    """The channels' axis in a layer's input or output."""
+    return 1 if layer.operator.is_spatial else value.rank - 1
 
 
 def variables(node: Node) -> list[Value]:
@@ -40,7 +51,7 @@ def activation(node: Node) -> str | None:
 def is_pointwise(node: Node) -> bool:
     """Whether the node is the same function of each element of its variable operands."""
     return (
-        node.op in ELEMENTWISE
+        node.operator.kind is Kind.ELEMENTWISE
         and node.output.is_float
         and all(
             value.shape == node.output.shape if value.data is None else scalar(value) is not None
@@ -52,6 +63,6 @@ def is_pointwise(node: Node) -> bool:
 
 def behind_views(value: Value) -> Value:
     """The value whose elements this one shows."""
-    while value.producer is not None and value.producer.op in VIEWS:
+    while value.producer is not None and value.producer.operator.is_view:
         value = value.producer.operands[0]
     return value

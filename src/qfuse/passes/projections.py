@@ -5,7 +5,7 @@ from collections import defaultdict
 import numpy as np
 
 from qfuse.ir import Block, Graph, Node, Value
-from qfuse.ops import build, operand
+from qfuse.ops import build
 from qfuse.passes.flow import Flow
 from qfuse.passes.rules.common import all_constant, data, floats, has_epilogue
 from qfuse.recipe import Recipe, Settings
@@ -26,14 +26,14 @@ def merge_projections(graph: Graph, recipe: Recipe) -> None:
 
 
 def _is_plain(layer: Node) -> bool:
-    bare = not has_epilogue(layer) and operand(layer, "residual") is None
+    bare = not has_epilogue(layer) and layer.operand("residual") is None
     return bare and all_constant(*layer.inputs[1:])
 
 
 def _merge(block: Block, layers: list[Node]) -> None:
     first = layers[0]
     weights = [data(layer.operands[1], 0) for layer in layers]
-    biases = [operand(layer, "bias") for layer in layers]
+    biases = [layer.operand("bias") for layer in layers]
     filled = [np.broadcast_to(data(b, 0), len(w)) for b, w in zip(biases, weights, strict=True)]
     merged = build(
         "linear",

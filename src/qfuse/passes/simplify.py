@@ -7,7 +7,7 @@ import numpy as np
 from qfuse.errors import QfuseError
 from qfuse.ir import Block, Node, Value, constant
 from qfuse.ir.sizes import count, symbols_in
-from qfuse.ops import CONTROL, compute
+from qfuse.ops import compute
 
 # Up to this many elements, a constant costs the file nothing worth a step.
 SMALL = 1024
@@ -18,7 +18,7 @@ def simplify(body: Block) -> None:
     for block in body.blocks():
         seen: dict[Hashable, Node] = {}
         for node in list(block.nodes):
-            if node.op in CONTROL:
+            if node.operator.is_control:
                 continue
             if results := _folded(node):
                 for output, result in zip(node.outputs, results, strict=True):

@@ -9,8 +9,7 @@ import numpy as np
 from qfuse.errors import QfuseError
 from qfuse.ir import Array, Graph, Node, Value
 from qfuse.passes import journal
-from qfuse.passes.equalize import channel_axis
-from qfuse.passes.kinds import VIEWS
+from qfuse.passes.kinds import channel_axis
 from qfuse.quantization import place
 from qfuse.quantization.accuracy.converter import Candidate, Converter, Methods
 from qfuse.quantization.accuracy.evaluator import Evaluator
@@ -91,17 +90,21 @@ def _record(candidate: Candidate, converter: Converter) -> None:
     """Keeps the ranges, their histograms and the factors of equalisation for the report."""
     shown = {value: o for seen in candidate.ranges.values() for value, o in seen.items()}
     converter.count(candidate, shown, pieces=4)
-    for site, seen in candidate.ranges.items():
-        quant, observers = candidate.quants[site.values[0]], list(seen.values())
+    for group, seen in candidate.ranges.items():
+        quant, observers = candidate.quants[group.values[0]], list(seen.values())
         low, high = ranges.extremes(observers)
         centres, counts = ranges.histogram(observers)
         even = None
         if len(counts) and high > low:
             even = np.histogram(centres, journal.BINS, (low, high), weights=counts)[0]
-        journal.record_range(candidate.graph, site.name, quant, low, high, even)
+        journal.record_range(candidate.graph, group.name, quant, low, high, even)
     keys = journal.step_keys(candidate.graph)
     for channels, factors in candidate.equalized.items():
         for value, layout in channels.values.items():
             node = candidate.mapped(value).producer
-            if node in keys and node.op not in VIEWS and layout == (channel_axis(node, value), 1):
+            if (
+                node in keys
+                and not node.operator.is_view
+                and layout == (channel_axis(node, value), 1)
+            ):
                 journal.record_factors(candidate.graph, node, factors)

@@ -4,15 +4,13 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from qfuse.ir import Graph, Node
-from qfuse.ops import WEIGHTED, quant_of
+from qfuse.ops import quant_of
 from qfuse.passes import journal
-from qfuse.passes.kinds import VIEWS
-from qfuse.quantization.lower import CONVERSIONS
 from qfuse.quantization.placement import KEPT
 from qfuse.quantization.steps import maker_of, readers_of, reason, source_ops, steps
 
-# No useful activation spans less than 255 such steps, or more than 255 of the largest.
-SMALLEST_SCALE, LARGEST_SCALE = 1e-9, 1e6
+# No useful activation has a narrower range, or a wider one.
+NARROWEST, WIDEST = 2.5e-7, 2.5e8
 
 
 @dataclass(frozen=True)
@@ -57,7 +55,7 @@ def _unpaired(graph: Graph) -> Iterator[Finding]:
             )
         if node.op == "dequantize" and node.operands[0].data is not None:
             for user in readers_of(node.output):
-                if user.op in WEIGHTED and maker_of(user.operands[1]) is node:
+                if user.operator.is_layer and maker_of(user["weight"]) is node:
                     yield Finding(
                         "unpaired-qdq",
                         user.name,
@@ -80,8 +78,12 @@ def _needless(node: Node) -> str | None:
         return "Codes are requantized to the scale that they have."
     if maker is not None and maker.op == "dequantize":
         return "A value is dequantized only to be quantized again."
-    if maker is not None and maker.op in CONVERSIONS and list(readers_of(maker.output)) == [node]:
-        return "A value is rounded to 8 bits twice in a row."
+    if (
+        maker is not None
+        and maker.operator.is_conversion
+        and list(readers_of(maker.output)) == [node]
+    ):
+        return "A value is rounded twice in a row."
     if readers and all(reader.op == "dequantize" for reader in readers):
         return "A value is quantized only to be dequantized: it loses precision and gains no speed."
     if next(u for u in x.users if u.op == node.op and u.output.quant == quant) is not node:
@@ -93,7 +95,7 @@ def _could_be_int8(node: Node) -> bool:
     """Float by exception. Norms, softmax and the residual stream are float by design."""
     if node.op == "torch":
         return any(value.is_float for value in node.outputs)
-    return reason(node) is not None and (node.op in WEIGHTED or node.reason == KEPT)
+    return reason(node) is not None and (node.operator.is_layer or node.reason == KEPT)
 
 
 def _touches_int8(start: Node, neighbours: Callable[[Node], list[Node]]) -> bool:
@@ -101,7 +103,7 @@ def _touches_int8(start: Node, neighbours: Callable[[Node], list[Node]]) -> bool
     while frontier:
         for node in neighbours(frontier.pop()):
             if node.op != "return" and node not in seen:
-                if node.op not in VIEWS and reason(node) is None:
+                if not node.operator.is_view and reason(node) is None:
                     return True
                 seen.add(node)
                 frontier.append(node)
@@ -155,9 +157,9 @@ def _uncalibrated(graph: Graph) -> Iterator[Finding]:
 def _degenerate(graph: Graph) -> Iterator[Finding]:
     problems: dict[str, str] = {}
     for node in graph.walk():
-        quant = quant_of(node.output) if node.outputs and node.op not in VIEWS else None
-        if quant and not SMALLEST_SCALE < quant.scale < LARGEST_SCALE:
-            problems[_layer(node)] = f"Its codes span a range of {255 * quant.scale:.3g}."
+        quant = quant_of(node.output) if node.outputs and not node.operator.is_view else None
+        if quant and not NARROWEST < (span := quant.type.steps * quant.scale) < WIDEST:
+            problems[_layer(node)] = f"Its codes span a range of {span:.3g}."
     for entry in journal.read(graph, "ranges"):
         low, high = entry["seen"]
         if low == high:

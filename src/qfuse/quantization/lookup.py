@@ -1,11 +1,18 @@
-"""Replaces any chain of functions of one tensor of codes by a table of its 256 results."""
+"""Replaces any chain of functions of one tensor of 8-bit codes by a table of its 256 results."""
 
 import numpy as np
 
 from qfuse.ir import Array, Block, Node, Value, constant
 from qfuse.ops import FUNCTIONS, compute, quant_of
 from qfuse.ops.codes import real
+from qfuse.ops.elementwise import LOOKUP_SIZE
 from qfuse.passes.kinds import is_pointwise, variables
+
+
+def _has_few_values(codes: Value) -> bool:
+    """A table for 16 bits would not stay in the cache, and is slower than computing."""
+    quant = quant_of(codes)
+    return quant is not None and quant.bits == 8 and codes.data is None
 
 
 def tabulate_chains(block: Block) -> None:
@@ -13,8 +20,8 @@ def tabulate_chains(block: Block) -> None:
     tables: dict[Value, Array] = {}
     chains: dict[Value, tuple[Value, list[Node]]] = {}
     for node in block.nodes:
-        if node.op == "dequantize" and quant_of(codes := node.operands[0]) and codes.data is None:
-            tables[node.output] = real(codes, np.arange(256, dtype=np.uint8))
+        if node.op == "dequantize" and _has_few_values(codes := node["x"]):
+            tables[node.output] = real(codes, np.arange(LOOKUP_SIZE, dtype=codes.dtype))
             chains[node.output] = (codes, [])
         elif is_pointwise(node) and all(value in chains for value in variables(node)):
             roots, links = zip(*(chains[value] for value in variables(node)), strict=True)

@@ -2,26 +2,15 @@
 
 import numpy as np
 
-from qfuse.ir import Block, Graph, Node, QuantParams, Value, constant
-from qfuse.ops import OPERATORS, WEIGHTED, Scales, build, operand, quant_of
+from qfuse.ir import Block, ChannelQuantParams, Graph, Kind, Node, QuantParams, Value, constant
+from qfuse.ops import OPERATORS, Scales, build, quant_of
 from qfuse.ops.codes import dequantize, quantize
-from qfuse.passes.kinds import MOVES, VIEWS, is_light
+from qfuse.ops.quantization import token_codes
+from qfuse.passes.kinds import is_light
 from qfuse.quantization.lookup import tabulate_chains
+from qfuse.quantization.placement import WIDE_PRODUCT
 
-CONVERSIONS = frozenset(
-    {"quantize", "dequantize", "requantize", "quantize_rows", "dequantize_rows"}
-)
-_FLOAT_BY_DESIGN = {
-    "attention": "attention runs in float: its weights are too small for 8 bits",
-    "softmax": "softmax runs in float: its results are too small for 8 bits",
-    "layer_norm": "norms run in float: they rescale each row by its own statistics",
-    "layer_norm_rows": "norms run in float: they rescale each row by its own statistics",
-    "div": "division runs in float: it would magnify the divisor's rounding",
-    "cumsum": "a running sum runs in float: rounding would build up",
-    "if": "control flow, whose blocks' steps are listed on their own",
-    "while": "control flow, whose blocks' steps are listed on their own",
-    "torch": "qfuse has no kernel for this operator",
-}
+CONVERSIONS = frozenset(name for name, op in OPERATORS.items() if op.is_conversion)
 
 
 def lower(graph: Graph) -> Graph:
@@ -44,11 +33,11 @@ def _lower_node(block: Block, node: Node) -> None:
         _cancel(block, node)
     elif node.op == "quantize_rows":
         _join_norm(block, node)
-    elif node.op in MOVES:
+    elif node.operator.shares_scale:
         _move_codes(block, node)
     elif node.op != "dequantize":
         _read_codes(node)
-        if OPERATORS[node.op].scales is not Scales.NONE:
+        if node.operator.scales is not Scales.NONE:
             _write_codes(block, node)
 
 
@@ -59,28 +48,39 @@ def _codes_of(value: Value | None) -> Value | None:
     return value.producer.operands[0]
 
 
+def _is_weight(value: Value | None) -> bool:
+    return value is not None and isinstance(value.quant, ChannelQuantParams)
+
+
 def _read_codes(node: Node) -> None:
-    declared, inputs = OPERATORS[node.op], list(node.inputs)
-    codes = [_codes_of(value) for value in inputs]
+    declared = node.operator
+    codes = [_codes_of(value) for value in node.inputs]
     wanted = [declared.takes_codes(i) and quant_of(c) is not None for i, c in enumerate(codes)]
-    if node.op == "matmul":
-        wanted = [all(wanted)] * 2
-    elif node.op == "embedding":
-        wanted[0] = codes[0] is not None and codes[0].dtype == "int8"
-    elif node.op in WEIGHTED:
-        source = node.operands[0].producer
-        int8 = codes[1] is not None and codes[1].dtype == "int8"
-        if int8 and node.op == "linear" and source and source.op == "dequantize_rows":
-            inputs[0], inputs[5], inputs[6] = source.operands
-            wanted[1] = True
-        else:
-            wanted[:2] = [int8 and wanted[0]] * 2
+    if declared.kind is Kind.PRODUCT:
+        wanted = [all((quant := quant_of(c)) and quant.bits == 8 for c in codes)] * len(codes)
+    elif declared.has_weight:
+        weight = declared.positions["weight"]
+        wanted[weight] = _is_weight(codes[weight])
+        if declared.is_layer and not (wanted[weight] and _read_tokens(node)):
+            x = declared.positions["x"]
+            wanted[x] = wanted[weight] = wanted[x] and wanted[weight]
+    inputs = list(node.inputs)
     for index, held in enumerate(codes):
         if wanted[index]:
             inputs[index] = held
         elif held is not None and held.data is not None and held.quant is not None:
             inputs[index] = constant(dequantize(held.data, held.quant), name=held.name)
     node.inputs = inputs
+
+
+def _read_tokens(layer: Node) -> bool:
+    """Gives the layer the per-token codes behind its input, if there are any and it takes them."""
+    source = layer["x"].producer
+    tokens = token_codes(source) if source and source.operator.is_conversion else None
+    if tokens is None or "row_scale" not in layer.operator.positions:
+        return False
+    layer["x"], layer["row_scale"], layer["row_zero_point"] = tokens
+    return True
 
 
 def _sole_quantizer(value: Value) -> Node | None:
@@ -98,22 +98,21 @@ def _write_codes(block: Block, node: Node) -> None:
     block.remove(quantizer)
     node.outputs, codes.producer = (codes,), node
     if node.op == "lookup":
-        table = np.asarray(node.operands[1].data)
-        node.inputs = [node.operands[0], constant(quantize(table, quant))]
+        node["table"] = constant(quantize(np.asarray(node["table"].data), quant))
     elif node.op != "clamp" and node.attrs.get("clamp") and _range_implies_clamp(node, quant):
         node.attrs["clamp"] = None
 
 
 def _range_implies_clamp(node: Node, quant: QuantParams) -> bool:
     """Whether saturation alone gives the same codes, as for a ReLU when the zero point is 0."""
-    gain = operand(node, "gain")
+    gain = node.operand("gain")
     factors = np.ones(1, np.float32) if gain is None else gain.data
     if factors is None or (factors <= 0).any():
         return False
     low, high = node.attrs["clamp"]
     with np.errstate(over="ignore"):
         ends = [quantize(np.float32(bound) * factors, quant) for bound in (low, high)]
-    return bool((ends[0] == 0).all() and (ends[1] == 255).all())
+    return bool((ends[0] == quant.type.min).all() and (ends[1] == quant.type.max).all())
 
 
 def _move_codes(block: Block, node: Node) -> None:
@@ -122,7 +121,7 @@ def _move_codes(block: Block, node: Node) -> None:
     if codes is None or (quant := quant_of(codes)) is None or not _pads_alike(node, quant):
         return
     real = node.output
-    result = Value("uint8", real.shape, quant, real.name, producer=node)
+    result = Value(codes.dtype, real.shape, quant, real.name, producer=node)
     node.inputs, node.outputs = [codes, *node.inputs[1:]], (result,)
     block.insert_after(result, Node("dequantize", [result], [real]))
 
@@ -164,19 +163,22 @@ def _join_norm(block: Block, rows: Node) -> None:
 
 def is_int8(node: Node) -> bool:
     """Whether a lowered node computes on codes."""
-    if node.op in (*WEIGHTED, "embedding"):
-        return any(value.dtype == "int8" for value in node.operands)
+    if node.operator.has_weight:
+        return _is_weight(node["weight"])
     on_codes = any(quant_of(value) for value in node.operands)
-    return on_codes and (is_light(node) or node.op not in _FLOAT_BY_DESIGN)
+    in_float = node.operator.scales is Scales.FLOAT or node.operator.why_float
+    return on_codes and (is_light(node) or not in_float)
 
 
 def _reason(node: Node) -> str:
-    if node.op in CONVERSIONS or node.op in VIEWS or is_int8(node):
+    if node.operator.is_conversion or node.operator.is_view or is_int8(node):
         return ""
-    if node.reason or node.op in _FLOAT_BY_DESIGN:
-        return node.reason or _FLOAT_BY_DESIGN[node.op]
+    if node.reason or node.operator.why_float:
+        return node.reason or node.operator.why_float
     if not any(value.is_float for value in node.outputs):
         return "it gives indices or booleans, which are exact as they are"
-    if node.op in (*WEIGHTED, "embedding", "matmul"):
+    if node.operator.kind is Kind.PRODUCT and all(map(_codes_of, node.operands)):
+        return WIDE_PRODUCT
+    if node.operator.has_weight or node.operator.kind is Kind.PRODUCT:
         return "its operands are not both quantized"
     return "its operands are floats, and quantizing them would only add a step and error"

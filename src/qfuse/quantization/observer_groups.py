@@ -6,8 +6,7 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from qfuse.ir import Node, Value
-from qfuse.ops import operand
-from qfuse.passes.kinds import MOVES, activation
+from qfuse.passes.kinds import activation, passes_codes
 
 Readers: TypeAlias = Mapping[Value, Sequence[tuple[Node, int]]]
 
@@ -18,7 +17,8 @@ _FIXED = {"sigmoid": (0.0, 1.0), "hardsigmoid": (0.0, 1.0), "tanh": (-1.0, 1.0)}
 class ObserverGroup:
     """`values` share a scale, which must cover those `observed`, or else the range `fixed`.
 
-    The recipe's settings for `node` apply.
+    The recipe's settings for `node` apply, and for their bits those of all `nodes` that write
+    or read them.
     """
 
     name: str
@@ -26,6 +26,7 @@ class ObserverGroup:
     observed: tuple[Value, ...]
     node: Node
     fixed: tuple[float, float] | None
+    nodes: tuple[Node, ...]
 
 
 def find_observer_groups(readers: Readers) -> list[ObserverGroup]:
@@ -48,20 +49,20 @@ def find_observer_groups(readers: Readers) -> list[ObserverGroup]:
     groups = defaultdict(list)
     for value in readers:
         groups[find(value)].append(value)
-    return [_site(values, observed, readers) for values in groups.values()]
+    return [_group(values, observed, readers) for values in groups.values()]
 
 
 def _shares(node: Node, value: Value, readers: Readers) -> bool:
     if not node.outputs or node.output not in readers:
         return False
-    return node.op in MOVES or (node.op == "cat" and _is_private(value, readers))
+    return node.operator.shares_scale or (node.op == "cat" and _is_private(value, readers))
 
 
 def _is_private(value: Value, readers: Readers) -> bool:
     """Whether the codes have one reader. If that is a `cat`, its coarser scale costs nothing."""
     while len({node for node, _ in readers[value]}) == 1:
         node = value.producer
-        if node is None or (node.op not in MOVES and node.op != "cat"):
+        if node is None or not passes_codes(node):
             return True
         if node.op == "cat" or node.operands[0] not in readers:
             return True
@@ -69,18 +70,19 @@ def _is_private(value: Value, readers: Readers) -> bool:
     return False
 
 
-def _site(values: list[Value], observed: set[Value], readers: Readers) -> ObserverGroup:
+def _group(values: list[Value], observed: set[Value], readers: Readers) -> ObserverGroup:
     first = values[0]
     node = first.producer or readers[first][0][0]
-    made = [v.producer for v in values if not v.producer or v.producer.op not in MOVES - {"pad"}]
+    makers = [value.producer for value in values]
+    made = [n for n in makers if n is None or not n.operator.shares_scale or n.op == "pad"]
     fixed = _fixed_range(made[0]) if len(made) == 1 else None
     name = node.name if first.producer else first.name or node.name
-    return ObserverGroup(
-        name, tuple(values), tuple(v for v in values if v in observed), node, fixed
-    )
+    touching = [*filter(None, makers), *(user for value in values for user, _ in readers[value])]
+    seen = tuple(value for value in values if value in observed)
+    return ObserverGroup(name, tuple(values), seen, node, fixed, tuple(dict.fromkeys(touching)))
 
 
 def _fixed_range(node: Node | None) -> tuple[float, float] | None:
-    if node is None or operand(node, "gain") or node.attrs.get("clamp"):
+    if node is None or node.operand("gain") or node.attrs.get("clamp"):
         return None
     return _FIXED.get(activation(node) or "")

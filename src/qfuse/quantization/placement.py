@@ -5,16 +5,20 @@ from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from qfuse.ir import Graph, Node, Value
-from qfuse.ops import CONTROL, OPERATORS, WEIGHTED, Scales, operand
-from qfuse.passes.kinds import MOVES, VIEWS, is_light, is_pointwise, variables
+from qfuse.ir import Graph, Kind, Node, Value
+from qfuse.ops import Scales
+from qfuse.passes.kinds import (
+    is_light,
+    is_pointwise,
+    passes_codes,
+    variables,
+)
 from qfuse.quantization.observer_groups import ObserverGroup, find_observer_groups
 from qfuse.quantization.regions import Regions
 from qfuse.recipe import Recipe
 
 KEPT = "the recipe keeps it in float"
-# They cost nothing that codes would save, so they follow what their users want.
-_FOLLOWERS = VIEWS | {"pad", "index"}
+WIDE_PRODUCT = "a product of two 16-bit activations is no faster in integers than in float"
 
 
 class Use(enum.Enum):
@@ -49,6 +53,13 @@ def place(
     return _Placer(graph, recipe, refused or {}).placement()
 
 
+def _follows(node: Node) -> bool:
+    """Whether the node costs nothing that codes would save, and so does as its users want."""
+    operator = node.operator
+    copies = operator.kind is Kind.COPY and operator.shares_scale and not operator.is_spatial
+    return operator.is_view or copies
+
+
 class _Placer:
     """Three sweeps: forward for the operators, backward for their wishes, forward for values."""
 
@@ -75,7 +86,7 @@ class _Placer:
                 self._record_uses(node)
             for value in (*block.params, *(v for node in block.nodes for v in node.outputs)):
                 self._choose_form(value)
-        inner = [n for n in self.modes if n.op in WEIGHTED and operand(n, "residual")]
+        inner = [n for n in self.modes if n.operator.is_layer and n.operand("residual")]
         groups = find_observer_groups(self.readers)
         return Placement(self.modes, self.integer, self.readers, groups, inner, self.reasons)
 
@@ -88,41 +99,43 @@ class _Placer:
         return params - self.regions.flow.before(opaque) - self.regions.flow.after(looped)
 
     def _choose_precision(self, node: Node) -> None:
-        if node.op in CONTROL or not node.output.is_float:
+        if node.operator.is_control or not node.output.is_float:
             return
         if reason := self._objection(node):
             self.reasons[node] = reason
-        elif node.op in (*WEIGHTED, "embedding", "matmul") or is_light(node):
+        elif node.operator.has_weight or node.operator.kind is Kind.PRODUCT or is_light(node):
             per_token = node in self.regions.per_token
-            if node.op in (*WEIGHTED, "embedding"):
+            if node.operator.has_weight:
                 self.modes[node] = "per_token" if per_token else "static"
-            if not per_token and node.op != "embedding":
+            if not per_token and (node.operator.is_layer or not node.operator.has_weight):
                 self.integer.add(node)
                 self.coded_lineage.add(node.output)
             roots = {self.roots.get(value, value) for value in variables(node)}
             if is_pointwise(node) and len(roots) == 1:
                 self.roots[node.output] = roots.pop()
-        elif (node.op in MOVES or node.op == "cat") and self.coded_lineage & set(node.operands):
+        elif passes_codes(node) and self.coded_lineage & set(node.operands):
             self.coded_lineage.add(node.output)
 
     def _objection(self, node: Node) -> str | None:
         """Why an operator that could run in int8 does not."""
-        if node.op not in VIEWS and self.recipe.settings(node).keep_float:
+        if not node.operator.is_view and self.recipe.settings(node).keep_float:
             return KEPT
         needed: list[Value] = []
-        if node.op in (*WEIGHTED, "embedding"):
-            weight = operand(node, "weight")
+        if node.operator.has_weight:
+            weight = node.operand("weight")
             if weight is None or weight.data is None:
                 return "its weight is computed while the model runs"
             if node in self.regions.layers:
                 return self.regions.layers[node]
-            if node.op != "embedding" and node not in self.regions.per_token:
-                needed = node.operands[:1]
-        elif node.op == "matmul":
+            if node.operator.is_layer and node not in self.regions.per_token:
+                needed = [node["x"]]
+        elif node.operator.kind is Kind.PRODUCT:
             if node in self.regions.attention:
                 return "part of an attention, whose weights are too small for 8 bits"
+            if self.recipe.settings(node).activation_bits == 16:
+                return WIDE_PRODUCT
             needed = node.operands
-        elif is_light(node) or node.op in MOVES or node.op == "cat":
+        elif is_light(node) or passes_codes(node):
             if node.output in self.regions.floats:
                 return self.regions.floats[node.output]
             needed = [value for value in node.operands if value in self.coded_lineage]
@@ -140,17 +153,17 @@ class _Placer:
                 self.uses[value][node, index] = self._use(node, index, value)
 
     def _use(self, node: Node, index: int, value: Value) -> set[Use]:
-        if node.op == "return" or not OPERATORS[node.op].takes_codes(index):
+        if node.operator.is_control or not node.operator.takes_codes(index):
             return {Use.FLOAT}
         if (
-            node.op in _FOLLOWERS
+            _follows(node)
             and self.reasons.get(node) != KEPT
             and (node.op != "pad" or node not in self.reasons)
         ):
             return self._wishes(node.output)
         if node in self.reasons or self.modes.get(node) == "per_token":
             return {Use.FLOAT}
-        if node.op in MOVES or node.op == "cat":
+        if passes_codes(node):
             wishes = self._wishes(node.output)
             if value in self.refused:
                 return {Use.FLOAT}
@@ -161,7 +174,7 @@ class _Placer:
             return {Use.NEEDS if wishes == {Use.PREFERS} else Use.FLOAT}
         if node not in self.integer:
             return {Use.FLOAT if value in self.regions.floats else Use.TAKES}
-        if node.op in WEIGHTED and index > 0:
+        if node.operator.is_layer and node.operator.operand_name(index) != "x":
             return {Use.FLOAT if value in self.regions.floats else Use.PREFERS}
         if value in self.roots and node.output in self.roots:
             return set()  # The chain becomes one table, so its links are never stored.
@@ -178,15 +191,15 @@ class _Placer:
             if Use.NEEDS in wishes and not wishes & {Use.FLOAT, Use.TAKES}
         ]
         # Followers alone do not call for codes: their own outputs, often smaller, are quantized.
-        if any(node.op not in _FOLLOWERS for node, _ in needy):
+        if any(not _follows(node) for node, _ in needy):
             self.readers[value] = needy
 
     def _is_written_as_codes(self, value: Value) -> bool:
         node, wishes = value.producer, self._wishes(value)
-        if node is None or not value.is_float or OPERATORS[node.op].scales is Scales.NONE:
+        if node is None or not value.is_float or node.operator.scales is Scales.NONE:
             return False
         reads_codes = any((node, i) in self.readers.get(v, ()) for i, v in enumerate(node.operands))
-        if node.op in MOVES:
+        if node.operator.shares_scale:
             return reads_codes
         if Use.FLOAT in wishes or value in self.refused:
             return False

@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from qfuse.ir import Array, Block, Graph, Node, QuantParams, Value, constant
+from qfuse.ir import Array, Block, Graph, Kind, Node, QuantParams, Value, constant
+from qfuse.ir.quant import ACTIVATION_TYPES
 from qfuse.ops import build
 from qfuse.ops.codes import quantize
 from qfuse.quantization.placement import Placement, place
@@ -50,10 +51,10 @@ def _feasible(graph: Graph, recipe: Recipe, choices: Choices) -> Placement:
             for node in placement.modes
             if node not in choices.weights
         }
-        for site in placement.groups:
-            if not all(value in choices.quants for value in site.values):
-                given = [choices.reasons[v] for v in site.values if v in choices.reasons]
-                missing |= dict.fromkeys(site.values, given[0] if given else NEVER_REACHED)
+        for group in placement.groups:
+            if not all(value in choices.quants for value in group.values):
+                given = [choices.reasons[v] for v in group.values if v in choices.reasons]
+                missing |= dict.fromkeys(group.values, given[0] if given else NEVER_REACHED)
         if not missing:
             return placement
         assert missing.keys() - refused.keys(), "a refused value is still quantized"
@@ -104,38 +105,34 @@ class _Inserter:
             codes.output.name = value.name
             real = self._emit("dequantize", codes.output).output
             for node, index in self.placement.readers[value]:
-                _set_input(self.copies[node], index, real)
+                self.copies[node].set_input(index, real)
 
     def _quantize_layer(self, node: Node, copy: Node) -> None:
         codes = self.choices.weights[node]
         # A value of its own, so that the chosen one does not collect the users of every candidate.
         weight = constant(np.asarray(codes.data), codes.quant, codes.name)
-        _set_input(copy, int(node.op != "embedding"), self._emit("dequantize", weight).output)
+        copy["weight"] = self._emit("dequantize", weight).output
         if (bias := self.choices.biases.get(node)) is not None:
-            _set_input(copy, 2, constant(np.asarray(bias, np.float32)))
+            copy["bias"] = constant(np.asarray(bias, np.float32))
         if node in self.placement.inner and (inner := self.choices.quants.get(node)):
             copy.attrs["inner_quant"] = (inner.scale, inner.zero_point)
         if self.placement.modes[node] == "per_token":
-            x = node.operands[0]
+            x = node["x"]
             if x not in self.rows:
                 factors = self.choices.row_factors.get(x, (None, None))
                 operands = [None if f is None else constant(np.float32(f)) for f in factors]
-                rows = self._emit("quantize_rows", copy.operands[0], *operands)
+                rows = self._emit("quantize_rows", copy["x"], *operands)
                 rows.output.name = x.name
                 self.rows[x] = self._emit("dequantize_rows", *rows.outputs).output
-            _set_input(copy, 0, self.rows[x])
+            copy["x"] = self.rows[x]
 
     def _quantize_constant_factors(self, node: Node) -> None:
         """A constant that stands where an activation would is quantized by its own range."""
-        factors = {"matmul": 2, "conv": 1, "conv_transpose": 1, "linear": 1}.get(node.op, 0)
+        factors = {Kind.PRODUCT: 2, Kind.LAYER: 1}.get(node.operator.kind, 0)
         for index, value in enumerate(node.operands[:factors]):
             if value.data is not None:
                 low, high = float(value.data.min(initial=0)), float(value.data.max(initial=0))
-                scale = max((high - low) / 255, 1e-30)
+                scale = max((high - low) / ACTIVATION_TYPES[8].steps, 1e-30)
                 quant = QuantParams(scale, round(-low / scale))
                 codes = constant(quantize(value.data, quant), quant, value.name)
-                _set_input(node, index, self._emit("dequantize", codes).output)
-
-
-def _set_input(node: Node, index: int, value: Value) -> None:
-    node.inputs = [value if i == index else old for i, old in enumerate(node.inputs)]
+                node.set_input(index, self._emit("dequantize", codes).output)

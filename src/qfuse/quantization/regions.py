@@ -4,15 +4,19 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from qfuse.ir import Graph, Node, Value
-from qfuse.ops import WEIGHTED, operand
+from qfuse.ir import Graph, Kind, Node, Value
 from qfuse.passes.flow import Flow
-from qfuse.passes.kinds import LIGHT, MASK_LEVEL, MOVES, activation, behind_views, variables
+from qfuse.passes.kinds import (
+    MASK_LEVEL,
+    activation,
+    behind_views,
+    is_cheap,
+    variables,
+)
 from qfuse.recipe import Recipe
 
 STREAM = "part of a transformer's residual stream, whose outliers no fixed range holds"
 MASK = "it carries a mask, which must not set a range"
-_DECIDES = {"eq", "ne", "lt", "le", "cast", "argmax"}
 _PERIODIC = {"sin", "cos"}
 # Steep near zero, or periodic: a step of a wide range can be a whole turn.
 _STEEP = {"log", "sqrt", "rsqrt", *_PERIODIC}
@@ -45,7 +49,7 @@ class Regions:
         self.layers = {layer: _feeds(name) for layer, name in _sensitive_layers(nodes, flow)}
         for node in nodes:
             if node in self.layers:
-                seeds, why = node.operands[:1], self.layers[node]
+                seeds, why = [node["x"]], self.layers[node]
             else:
                 seeds, why = _exact_operands(node), _feeds(activation(node) or node.op)
             self.floats.update(dict.fromkeys(flow.before(seeds) - stream, why))
@@ -56,14 +60,18 @@ class Regions:
         """The matrix products of an attention that no rule could fuse."""
         scores = [value.producer for value in self.flow.before(softmax.operands)]
         mixes = [user for value in self.flow.after(softmax.outputs) for user in value.users]
-        sides = [[n for n in side if n and n.op == "matmul"] for side in (scores, mixes)]
+        sides = [
+            [n for n in side if n and n.operator.kind is Kind.PRODUCT] for side in (scores, mixes)
+        ]
         return sides[0] + sides[1] if all(sides) else []
 
 
 def _takes_rows(linear: Node, stream: set[Value], recipe: Recipe) -> bool:
-    choice, x = recipe.settings(linear).per_token, linear.operands[0]
-    if choice != "auto":
-        return choice
+    settings, x = recipe.settings(linear), linear["x"]
+    if settings.activation_bits == 16:
+        return False
+    if settings.per_token != "auto":
+        return settings.per_token
     source = behind_views(x).producer
     after_gelu = source is not None and source.op == "linear" and "gelu" in str(activation(source))
     return x in stream or after_gelu or _reaches_attention(linear.output)
@@ -71,7 +79,7 @@ def _takes_rows(linear: Node, stream: set[Value], recipe: Recipe) -> bool:
 
 def _reaches_attention(value: Value) -> bool:
     return any(
-        user.op == "attention" or (user.op in MOVES and _reaches_attention(user.output))
+        user.op == "attention" or (user.operator.shares_scale and _reaches_attention(user.output))
         for user in value.users
     )
 
@@ -83,8 +91,8 @@ def _feeds(function: str) -> str:
 def _sensitive_layers(nodes: list[Node], flow: Flow) -> Iterator[tuple[Node, str]]:
     """Layers whose inputs must not be rounded, each with the function that is the cause."""
     angles = flow.before(n.output for n in nodes if activation(n) in _PERIODIC)
-    for layer in (node for node in nodes if node.op in WEIGHTED):
-        weight = layer.operands[1].data
+    for layer in (node for node in nodes if node.operator.is_layer):
+        weight = layer["weight"].data
         if _ends_in_logarithm(layer):
             yield layer, "log"
         elif layer.output in angles and weight is not None and weight[0].size <= _COORDINATES:
@@ -98,19 +106,19 @@ def _ends_in_logarithm(layer: Node) -> bool:
 
 
 def _exact_operands(node: Node) -> list[Value]:
-    if node.op in _DECIDES or node.op == "softmax":
+    if node.operator.kind is Kind.DECISION or node.op == "softmax":
         return variables(node)
-    if node.op in LIGHT and activation(node) in _STEEP:
+    if is_cheap(node) and node.op != "div" and activation(node) in _STEEP:
         return [node.output]
-    return node.operands[1:] if node.op == "div" else []
+    return [node["b"]] if node.op == "div" else []
 
 
 def _masks(node: Node) -> bool:
     """Whether the node brings in a constant that stands for minus infinity."""
     if node.op == "pad":
         return bool(node.attrs["value"] <= MASK_LEVEL or node.attrs["value"] == np.inf)
-    constants = [operand(node, "residual")] if node.op in WEIGHTED else []
-    if node.op in ("add", "mul", "where", "cat") or node.op in MOVES:
+    constants = [node.operand("residual")] if node.operator.is_layer else []
+    if node.op in ("add", "mul") or node.operator.kind is Kind.COPY or node.operator.shares_scale:
         constants = list(node.inputs)
     arrays = [v.data for v in constants if v is not None and v.is_float and v.data is not None]
     return any(a.size and (a.min() <= MASK_LEVEL or a.max() == np.inf) for a in arrays)
@@ -119,7 +127,7 @@ def _masks(node: Node) -> bool:
 def mask_inputs(graph: Graph) -> set[int]:
     """The inputs that end up in a softmax or an attention's mask, where -inf has a meaning."""
     masks = [
-        node.inputs[0 if node.op == "softmax" else 3]
+        node.operand("x" if node.op == "softmax" else "mask")
         for node in graph.walk()
         if node.op in ("softmax", "attention")
     ]

@@ -3,10 +3,8 @@
 from collections.abc import Iterator
 
 from qfuse.ir import Block, Node, Value
-from qfuse.passes.kinds import VIEWS, behind_views
-from qfuse.quantization.lower import CONVERSIONS, is_int8
-
-_FLOW = frozenset({"if", "while", "bind", "observe"})
+from qfuse.passes.kinds import behind_views
+from qfuse.quantization.lower import is_int8
 
 
 def steps(block: Block) -> Iterator[Node]:
@@ -15,7 +13,7 @@ def steps(block: Block) -> Iterator[Node]:
     for node in block.nodes:
         if node.op == "torch" or node.blocks or not varying.isdisjoint(node.operands):
             varying.update(node.outputs)
-            if node.op not in VIEWS | _FLOW:
+            if node.op == "torch" or not (node.operator.is_view or node.operator.is_control):
                 yield node
         for inner in node.blocks:
             yield from steps(inner)
@@ -28,12 +26,12 @@ def maker_of(value: Value) -> Node | None:
 
 def readers_of(value: Value) -> Iterator[Node]:
     for user in value.users:
-        yield from readers_of(user.output) if user.op in VIEWS else [user]
+        yield from readers_of(user.output) if user.operator.is_view else [user]
 
 
 def step_name(node: Node) -> str:
     """A conversion belongs to no module, so it is named after the int8 layer that it serves."""
-    if node.op in CONVERSIONS and not node.module:
+    if node.operator.is_conversion and not node.module:
         side, near = "input", list(readers_of(node.output))
         if node.op.startswith("dequantize"):
             side, near = "output", list(filter(None, [maker_of(node.operands[0])]))
@@ -49,6 +47,6 @@ def source_ops(node: Node) -> list[str]:
 
 def reason(node: Node) -> str | None:
     """Why a step is not native int8. A conversion to or from codes counts as int8."""
-    if node.op in CONVERSIONS or is_int8(node):
+    if node.operator.is_conversion or is_int8(node):
         return None
     return node.reason or "it was not quantized"

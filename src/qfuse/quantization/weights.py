@@ -4,10 +4,10 @@ import numpy as np
 
 from qfuse.errors import QfuseError
 from qfuse.ir import Array, ChannelQuantParams, Node, Value, constant
-from qfuse.ops import operand
+from qfuse.ir.quant import ACTIVATION_TYPES, WEIGHT_TYPE
 from qfuse.ops.weights import PAIR_LIMIT, as_rows, from_rows, largest_sum
 
-LARGEST_CODE = 127
+LARGEST_CODE = WEIGHT_TYPE.max
 SMALLEST_SCALE = 1e-30
 SCALE_CANDIDATES = 12
 
@@ -21,8 +21,7 @@ def quantize_weight(node: Node) -> Value:
 
 def float_rows(node: Node) -> Array:
     """The float weight with one row per output channel, in the order of summation."""
-    weight = operand(node, "weight")
-    assert weight is not None
+    weight = node["weight"]
     assert weight.data is not None
     if not np.isfinite(weight.data).all():
         raise QfuseError(
@@ -33,18 +32,17 @@ def float_rows(node: Node) -> Array:
 
 def as_constant(node: Node, codes: Array, scales: Array) -> Value:
     """Rows of codes in the form of the node's weight."""
-    weight = operand(node, "weight")
-    assert weight is not None
+    weight = node["weight"]
     assert weight.data is not None
-    data = from_rows(codes.astype(np.int8), weight.data.shape)
+    data = from_rows(codes.astype(WEIGHT_TYPE.dtype), weight.data.shape)
     return constant(data, ChannelQuantParams(scales.astype(np.float32)), weight.name)
 
 
 def has_pair_limit(node: Node) -> bool:
     """Embeddings sum nothing, and depthwise kernels widen before they multiply."""
-    if node.op == "embedding":
+    if not node.operator.is_layer:
         return False
-    outputs, inputs = node.operands[1].shape[:2]
+    outputs, inputs = node["weight"].shape[:2]
     return not (node.op == "conv" and inputs == 1 and outputs == node.attrs["groups"] != 1)
 
 
@@ -56,7 +54,7 @@ def choose_scales(rows: Array, paired: bool, energy: Array | None = None) -> Arr
     scales = np.maximum(scales, np.float32(SMALLEST_SCALE))
     if paired and rows.shape[1] > 1:
         scales = scales * _coarsening(rows / scales[:, None], energy)
-    if 255 * LARGEST_CODE * rows.shape[1] >= 2**31:
+    if ACTIVATION_TYPES[8].max * LARGEST_CODE * rows.shape[1] >= 2**31:
         # Rounding at most doubles a magnitude.
         totals = 2 * np.abs(rows).sum(1, dtype=np.float64)
         while largest_sum(np.rint(rows / scales[:, None])) >= 2**31:

@@ -129,7 +129,7 @@ def _take_scale(match: Match) -> Value:
     """A factor on the query or the key joins the attention's own."""
     form = affine(match.node("scaling"))
     assert form is not None
-    side = "query" if match.root.inputs[0] is match["scaling"] else "key"
+    side = "query" if match.root["query"] is match["scaling"] else "key"
     scale = match.root.attrs["scale"] * form.scale.item()
     sources = match.root.sources + match.node("scaling").sources
     return rebuild(match.root, scale=scale, sources=sources, **{side: form.x}).output

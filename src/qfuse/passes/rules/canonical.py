@@ -3,7 +3,7 @@
 import math
 
 from qfuse.ir import Const, Match, Op, Rule, Value
-from qfuse.ops import build, operand, rebuild
+from qfuse.ops import build, rebuild
 from qfuse.passes.kinds import scalar
 from qfuse.passes.rules.common import affine, floats, has_epilogue, unless
 
@@ -53,7 +53,7 @@ def _linear_from_product(match: Match) -> Value:
 def _keeps_rows(match: Match) -> str | None:
     x, flat, result = match["x"], match["flat"], match.root.output
     fits = x.shape[-1:] == flat.shape[-1:] and x.shape[:-1] == result.shape[:-1]
-    return unless(fits and operand(match.node("layer"), "residual") is None, "the rows change")
+    return unless(fits and match.node("layer").operand("residual") is None, "the rows change")
 
 
 def _on_rows(match: Match) -> Value:

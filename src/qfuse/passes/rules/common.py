@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from qfuse.ir import Array, Node, Shape, Value, constant
-from qfuse.ops import build, operand
+from qfuse.ir.operator import Operator
+from qfuse.ops import build
 
 AFFINE = frozenset({"add", "mul", "div", "batch_norm"})
 
@@ -60,7 +61,16 @@ def same_shape(left: Shape, right: Shape) -> bool:
 
 
 def has_epilogue(node: Node) -> bool:
-    return bool(node.attrs.get("activation") or node.attrs.get("clamp") or operand(node, "gain"))
+    return bool(node.attrs.get("activation") or node.attrs.get("clamp") or node.operand("gain"))
+
+
+def takes_clamp(operator: Operator) -> bool:
+    """Whether the operator can take in a clamp that follows it."""
+    return "clamp" in operator.attributes
+
+
+def has_constant_weights(layer: Node) -> bool:
+    return all_constant(layer["weight"], layer.operand("bias"))
 
 
 def floats(array: Any, like: Value | None = None) -> Value:

@@ -3,19 +3,19 @@
 import numpy as np
 
 from qfuse.ir import Match, Op, Rule, Value
-from qfuse.ops import FUNCTIONS, OPERATORS, build, operand, rebuild
+from qfuse.ops import FUNCTIONS, build, rebuild
 from qfuse.passes.rules.common import (
-    all_constant,
+    has_constant_weights,
     has_epilogue,
     inverse_axes,
     reshaped,
     same_shape,
+    takes_clamp,
     unless,
 )
 from qfuse.passes.rules.folding import epilogue_of, rescaled
 
-HOSTS = frozenset(name for name, op in OPERATORS.items() if "activation" in op.attrs)
-_HOST = Op("|".join(HOSTS), name="host")
+_HOST = Op(lambda operator: operator.has_epilogue, name="host")
 
 
 def _weights(match: Match) -> tuple[float, float]:
@@ -41,13 +41,13 @@ def _add_residual(match: Match) -> Value:
 def _cannot_add(match: Match) -> str | None:
     layer, residual, (factor, other) = match.node("layer"), match["residual"], _weights(match)
     result = match["view" if "view" in match.named else "layer"]
-    if has_epilogue(layer) or operand(layer, "residual"):
+    if has_epilogue(layer) or layer.operand("residual"):
         return f"{layer.name} already ends with an activation or an add"
     if residual is result or residual is layer.output:
         return "the result is added to itself"
     if not same_shape(residual.shape, result.shape):
         return "the add broadcasts"
-    fits = other == 1 and (factor == 1 or all_constant(*layer.inputs[1:3]))
+    fits = other == 1 and (factor == 1 or has_constant_weights(layer))
     return unless(fits, "the residual is subtracted or scaled")
 
 
@@ -74,10 +74,10 @@ RULES = [
     ),
     Rule(
         "clamp",
-        Op("clamp", Op("|".join(HOSTS | {"clamp"}), name="host")),
+        Op("clamp", Op(takes_clamp, name="host")),
         _clamp,
         lambda match: unless(
-            match["host"].is_float and not operand(match.node("host"), "gain"),
+            match["host"].is_float and not match.node("host").operand("gain"),
             "it ends with a gain",
         ),
     ),

@@ -5,29 +5,26 @@ from typing import Any
 import numpy as np
 
 from qfuse.ir import Array, Match, Node, Op, Rule, Value
-from qfuse.ops import WEIGHTED, build, operand, rebuild
+from qfuse.ops import build, rebuild
 from qfuse.ops.epilogue import EPILOGUE
+from qfuse.passes.kinds import channel_axis
 from qfuse.passes.rules.common import (
     AFFINE,
     affine,
-    all_constant,
     data,
     floats,
+    has_constant_weights,
     has_epilogue,
     unless,
 )
 
-LAYER = Op("|".join(WEIGHTED), name="layer")
+LAYER = Op(lambda operator: operator.is_layer, name="layer")
 _AFFINE = "|".join(AFFINE)
-
-
-def channel_axis(layer: Node) -> int:
-    return layer.output.rank - 1 if layer.op == "linear" else 1
 
 
 def rescaled(layer: Node, scale: Array, shift: Array) -> dict[str, Value | None]:
     """`(w x + b) s + t = (w s) x + (b s + t)`: the layer's new weight and bias."""
-    weight, bias = layer.operands[1], operand(layer, "bias")
+    weight, bias = layer["weight"], layer.operand("bias")
     if (scale != 1).any():
         factors = scale.astype(np.float32).reshape(-1, *[1] * (weight.rank - 1))
         weight = floats(data(weight, 1) * factors, weight)
@@ -43,7 +40,7 @@ def epilogue_of(node: Node) -> dict[str, Any]:
 def _fold(match: Match) -> Value:
     layer, form = match.node("layer"), affine(match.root)
     assert form is not None
-    changes = rescaled(layer, *form.along(channel_axis(layer)))
+    changes = rescaled(layer, *form.along(channel_axis(layer, layer.output)))
     return rebuild(layer, **changes, **epilogue_of(match.root)).output
 
 
@@ -51,11 +48,14 @@ def _cannot_fold(match: Match) -> str | None:
     layer, form = match.node("layer"), affine(match.root)
     if form is None:
         return "its scale and shift are not finite constants"
-    if has_epilogue(layer) or operand(layer, "residual"):
+    if has_epilogue(layer) or layer.operand("residual"):
         return f"{layer.name} ends with an activation or an add"
-    if not all_constant(*layer.inputs[1:3]):
+    if not has_constant_weights(layer):
         return f"the weight of {layer.name} is not a float constant"
-    return unless(form.axes <= {channel_axis(layer)}, "it is along another axis than the channels")
+    return unless(
+        form.axes <= {channel_axis(layer, layer.output)},
+        "it is along another axis than the channels",
+    )
 
 
 def _join(match: Match) -> Value:

@@ -1,17 +1,28 @@
 """Moves an operator ahead of a view or a max pool, to where an earlier one can take it in."""
 
+from collections.abc import Callable
+
 import numpy as np
 
-from qfuse.ir import Match, Node, Op, Rule, Value
-from qfuse.ops import FUNCTIONS, WEIGHTED, rebuild
+from qfuse.ir import Kind, Match, Node, Op, Rule, Value
+from qfuse.ir.operator import Operator
+from qfuse.ops import FUNCTIONS, rebuild
 from qfuse.passes.rules.common import affine, floats, has_epilogue, inverse_axes, unless
-from qfuse.passes.rules.epilogues import HOSTS
 
 
-def _origin(view: Node, through: set[str]) -> Node | None:
+def _rearranges(operator: Operator) -> bool:
+    """A view that shows each element once."""
+    return operator.is_view and not operator.keeps_axes
+
+
+def _rearranges_or_pools(operator: Operator) -> bool:
+    return _rearranges(operator) or (operator.kind is Kind.EXTREME and operator.is_spatial)
+
+
+def _origin(view: Node, through: Callable[[Operator], bool]) -> Node | None:
     """The operator behind a chain of such nodes, if nothing else reads along it."""
     node: Node | None = view
-    while node is not None and node.op in through:
+    while node is not None and through(node.operator):
         value = node.operands[0]
         node = value.producer if len(value.users) == 1 else None
     return node
@@ -26,8 +37,8 @@ def _swap(match: Match, **changes: object) -> Value:
 def _no_host(match: Match) -> str | None:
     """A clamp never changes which element is the largest, so it commutes with max pooling too."""
     clamp = match.root.op == "clamp"
-    host = _origin(match.node("view"), {"reshape", "permute", *(_POOLS if clamp else ())})
-    fits = host is not None and host.op in HOSTS and (clamp or not has_epilogue(host))
+    host = _origin(match.node("view"), _rearranges_or_pools if clamp else _rearranges)
+    fits = host is not None and host.operator.has_epilogue and (clamp or not has_epilogue(host))
     return unless(fits, "no operator before it has room in its epilogue")
 
 
@@ -47,17 +58,23 @@ def _hoist_affine(match: Match) -> Value:
 
 
 def _no_layer(match: Match) -> str | None:
-    form, layer = affine(match.root), _origin(match.node("view"), {"permute"})
-    fits = layer is not None and layer.op in (*WEIGHTED, "layer_norm") and not has_epilogue(layer)
+    form, layer = (
+        affine(match.root),
+        _origin(match.node("view"), lambda operator: operator.name == "permute"),
+    )
+    fits = (
+        layer is not None
+        and (layer.operator.is_layer or layer.op == "layer_norm")
+        and not has_epilogue(layer)
+    )
     return unless(fits and form and len(form.axes) <= 1, "no layer before it can fold it")
 
 
-_POOLS = ("max_pool", "adaptive_max_pool")
 ACTIVATION = Rule(
     "activation after a view",
     Op(
         "|".join(["clamp", *FUNCTIONS]),
-        Op("|".join(["reshape", "permute", *_POOLS]), "x", name="view"),
+        Op(_rearranges_or_pools, "x", name="view"),
     ),
     lambda match: _swap(match, x=match["x"]),
     _no_host,

@@ -1,7 +1,7 @@
 """RMS norm and layer norm that are written out by hand."""
 
 from qfuse.ir import Const, Match, Op, Rule, Value
-from qfuse.ops import build, operand, rebuild
+from qfuse.ops import build, rebuild
 from qfuse.passes.kinds import scalar
 from qfuse.passes.rules.common import (
     affine,
@@ -67,7 +67,7 @@ def _absorb(match: Match) -> Value:
     norm, form = match.node("norm"), affine(match.root)
     assert form is not None
     scale, shift = form.along(-1)
-    weight, bias = operand(norm, "weight"), operand(norm, "bias")
+    weight, bias = norm.operand("weight"), norm.operand("bias")
     shifted = data(bias, 0) * scale + shift
     bias = floats(shifted, bias) if shifted.any() else None
     return rebuild(norm, weight=floats(data(weight, 1) * scale, weight), bias=bias).output

@@ -5,7 +5,7 @@ operators that treat each row alone spares all the others.
 """
 
 from qfuse.ir import Match, Op, Rule, Value
-from qfuse.ops import build, operand, rebuild
+from qfuse.ops import build, rebuild
 from qfuse.passes.rules.common import unless
 
 _QUERIES = 2
@@ -20,11 +20,11 @@ def _slice_first(match: Match) -> Value:
     x, changes = node.operands[0], dict[str, object]()
     if node.op == "attention":
         changes["query"] = _sliced(match, x, axis)
-        if (mask := operand(node, "mask")) and mask.rank > 1 and mask.shape[-2] != 1:
+        if (mask := node.operand("mask")) and mask.rank > 1 and mask.shape[-2] != 1:
             changes["mask"] = _sliced(match, mask, mask.rank - 2)
     else:
         changes["x"] = _sliced(match, x, node.attrs["axes"][axis] if node.op == "permute" else axis)
-    if residual := operand(node, "residual"):
+    if residual := node.operand("residual"):
         changes["residual"] = _sliced(match, residual, axis)
     if node.op == "reshape":
         changes["shape"] = match.root.output.shape

@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from qfuse.ir import Array, Graph, Node, QuantParams, Value
-from qfuse.ops import operand
 from qfuse.passes.equalize import Channels, folds, rescale
 from qfuse.quantization import Choices, ObserverGroup, Placement, insert_qdq, place
 from qfuse.quantization.accuracy.factors import WORTHWHILE, equalizing_factors, smoothing_factors
@@ -170,13 +169,13 @@ class Converter:
             )
         candidate.weights[node], offset, correction = self._rounded[key]
         if corrected or smoothing:
-            bias = operand(mapped, "bias")
+            bias = mapped.operand("bias")
             change = offset + correction if corrected else offset
             candidate.biases[node] = change if bias is None else bias.data + change
 
     def _unfitted(self, node: Node) -> Value:
         """The same codes for every layer that has this weight."""
-        weight = operand(node, "weight")
+        weight = node.operand("weight")
         assert weight is not None
         key = (id(weight.data), has_pair_limit(node))
         if key not in self._plain:
@@ -195,9 +194,11 @@ class Converter:
         asked = [
             s for s in placement.groups if candidate.recipe.settings(s.node).range in _COUNTING
         ]
-        self.count(candidate, {v: seen[v] for site in asked for v in site.observed if v in seen})
+        self.count(candidate, {v: seen[v] for group in asked for v in group.observed if v in seen})
 
-        def choose(node: Node, observed: Sequence[Key], keys: Sequence[Key]) -> QuantParams | None:
+        def choose(
+            node: Node, observed: Sequence[Key], keys: Sequence[Key], bits: int = 8
+        ) -> QuantParams | None:
             settings, found = (
                 candidate.recipe.settings(node),
                 [seen[k] for k in observed if k in seen],
@@ -210,17 +211,20 @@ class Converter:
             # Equalisation fits each channel to the range, and leaves no outliers to clip.
             counted = all(observer.counts.any() for observer in found)
             method = methods.resolve("range", settings) if counted else "minmax"
+            if bits == 16 and settings.range == "auto":
+                method = "headroom"
             symmetric = settings.symmetric_activations
-            return ranges.choose_quant(found, method, settings.percentile, symmetric)
+            return ranges.choose_quant(found, method, settings.percentile, symmetric, bits)
 
-        for site in placement.groups:
-            if site.fixed:
-                symmetric = candidate.recipe.settings(site.node).symmetric_activations
-                fixed = ranges.quant_for(*site.fixed, symmetric)
-                candidate.quants |= dict.fromkeys(site.values, fixed)
-            elif quant := choose(site.node, site.observed, site.values):
-                candidate.quants |= dict.fromkeys(site.values, quant)
-                candidate.ranges[site] = {v: seen[v] for v in site.observed if v in seen}
+        for group in placement.groups:
+            bits = 16 if candidate.recipe.bits_between(group.nodes) == 16 else 8
+            if group.fixed:
+                symmetric = candidate.recipe.settings(group.node).symmetric_activations
+                fixed = ranges.quant_for(*group.fixed, symmetric, bits)
+                candidate.quants |= dict.fromkeys(group.values, fixed)
+            elif quant := choose(group.node, group.observed, group.values, bits):
+                candidate.quants |= dict.fromkeys(group.values, quant)
+                candidate.ranges[group] = {v: seen[v] for v in group.observed if v in seen}
         for node in self.plan.inner(placement):
             if quant := choose(node, [node], []):
                 candidate.quants[node] = quant

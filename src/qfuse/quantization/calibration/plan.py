@@ -4,14 +4,13 @@ from collections import defaultdict
 from dataclasses import replace
 
 from qfuse.ir import Graph, Node, Value
-from qfuse.ops import WEIGHTED
 from qfuse.passes.equalize import (
     Channels,
-    channel_axis,
     find_channels,
     has_constant_parameters,
     shared_weights,
 )
+from qfuse.passes.kinds import channel_axis
 from qfuse.quantization import Placement, place
 from qfuse.quantization.calibration.moments import Moments
 from qfuse.quantization.calibration.statistics import Key
@@ -32,7 +31,7 @@ class CalibrationPlan:
         self.layers = [
             node
             for node in self.placement.modes
-            if node.op in WEIGHTED and has_constant_parameters(node)
+            if node.operator.is_layer and has_constant_parameters(node)
         ]
         self.channels = self._channels()
         self.per_token: Recipe | None = None
@@ -71,8 +70,8 @@ class CalibrationPlan:
 
     def _channels(self) -> dict[Channels, list[Value]]:
         groups = self.placement.groups
-        observed = {value for site in groups for value in site.observed}
-        fixed = {value for site in groups if site.fixed for value in site.values}
+        observed = {value for group in groups for value in group.observed}
+        fixed = {value for group in groups if group.fixed for value in group.values}
         found = {}
         for channels in find_channels(self.graph):
             values = [value for value in channels.values if value in observed]
@@ -84,7 +83,9 @@ class CalibrationPlan:
     def _axes(self, placements: list[Placement]) -> dict[Key, int | None]:
         axes: dict[Key, int | None] = {}
         for placement in placements:
-            axes |= {v: None for site in placement.groups if not site.fixed for v in site.observed}
+            axes |= {
+                v: None for group in placement.groups if not group.fixed for v in group.observed
+            }
             axes |= {node: channel_axis(node, node.output) for node in self.inner(placement)}
         for channels in self.channels:
             axes |= {v: layout.axis for v, layout in channels.values.items() if v in axes}

@@ -5,25 +5,28 @@ from collections.abc import Sequence
 import numpy as np
 
 from qfuse.ir import Array, QuantParams
+from qfuse.ir.quant import ACTIVATION_TYPES
 from qfuse.passes.kinds import MASK_LEVEL
 from qfuse.quantization.calibration.observers import Observer
 
 SMALLEST_SCALE = 1e-30
+# 16-bit codes can spare two bits, so that inputs beyond calibration's do not saturate them.
+HEADROOM = 4
 # The ends that the search for the least squared error tries, as parts of the observed ones.
 SHRINKAGES = 2.0 ** -np.arange(0, 4, 1 / 8)
 
 
-def quant_for(low: float, high: float, symmetric: bool = False) -> QuantParams:
+def quant_for(low: float, high: float, symmetric: bool = False, bits: int = 8) -> QuantParams:
     """The finest codes that hold zero exactly and span the range."""
-    low, high = min(low, 0.0), max(high, 0.0)
+    low, high, top = min(low, 0.0), max(high, 0.0), ACTIVATION_TYPES[bits].max
     if low == high:
         high = 1.0
+    zero_point = min(max(round(top * -low / (high - low)), low < 0), top - (high > 0))
     if symmetric:
-        return QuantParams(max(-low / 128, high / 127, SMALLEST_SCALE), 128)
-    zero_point = min(max(round(255 * -low / (high - low)), low < 0), 255 - (high > 0))
+        zero_point = (top + 1) // 2
     below = -low / zero_point if low else 0
-    above = high / (255 - zero_point) if high else 0
-    return QuantParams(max(below, above, SMALLEST_SCALE), zero_point)
+    above = high / (top - zero_point) if high else 0
+    return QuantParams(max(below, above, SMALLEST_SCALE), zero_point, bits)
 
 
 def extremes(observers: Sequence[Observer]) -> tuple[float, float]:
@@ -49,17 +52,23 @@ def objection(observers: Sequence[Observer]) -> str | None:
 
 
 def choose_quant(
-    observers: Sequence[Observer], method: str, percentile: float = 99.99, symmetric: bool = False
+    observers: Sequence[Observer],
+    method: str,
+    percentile: float = 99.99,
+    symmetric: bool = False,
+    bits: int = 8,
 ) -> QuantParams:
-    """One scale for all that the observers saw, by "minmax", "percentile" or "mse"."""
+    """One scale for all that the observers saw, by "minmax", "headroom", "percentile" or "mse"."""
     low, high = extremes(observers)
-    if method != "minmax":
+    if method == "headroom":
+        low, high = low * HEADROOM, high * HEADROOM
+    elif method != "minmax":
         centres, counts = histogram(observers)
         if method == "percentile":
             low, high = _percentiles(centres, counts, low, high, percentile)
         else:
-            low, high = _least_error(centres, counts, min(low, 0), max(high, 0), symmetric)
-    return quant_for(low, high, symmetric)
+            low, high = _least_error(centres, counts, min(low, 0), max(high, 0), symmetric, bits)
+    return quant_for(low, high, symmetric, bits)
 
 
 def _percentiles(
@@ -79,13 +88,15 @@ def _percentiles(
 
 
 def _least_error(
-    centres: Array, counts: Array, low: float, high: float, symmetric: bool
+    centres: Array, counts: Array, low: float, high: float, symmetric: bool, bits: int
 ) -> tuple[float, float]:
     """The range in which rounding and clipping together have the least squared error."""
     lows, highs = low * SHRINKAGES[:, None], high * SHRINKAGES[:, None]
     clipped_low = np.square(np.minimum(centres - lows, 0)) @ counts
     clipped_high = np.square(np.maximum(centres - highs, 0)) @ counts
-    steps = np.maximum(-lows / 128, highs.T / 127) if symmetric else (highs.T - lows) / 255
+    top = ACTIVATION_TYPES[bits].max
+    halves = np.maximum(-lows / (top - top // 2), highs.T / (top // 2))
+    steps = halves if symmetric else (highs.T - lows) / top
     # What is nearer to zero than half a step loses itself, not a twelfth of a step squared.
     order = np.argsort(np.abs(centres))
     sizes, counts = np.abs(centres[order]), counts[order]

@@ -9,8 +9,7 @@ from qfuse.ir import Block, Graph, Match, Node, Op, QuantParams, Refusal, Rule, 
 from qfuse.ops import build, quant_of, rebuild
 from qfuse.ops.codes import dequantize, quantize
 from qfuse.passes import journal
-from qfuse.passes.kinds import MOVES
-from qfuse.passes.rules.epilogues import HOSTS
+from qfuse.passes.rules.common import takes_clamp
 
 
 def arrange(graph: Graph) -> None:
@@ -64,7 +63,7 @@ def _spread(block: Block, grids: dict[Value, QuantParams]) -> None:
         given = grids.get(node.operands[0]) if node.operands else None
         if node.op == "dequantize" and (quant := quant_of(node.operands[0])):
             grids[node.output] = quant
-        elif node.op in MOVES and node.op != "pad" and given:
+        elif node.operator.shares_scale and node.op != "pad" and given:
             grids[node.output] = given
         elif node.op == "clamp" and given and _keeps_grid(node, given):
             mark(node.output, given)
@@ -111,9 +110,7 @@ _CLAMP_FIRST = Rule(
     "clamp before rounding",
     Op(
         "clamp",
-        Op(
-            "dequantize", Op("quantize", Op("|".join(HOSTS | {"clamp"}), name="host"), name="codes")
-        ),
+        Op("dequantize", Op("quantize", Op(takes_clamp, name="host"), name="codes")),
     ),
     _clamp_first,
     _is_off_grid,

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from qfuse.ir import Array, ChannelQuantParams, Graph, Value, constant
-from qfuse.ops import WEIGHTED, build
+from qfuse.ops import build
 from qfuse.ops.weights import largest_sum
 
 _OTHER_FORM = "its weight is not symmetric int8 with a scale for each output channel"
@@ -34,8 +34,8 @@ class Weights:
         """Gives each layer its own codes and scales back."""
         restored: dict[Value, Value | None] = {}
         for block in graph.body.blocks():
-            for node in [node for node in block.nodes if node.op in (*WEIGHTED, "embedding")]:
-                index = int(node.op != "embedding")
+            for node in [node for node in block.nodes if node.operator.has_weight]:
+                index = node.operator.positions["weight"]
                 weight = node.operands[index]
                 if weight.data is None or _summary(weight.data) not in self._scales:
                     node.reason = "the imported model has it in float"
