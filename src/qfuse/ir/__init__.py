@@ -5,6 +5,7 @@ from qfuse.ir.graph import (
     Block,
     Graph,
     Node,
+    Slot,
     Source,
     Value,
     constant,
@@ -23,5 +24,5 @@ __all__ = [
     "Array", "Axes", "Block", "Branch", "ChannelQuant", "ChannelQuantParams", "Const", "Dim",
     "Fixed", "Graph", "Guard", "InvalidGraph", "Kind", "Leaf", "Match", "Node", "Op", "Parameter",
     "Quant", "QuantParams", "QuantType", "Record", "Refusal", "Rule", "Shape", "Signature", "Size",
-    "Source", "Tree", "Value", "constant", "matches", "rewrite", "symbol",
+    "Slot", "Source", "Tree", "Value", "constant", "matches", "rewrite", "symbol",
 ]  # fmt: skip

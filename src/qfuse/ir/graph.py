@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -242,14 +242,30 @@ class Block:
         return Block([mapped(v) for v in self.params], nodes, [mapped(v) for v in self.results])
 
 
+@dataclass(frozen=True, eq=False)
+class Slot:
+    """A tensor that the model keeps from one call to the next, and the value that it starts with.
+
+    `initial` is broadcast along the axes whose sizes the inputs decide, such as the batch. An axis
+    with a symbol of its own starts at the size of `initial`, and may grow with each call.
+    """
+
+    name: str
+    initial: Array
+
+
 @dataclass(eq=False)
 class Graph:
-    """A whole model: its body, how it is called, and the conditions on its inputs' sizes."""
+    """A whole model: its body, how it is called, and the conditions on its inputs' sizes.
+
+    The body is a pure function: the slots of `state` are its last parameters and its last results.
+    """
 
     body: Block
     signature: Signature
     guards: tuple[Guard, ...] = ()
     metadata: dict[str, Any] = field(default_factory=dict)
+    state: tuple[Slot, ...] = ()
 
     @classmethod
     def of(cls, body: Block) -> Graph:
@@ -257,11 +273,28 @@ class Graph:
         names = [value.name or f"input{i}" for i, value in enumerate(body.params)]
         return cls(body, Signature.plain(names, len(body.results)))
 
+    @property
+    def inputs(self) -> list[Value]:
+        """The parameters that a caller gives."""
+        return self.body.params[: len(self.body.params) - len(self.state)]
+
+    @property
+    def outputs(self) -> list[Value]:
+        """The results that a caller gets."""
+        results = self.body.results
+        return results[: len(results) - len(self.state)]
+
+    @property
+    def carried(self) -> list[tuple[Value, Value]]:
+        """For each slot, the parameter that it enters by and the result that it leaves by."""
+        params, results = self.body.params, self.body.results
+        return list(zip(params[len(self.inputs) :], results[len(self.outputs) :], strict=True))
+
     def walk(self) -> Iterator[Node]:
         return self.body.walk()
 
     def copy(self, values: dict[Value, Value] | None = None) -> Graph:
-        return Graph(self.body.copy(values), self.signature, self.guards, dict(self.metadata))
+        return replace(self, body=self.body.copy(values), metadata=dict(self.metadata))
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Graph:
         # Following users and producers would recurse as deep as the model is long.

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
 
 def format_graph(graph: Graph) -> str:
     lines = list(_Printer().block("graph", graph.body, ""))
+    lines += [f"state {slot.name}" for slot in graph.state]
     return "\n".join([*lines, *(f"guard {guard.text}" for guard in graph.guards)])
 
 

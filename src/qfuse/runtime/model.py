@@ -10,6 +10,7 @@ from qfuse.format import from_bytes, to_bytes
 from qfuse.ir import Array, Fixed, Graph, Signature
 from qfuse.runtime.executor import Executor
 from qfuse.runtime.plan import Timing
+from qfuse.runtime.stream import Stream
 
 
 class Input(NamedTuple):
@@ -21,13 +22,17 @@ class Input(NamedTuple):
 
 
 class Model:
-    """Call it as the float model was called, with NumPy arrays for tensors."""
+    """Call it as the float model was called, with NumPy arrays for tensors.
+
+    A model that keeps state between calls is one stream. `session` gives further ones.
+    """
 
     def __init__(
         self, graph: Graph, *, threads: int | None = None, beside_torch: bool = False
     ) -> None:
         self.graph = graph
         self.executor = Executor(graph, threads=threads, beside_torch=beside_torch)
+        self.stream = Stream(graph, self.executor.run)
         self._threads = threads
         names = [parameter.name for parameter in graph.signature.parameters]
         plain = Signature.plain(names, 1).parameters == graph.signature.parameters
@@ -37,7 +42,7 @@ class Model:
     def inputs(self) -> tuple[Input, ...]:
         return tuple(
             Input(v.name, v.dtype, tuple(n if isinstance(n, int) else str(n) for n in v.shape))
-            for v in self.graph.body.params
+            for v in self.graph.inputs
         )
 
     @property
@@ -46,12 +51,22 @@ class Model:
         return self.graph.metadata
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        outputs = self.executor.run(self._arrays(args, kwargs))
+        outputs = self.stream.run(self._arrays(args, kwargs))
         return self.graph.signature.unflatten(outputs, classes=False)
+
+    def reset(self) -> None:
+        """Goes back to the state that the model had when it was quantized."""
+        self.stream.reset()
+
+    def session(self) -> "Model":
+        """A model that shares these weights, and starts a stream of its own."""
+        session = object.__new__(type(self))
+        vars(session).update(vars(self), stream=Stream(self.graph, self.executor.run))
+        return session
 
     def profile(self, *args: Any, **kwargs: Any) -> list[Timing]:
         """Runs once, and gives each step's `name`, `op`, `kernel`, `seconds` and `macs`."""
-        return self.executor.profile(self._arrays(args, kwargs))
+        return self.executor.profile(self.stream.arguments(self._arrays(args, kwargs)))
 
     def _arrays(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Array]:
         plain = len(args) == self._plain_count and not kwargs
@@ -62,7 +77,7 @@ class Model:
             raise QfuseError(f"An input is not an array ({error}). Pass NumPy arrays.") from None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _restore, (to_bytes([self.graph], {}), self._threads)
+        return _restore, (to_bytes([self.graph], {}), self._threads, self.stream.state)
 
 
 def call_leaves(graph: Graph, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
@@ -81,6 +96,8 @@ def call_leaves(graph: Graph, args: Sequence[Any], kwargs: Mapping[str, Any]) ->
     return leaves
 
 
-def _restore(data: bytes, threads: int | None) -> Model:
+def _restore(data: bytes, threads: int | None, state: list[Array] | None = None) -> Model:
     (graph,), _ = from_bytes(data, custom_operators=True)
-    return Model(graph, threads=threads)
+    model = Model(graph, threads=threads)
+    model.stream.state = state
+    return model
