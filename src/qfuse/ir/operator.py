@@ -32,6 +32,7 @@ class Kind(enum.Enum):
     INTERPOLATION = "weighted means of neighbouring elements"
     LAYER = "sums of products of `x` and `weight`, then `bias`, `residual` and `gain`"
     EMBEDDING = "reads the rows of its `weight`"
+    RECURRENT = "multiplies a float state by its `weight` at each time step"
     PRODUCT = "sums of products of two activations"
     CONVERSION = "converts to, from or between codes"
     CONTROL = "the interpreter runs it between native partitions, and its outputs' types are given"
@@ -139,7 +140,7 @@ class Operator:
     @property
     def has_weight(self) -> bool:
         """Whether its `weight` is one that quantization rounds."""
-        return self.kind in (Kind.LAYER, Kind.EMBEDDING)
+        return self.kind in (Kind.LAYER, Kind.EMBEDDING, Kind.RECURRENT)
 
     @property
     def is_spatial(self) -> bool:

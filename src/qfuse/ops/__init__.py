@@ -7,6 +7,8 @@ from qfuse.ops import (
     movement,
     pooling,
     quantization,
+    ragged,
+    recurrent,
     resize,
     transformer,
 )
@@ -24,6 +26,6 @@ WEIGHTED = tuple(name for name, operator in OPERATORS.items() if operator.is_lay
 __all__ = [
     "CONTROL", "DTYPES", "FUNCTIONS", "OPERATORS", "WEIGHTED", "Attrs", "Interpreter", "Scales",
     "bind_inputs", "build", "compute", "control", "elementwise", "macs", "matrix", "movement",
-    "operand", "pooling", "quant_of", "quantization", "real_dtype", "rebuild", "resize",
-    "transformer", "verify",
+    "operand", "pooling", "quant_of", "quantization", "ragged", "real_dtype", "rebuild",
+    "recurrent", "resize", "transformer", "verify",
 ]  # fmt: skip

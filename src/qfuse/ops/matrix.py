@@ -136,7 +136,7 @@ def _check_epilogue(
 
 def _axes(attrs: Attrs, x: Shape, weight: Shape) -> Iterator[tuple[Any, ...]]:
     """For each spatial axis: its size, the kernel's reach, the stride and the total padding."""
-    require(len(x) == len(weight) and len(x) in (3, 4), "a convolution has 1 or 2 spatial axes")
+    require(len(x) == len(weight) and 3 <= len(x) <= 5, "a convolution has 1 to 3 spatial axes")
     groups = attrs["groups"]
     require(all(at_least(size, 1) for size in (*weight, groups)), "the weight is empty")
     require(agree(weight[0] % groups, 0), "the groups do not divide the output channels")
@@ -196,7 +196,7 @@ def _mix(x: Array, weight: Array, groups: int) -> Array:
     **_PRODUCTS,
 )
 def conv(node: Node, attrs: Attrs, x: Array, weight: Array, *epilogue: Any) -> Array:
-    """Convolution over one or two axes, with any kernel, stride, padding, dilation and groups."""
+    """Convolution over one to three axes, with any kernel, stride, padding, dilation and groups."""
     shape: Any = _conv_shape(attrs, x.shape, weight.shape, None, None, None)
     x = np.moveaxis(_summands(node["x"], x), 1, -1)
     padded = np.pad(x, ((0, 0), *attrs["padding"], (0, 0)))

@@ -1,4 +1,4 @@
-"""Upsampling and downsampling of the one or two axes after the channels."""
+"""Upsampling and downsampling of the one to three axes after the channels."""
 
 import numpy as np
 
@@ -19,7 +19,7 @@ F = np.float32
 
 
 def _resize_shape(attrs: Attrs, x: Shape) -> Shape:
-    require(len(x) in (3, 4) and len(attrs["size"]) == len(x) - 2, "resizing has 1 or 2 axes")
+    require(3 <= len(x) <= 5 and len(attrs["size"]) == len(x) - 2, "resizing has 1 to 3 axes")
     require(all(at_least(size, 1) for size in (*x[2:], *attrs["size"])), "an axis is empty")
     require(all(factor > 0 for factor in attrs["factors"] or ()), "a factor is not positive")
     return (*x[:2], *attrs["size"])
@@ -81,7 +81,7 @@ def resize_nearest(node: Node, attrs: Attrs, x: Array) -> Array:
     exact=False,
 )
 def resize_linear(node: Node, attrs: Attrs, x: Array) -> Array:
-    """Linear or bilinear resizing, the last axis first."""
+    """Linear, bilinear or trilinear resizing, the last axis first."""
     x = real(node["x"], x)
     for axis in reversed(range(2, x.ndim)):
         first, second, weight = linear_sources(attrs, axis - 2, x.shape[axis])

@@ -60,7 +60,8 @@ def _read_codes(node: Node) -> None:
         wanted = [all((quant := quant_of(c)) and quant.bits == 8 for c in codes)] * len(codes)
     elif declared.has_weight:
         weight = declared.positions["weight"]
-        wanted[weight] = _is_weight(codes[weight])
+        for index, operand in enumerate(declared.operands):
+            wanted[index] |= "weight" in operand.accepts and _is_weight(codes[index])
         if declared.is_layer and not (wanted[weight] and _read_tokens(node)):
             x = declared.positions["x"]
             wanted[x] = wanted[weight] = wanted[x] and wanted[weight]

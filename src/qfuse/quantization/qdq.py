@@ -11,6 +11,7 @@ from qfuse.ir.quant import ACTIVATION_TYPES
 from qfuse.ops import build
 from qfuse.ops.codes import quantize
 from qfuse.quantization.placement import Placement, place
+from qfuse.quantization.weights import quantize_weight
 from qfuse.recipe import Recipe
 
 NEVER_REACHED = "calibration never reached this branch"
@@ -112,6 +113,9 @@ class _Inserter:
         # A value of its own, so that the chosen one does not collect the users of every candidate.
         weight = constant(np.asarray(codes.data), codes.quant, codes.name)
         copy["weight"] = self._emit("dequantize", weight).output
+        if node.operand("projection"):
+            projection = quantize_weight(node, "projection")
+            copy["projection"] = self._emit("dequantize", projection).output
         if (bias := self.choices.biases.get(node)) is not None:
             copy["bias"] = constant(np.asarray(bias, np.float32))
         if node in self.placement.inner and (inner := self.choices.quants.get(node)):

@@ -3,7 +3,7 @@
 import numpy as np
 
 from qfuse.errors import QfuseError
-from qfuse.ir import Array, ChannelQuantParams, Node, Value, constant
+from qfuse.ir import Array, ChannelQuantParams, Kind, Node, Value, constant
 from qfuse.ir.quant import ACTIVATION_TYPES, WEIGHT_TYPE
 from qfuse.ops.weights import PAIR_LIMIT, as_rows, from_rows, largest_sum
 
@@ -12,16 +12,16 @@ SMALLEST_SCALE = 1e-30
 SCALE_CANDIDATES = 12
 
 
-def quantize_weight(node: Node) -> Value:
+def quantize_weight(node: Node, name: str = "weight") -> Value:
     """A layer's weight rounded to the nearest codes, with no knowledge of its input."""
-    rows, paired = float_rows(node), has_pair_limit(node)
+    rows, paired = float_rows(node, name), has_pair_limit(node)
     scales = choose_scales(rows, paired)
-    return as_constant(node, round_nearest(rows / scales[:, None], paired), scales)
+    return as_constant(node, round_nearest(rows / scales[:, None], paired), scales, name)
 
 
-def float_rows(node: Node) -> Array:
+def float_rows(node: Node, name: str = "weight") -> Array:
     """The float weight with one row per output channel, in the order of summation."""
-    weight = node["weight"]
+    weight = node[name]
     assert weight.data is not None
     if not np.isfinite(weight.data).all():
         raise QfuseError(
@@ -30,9 +30,9 @@ def float_rows(node: Node) -> Array:
     return as_rows(weight.data)
 
 
-def as_constant(node: Node, codes: Array, scales: Array) -> Value:
+def as_constant(node: Node, codes: Array, scales: Array, name: str = "weight") -> Value:
     """Rows of codes in the form of the node's weight."""
-    weight = node["weight"]
+    weight = node[name]
     assert weight.data is not None
     data = from_rows(codes.astype(WEIGHT_TYPE.dtype), weight.data.shape)
     return constant(data, ChannelQuantParams(scales.astype(np.float32)), weight.name)
@@ -41,7 +41,7 @@ def as_constant(node: Node, codes: Array, scales: Array) -> Value:
 def has_pair_limit(node: Node) -> bool:
     """Embeddings sum nothing, and depthwise kernels widen before they multiply."""
     if not node.operator.is_layer:
-        return False
+        return node.operator.kind is Kind.RECURRENT
     outputs, inputs = node["weight"].shape[:2]
     return not (node.op == "conv" and inputs == 1 and outputs == node.attrs["groups"] != 1)
 

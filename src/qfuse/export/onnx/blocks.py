@@ -34,7 +34,7 @@ def describe(tensor: Tensor, shape: Sequence[int | str | None]) -> onnx.ValueInf
     return helper.make_tensor_value_info(tensor.name, element_type(tensor.dtype), shape)
 
 
-def _subgraph(
+def subgraph(
     scope: Scope, inputs: Sequence[tuple[Tensor, int]], results: Sequence[tuple[Tensor, int]]
 ) -> onnx.GraphProto:
     """Inputs and results come with their ranks; their sizes may change from run to run."""
@@ -60,7 +60,7 @@ def branch(scope: Scope, node: Node) -> list[Tensor]:
     for block in node.blocks:
         with Scope(scope.writer, scope) as inner:
             results = write_block(inner, block, operands)
-            graphs.append(_subgraph(inner, [], _ranked(results, node.outputs)))
+            graphs.append(subgraph(inner, [], _ranked(results, node.outputs)))
     outputs = [scope.tensor(value.dtype) for value in node.outputs]
     scope.add(
         "If", [_scalar(condition, "bool")], outputs, then_branch=graphs[0], else_branch=graphs[1]
@@ -80,7 +80,7 @@ def loop(scope: Scope, node: Node) -> list[Tensor]:
         renewed = write_block(inner, body, state + operands[carried:])
         again = _scalar(write_block(inner, test, renewed + operands[carried:])[0], "bool")
         results = [(again, 0), *_ranked(renewed, node.outputs)]
-        graph = _subgraph(inner, counters + _ranked(state, node.outputs), results)
+        graph = subgraph(inner, counters + _ranked(state, node.outputs), results)
     outputs = [scope.tensor(value.dtype) for value in node.outputs]
     scope.add("Loop", [None, first, *operands[:carried]], outputs, body=graph)
     return outputs

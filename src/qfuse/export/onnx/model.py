@@ -9,7 +9,15 @@ import onnx
 from onnx import helper
 
 from qfuse.errors import QfuseError
-from qfuse.export.onnx import elementwise, movement, transformer, weighted, windows  # noqa: F401
+from qfuse.export.onnx import (  # noqa: F401
+    elementwise,
+    movement,
+    ragged,
+    recurrent,
+    transformer,
+    weighted,
+    windows,
+)
 from qfuse.export.onnx.blocks import describe, write_block
 from qfuse.export.onnx.registry import TRANSLATIONS
 from qfuse.export.onnx.scope import Scope, Tensor, Writer

@@ -90,10 +90,10 @@ class Moments:
         positions = (len(x), *map(len, sources))
         sample, *places = np.unravel_index(_some(math.prod(positions), most, random), positions)
         taps = [source[place] for source, place in zip(sources, places, strict=True)]
-        if len(taps) == 2:
-            taps = [taps[0][:, :, None], taps[1][:, None]]
+        axes = range(1, len(taps) + 1)
+        taps = [np.expand_dims(t, [a for a in axes if a != own]) for own, t in enumerate(taps, 1)]
         patches: Array = np.moveaxis(x, 1, -1)[(sample.reshape(-1, *[1] * len(taps)), *taps)]
-        patches[(taps[0] < 0) | (taps[-1] < 0)] = 0
+        patches[np.min(np.broadcast_arrays(*taps), 0) < 0] = 0
         return patches
 
     def _sources(self, attrs: Attrs, axis: int, size: int) -> Array:
