@@ -6,16 +6,13 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves, tree_map
 
-from qfuse import passes, quantization
 from qfuse.api.batches import Feeder
-from qfuse.api.diagnosis import warn_of_shortcomings
 from qfuse.api.module import QuantizedModule
 from qfuse.api.tensors import flat_inputs
+from qfuse.compiler import lower_imported
 from qfuse.errors import QfuseError
 from qfuse.frontends.torch.quantized import Grid, as_importable, capture_quantized
 from qfuse.frontends.torch.quantized.legacy import LegacyModel
-from qfuse.ops import bind_inputs
-from qfuse.passes import journal
 from qfuse.runtime.machine import check_threads
 
 
@@ -34,15 +31,11 @@ def from_quantized(model: Any, example: Any, *, threads: int | None = None) -> Q
         bound = source.forward.__signature__.bind(*call.args, **call.kwargs)  # type: ignore[attr-defined]
         source.input_grids = _grids(tree_leaves(list(bound.arguments.values())))
     captured = capture_quantized(source, args, kwargs)
-    fused = passes.fuse(captured)
-    lowered = quantization.lower(fused)
-    journal.record_sizes(lowered, bind_inputs(lowered, flat_inputs(lowered, args, kwargs)))
-    journal.note(lowered, "The scales and weights are those of the imported model.")
+    stages = lower_imported(captured, flat_inputs(captured, args, kwargs))
+    lowered = stages["lowered"]
     if isinstance(source, LegacyModel) and any(source.input_grids):
         grids = [grid and [grid.scale, grid.zero_point] for grid in source.input_grids]
         lowered.metadata["qfuse.input_grids"] = grids
-    warn_of_shortcomings([lowered])
-    stages = {"captured": captured, "fused": fused, "qdq": fused}
     return QuantizedModule(lowered, stages=stages, threads=threads)
 
 

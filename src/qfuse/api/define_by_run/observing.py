@@ -5,13 +5,11 @@ from __future__ import annotations
 import random
 from collections.abc import Callable, Collection, Iterator
 
-from qfuse import passes, quantization
-from qfuse.api.compilation import Compilation
+from qfuse.compiler import Compilation, lower_in_float
 from qfuse.errors import QfuseError
 from qfuse.frontends.torch.lazy import Host, Result, Tape, Template, capture_tape
 from qfuse.ir import Graph
 from qfuse.ops import bind_inputs
-from qfuse.passes import journal
 from qfuse.recipe import Recipe
 
 BETWEEN_LAYERS = "it comes after a stretch's last layer, where float keeps tests and results exact"
@@ -70,13 +68,7 @@ class Stretch:
         if self.compilation is not None:
             return self.compilation.convert()
         assert self.captured is not None
-        fused = passes.fuse(self.captured)
-        for node in fused.walk():
-            node.reason = node.reason or BETWEEN_LAYERS
-        lowered = quantization.lower(fused)
-        lowered.metadata.pop("qfuse.refusals", None)
-        journal.record_sizes(lowered, bind_inputs(lowered, self.template.arrays(self.sample[0])))
-        return {"captured": self.captured, "fused": fused, "qdq": fused, "lowered": lowered}
+        return lower_in_float(self.captured, self.template.arrays(self.sample[0]), BETWEEN_LAYERS)
 
 
 class Catalogue:

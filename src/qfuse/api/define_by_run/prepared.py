@@ -12,19 +12,19 @@ from torch import nn
 from torch.utils._pytree import tree_leaves, tree_map
 
 from qfuse.api.batches import Call, Feeder, refuse_non_finite
-from qfuse.api.compilation import Compilation
 from qfuse.api.define_by_run.calling import Caller, Graphs
 from qfuse.api.define_by_run.library import Entry
 from qfuse.api.define_by_run.module import StretchedModule
 from qfuse.api.define_by_run.observing import Catalogue
-from qfuse.api.diagnosis import warn_of_shortcomings
 from qfuse.api.module import CpuModule
+from qfuse.compiler import NO_CALIBRATION, Compilation, in_batch
 from qfuse.errors import QfuseError, warn
 from qfuse.frontends.torch.borrowing import warn_of_training
 from qfuse.frontends.torch.lazy import Host, Run, Tape
 from qfuse.frontends.torch.models import as_module
 from qfuse.ir import Node, Source
 from qfuse.passes import journal
+from qfuse.quantization.diagnosis import warn_of_shortcomings
 from qfuse.recipe import Recipe
 
 # Export patches PyTorch for the whole process while it traces.
@@ -72,13 +72,9 @@ class PreparedStretches(CpuModule):
             batch, self._calls = self._calls, self._calls + 1
             call = Call(*self._caller.arguments(args, kwargs))
             refuse_non_finite(self._feeder.named_tensors(call), batch, masks=())
-            try:
+            with in_batch(batch):
                 run = self._caller.call(*call)
                 self._catalogue_all(run, call, observe=True)
-            except QfuseError as error:
-                raise QfuseError(
-                    f"In calibration batch {batch} (counting from 0): {error}"
-                ) from error
         return run.result
 
     def _catalogue_all(self, run: Run, call: Call, *, observe: bool = False) -> None:
@@ -94,10 +90,7 @@ class PreparedStretches(CpuModule):
 
     def convert(self, threads: int | None = None) -> StretchedModule:
         if not self._calls:
-            raise QfuseError(
-                "The prepared model has seen no calibration data. Call it on some batches of "
-                "real inputs, then convert it."
-            )
+            raise QfuseError(NO_CALIBRATION)
         host = self._caller.host
         seen = [stretch for stretch in self._catalogue.stretches if stretch.seen]
         nodes = [node for stretch in seen if stretch.captured for node in stretch.captured.walk()]

@@ -1,19 +1,13 @@
 """The two ways in which capture gives up: on a whole model, or on one operator."""
 
 from qfuse.errors import QfuseError
+from qfuse.ops.graph_builder import Unsupported, need
+
+__all__ = ["NotExportable", "Unsupported", "need", "summary"]
 
 
 class NotExportable(QfuseError):
     """The model runs, but is not one graph: its Python depends on the data, say."""
-
-
-class Unsupported(Exception):
-    """No native operator computes this call, so PyTorch will. The message tells the report why."""
-
-
-def need(condition: object, reason: str) -> None:
-    if not condition:
-        raise Unsupported(reason)
 
 
 def summary(error: BaseException) -> str:

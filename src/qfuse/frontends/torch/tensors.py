@@ -1,14 +1,11 @@
 """Between PyTorch's tensors and the graph's arrays, where every float is float32."""
 
-from typing import Any
-
 import numpy as np
 import torch
 
 from qfuse.errors import QfuseError
 from qfuse.ir import Array
-
-_FLOAT = np.finfo(np.float32)
+from qfuse.ops.graph_builder import narrow as narrow
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -20,14 +17,6 @@ def dtype_name(dtype: torch.dtype) -> str:
             f"The model holds {dtype} tensors. If it is quantized already, use from_quantized."
         )
     return name
-
-
-def narrow(numbers: Any, dtype: str) -> Array:
-    """Numbers as `dtype`. A finite float stays finite: the lowest double is a common mask."""
-    array = np.asarray(numbers)
-    if dtype == "float32" and array.dtype == np.float64:
-        array = np.where(np.isfinite(array), np.clip(array, _FLOAT.min, _FLOAT.max), array)
-    return np.asarray(array, dtype, order="C")
 
 
 def dense(tensor: torch.Tensor) -> torch.Tensor:

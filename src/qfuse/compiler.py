@@ -1,0 +1,158 @@
+"""The pipeline from a front end's graph to the graph that the runtime runs. It needs no framework.
+
+A float graph is fused, calibrated, given quantize and dequantize nodes, and lowered.
+"""
+
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import TypeAlias
+
+import numpy as np
+
+from qfuse import passes, quantization
+from qfuse.errors import QfuseError
+from qfuse.ir import Array, Graph
+from qfuse.ops import bind_inputs
+from qfuse.passes import journal
+from qfuse.quantization.calibrator import Calibrator, Conversion
+from qfuse.quantization.diagnosis import warn_of_shortcomings
+from qfuse.quantization.regions import mask_inputs
+from qfuse.recipe import Recipe
+
+# The graph at each stage, under "captured", "fused", "qdq" and "lowered".
+StageGraphs: TypeAlias = dict[str, Graph]
+
+NO_CALIBRATION = (
+    "The prepared model has seen no calibration data. Call it on some batches of real inputs, "
+    "then convert it."
+)
+
+
+class Compilation:
+    """Fuses a graph, observes it batch by batch, and converts it, as often as asked."""
+
+    def __init__(self, captured: Graph, recipe: Recipe, threads: int | None = None) -> None:
+        self.captured, self.recipe = captured, recipe
+        self.fused = passes.fuse(captured, recipe)
+        self.calibrator = Calibrator(self.fused, recipe, threads=threads)
+        self.sizes: dict[str, int] = {}
+        self.batches = 0
+        self.on_stage: Callable[[str], None] = lambda title: None
+        self.conversion: Conversion | None = None
+
+    def observe(self, arrays: Sequence[Array]) -> list[Array]:
+        """The float graph's flat outputs."""
+        outputs = self.calibrator.run(arrays)
+        if not arrays or any(array.size for array in arrays):
+            self.sizes = self.sizes or bind_inputs(self.captured, arrays)
+            self.batches += 1
+        return outputs
+
+    def convert(self) -> StageGraphs:
+        conversion = self.conversion = self.calibrator.convert(self.on_stage)
+        lowered = quantization.lower(conversion.qdq)
+        lowered.metadata["qfuse.recipe"] = self.recipe.to_dict()
+        journal.record_sizes(lowered, self.sizes)
+        names = lowered.signature.output_names()
+        for index, snr_db in enumerate(conversion.snrs_db):
+            journal.record_error(lowered, names.get(index, f"output_{index}"), snr_db)
+        for block in list(lowered.body.blocks())[1:]:
+            skipped = [node for node in block.nodes if node.reason == quantization.NEVER_REACHED]
+            if skipped:
+                journal.record_uncalibrated(lowered, skipped[0].name)
+        stages = {"captured": self.captured, "fused": self.fused, "qdq": conversion.qdq}
+        return stages | {"lowered": lowered}
+
+
+class ModelCompilation(Compilation):
+    """The compilation of a whole model, which checks the user's batches and warns of the result.
+
+    `notes` are sentences for the report.
+    """
+
+    def __init__(self, captured: Graph, recipe: Recipe, threads: int | None = None) -> None:
+        recipe.check_matches(captured.walk())
+        super().__init__(captured, recipe, threads)
+        self.notes: list[str] = []
+        self.calls = 0
+        self._names = [param.name for param in captured.body.params]
+        self._masks = {self._names[index] for index in mask_inputs(self.fused)}
+
+    def observe(self, arrays: Sequence[Array]) -> list[Array]:
+        batch, self.calls = self.calls, self.calls + 1
+        refuse_non_finite(zip(self._names, arrays, strict=False), batch, self._masks)
+        with in_batch(batch):
+            return super().observe(arrays)
+
+    def convert(self) -> StageGraphs:
+        if not self.batches:
+            raise QfuseError(NO_CALIBRATION)
+        stages = super().convert()
+        for text in self.notes:
+            journal.note(stages["lowered"], text)
+        warn_of_shortcomings([stages["lowered"]])
+        return stages
+
+
+def quantize_graph(
+    captured: Graph,
+    batches: Iterable[Sequence[Array]],
+    recipe: Recipe | None = None,
+    threads: int | None = None,
+) -> StageGraphs:
+    """The whole job. Each batch has one array for each of the graph's inputs."""
+    compilation = ModelCompilation(captured, recipe or Recipe(), threads)
+    for arrays in batches:
+        compilation.observe(arrays)
+    return compilation.convert()
+
+
+def lower_imported(captured: Graph, example: Sequence[Array]) -> StageGraphs:
+    """For a graph with quantize and dequantize nodes of its own. Nothing is calibrated."""
+    stages = _lower_as_it_is(captured, passes.fuse(captured), example)
+    journal.note(stages["lowered"], "The scales and weights are those of the imported model.")
+    warn_of_shortcomings([stages["lowered"]])
+    return stages
+
+
+def lower_in_float(captured: Graph, example: Sequence[Array], reason: str) -> StageGraphs:
+    """For a graph that is to run natively in float. The report gives `reason` for each node."""
+    fused = passes.fuse(captured)
+    for node in fused.walk():
+        node.reason = node.reason or reason
+    stages = _lower_as_it_is(captured, fused, example)
+    stages["lowered"].metadata.pop("qfuse.refusals", None)
+    return stages
+
+
+def _lower_as_it_is(captured: Graph, fused: Graph, example: Sequence[Array]) -> StageGraphs:
+    lowered = quantization.lower(fused)
+    journal.record_sizes(lowered, bind_inputs(lowered, example))
+    return {"captured": captured, "fused": fused, "qdq": fused, "lowered": lowered}
+
+
+@contextmanager
+def in_batch(batch: int) -> Iterator[None]:
+    """Makes an error name the calibration batch that caused it."""
+    try:
+        yield
+    except QfuseError as error:
+        message = f"In calibration batch {batch} (counting from 0): {error}"
+        raise QfuseError(message) from error.__cause__
+
+
+def refuse_non_finite(
+    inputs: Iterable[tuple[str, Array]], batch: int, masks: Collection[str] | None = None
+) -> None:
+    """Only a mask may hold -inf: an input in `masks` (`None`: any), or one that is 0 elsewhere."""
+    for name, array in inputs:
+        if array.dtype.kind != "f" or np.isfinite(array).all():
+            continue
+        rest = array[~np.isneginf(array)]
+        if np.isfinite(rest).all() and (masks is None or name in masks or not rest.any()):
+            continue
+        raise QfuseError(
+            f"Calibration batch {batch} (counting from 0) has "
+            f"{'NaN' if np.isnan(array).any() else 'an infinity'} in the input {name!r}. "
+            "Remove that sample, or fix the preprocessing that made it."
+        )
