@@ -18,9 +18,11 @@ from qfuse.quantization.calibrator import Calibrator, Conversion
 from qfuse.quantization.diagnosis import warn_of_shortcomings
 from qfuse.quantization.regions import mask_inputs
 from qfuse.recipe import Recipe
+from qfuse.spill import spill
 
-# The graph at each stage, under "captured", "fused", "qdq" and "lowered".
+# The graph at each of the early stages, and under "lowered".
 StageGraphs: TypeAlias = dict[str, Graph]
+EARLY_STAGES = ("captured", "fused", "qdq")
 
 NO_CALIBRATION = (
     "The prepared model has seen no calibration data. Call it on some batches of real inputs, "
@@ -91,7 +93,7 @@ class ModelCompilation(Compilation):
         for text in self.notes:
             journal.note(stages["lowered"], text)
         warn_of_shortcomings([stages["lowered"]])
-        return stages
+        return _spill_early_stages(stages)
 
 
 def quantize_graph(
@@ -112,7 +114,7 @@ def lower_imported(captured: Graph, example: Sequence[Array]) -> StageGraphs:
     stages = _lower_as_it_is(captured, passes.fuse(captured), example)
     journal.note(stages["lowered"], "The scales and weights are those of the imported model.")
     warn_of_shortcomings([stages["lowered"]])
-    return stages
+    return _spill_early_stages(stages)
 
 
 def lower_in_float(captured: Graph, example: Sequence[Array], reason: str) -> StageGraphs:
@@ -129,6 +131,12 @@ def _lower_as_it_is(captured: Graph, fused: Graph, example: Sequence[Array]) -> 
     lowered = quantization.lower(fused)
     journal.record_sizes(lowered, bind_inputs(lowered, example))
     return {"captured": captured, "fused": fused, "qdq": fused, "lowered": lowered}
+
+
+def _spill_early_stages(stages: StageGraphs) -> StageGraphs:
+    """They hold the float weights, which a quantized model does not need."""
+    kept = spill(stages[name] for name in EARLY_STAGES)
+    return {name: kept.get(graph, graph) for name, graph in stages.items()}
 
 
 @contextmanager

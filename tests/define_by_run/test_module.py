@@ -159,7 +159,7 @@ def test_bad_calibration(model):
         qfuse.quantize(model, [images(1)], recipe=qfuse.Recipe(keep_float=["lfet"]))
 
 
-def test_rules_reach_the_stretches(model):
+def test_rules_reach_the_segments(model):
     recipe = qfuse.Recipe(keep_float=["head", "right"])
     q = qfuse.quantize(model, [images(1)], recipe=recipe)
     assert q.recipe == recipe
@@ -205,7 +205,7 @@ def test_loading_needs_the_same_model(saved):
         qfuse.load(saved, model="gated")
 
 
-def test_a_damaged_list_of_stretches(model, saved, tmp_path):
+def test_a_damaged_list_of_segments(model, saved, tmp_path):
     graphs, extra = file.read(saved)
     file.write(tmp_path / "cut.qf", graphs[:1], extra)
     with pytest.raises(QfuseError, match="damaged"):
@@ -218,7 +218,7 @@ def test_copies(q):
         assert torch.equal(twin(x), q(x))
 
 
-def test_a_state_dict_holds_the_stretches(q, model):
+def test_a_state_dict_holds_the_segments(q, model):
     other = qfuse.quantize(model, [images(1) * 3])
     other.load_state_dict(q.state_dict())
     assert torch.equal(other(images(-1)), q(images(-1)))

@@ -1,4 +1,4 @@
-"""Which stretches a model has, and that each keeps its own statistics."""
+"""Which segments a model has, and that each keeps its own statistics."""
 
 import pytest
 import torch

@@ -10,7 +10,7 @@ import pytest
 from qfuse import QfuseError
 from qfuse.quantization.lint import Finding
 from qfuse.report import Report
-from qfuse.report.report import Layer, Range
+from qfuse.report.contents import Layer, Range
 
 NAMES = [
     '</td><script>document.title="x"</script>',

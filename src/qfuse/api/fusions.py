@@ -9,10 +9,9 @@ from torch import nn
 
 from qfuse import passes
 from qfuse.api.batches import Call, Feeder
-from qfuse.api.define_by_run.calling import Caller
 from qfuse.errors import QfuseError, QfuseWarning
 from qfuse.frontends.torch import capture
-from qfuse.frontends.torch.lazy import Host, Template, capture_tape
+from qfuse.frontends.torch.lazy import traced_graphs
 from qfuse.frontends.torch.models import as_module
 from qfuse.ir import Graph, Source
 
@@ -50,11 +49,7 @@ def _graphs(model: Any, call: Call) -> Iterator[Graph]:
     if not isinstance(model, nn.Module) or isinstance(model, torch.jit.ScriptModule):
         yield capture(model, *call)
         return
-    seen = set()
-    for tape in Caller(Host(as_module(model))).call(*call).tapes:
-        if tape.has_layers and tape.read and tape.key not in seen:
-            seen.add(tape.key)
-            yield capture_tape(tape, Template.fixed(tape), free=False)
+    yield from traced_graphs(as_module(model), call)
 
 
 def _layers(sources: Sequence[Source]) -> set[str]:

@@ -1,7 +1,7 @@
 """Reads a saved model back as a module."""
 
 import os
-from typing import Any, cast
+from typing import Any
 
 from qfuse import format as file
 from qfuse.api.module import QuantizedModule
@@ -16,10 +16,10 @@ def load(
     """The saved module. `model` is needed if part of it runs as Python or is a custom operator."""
     check_threads(threads)
     graphs, extra = file.read(path, custom_operators=model is not None)
-    if "stretches" in extra:
+    if extra:
         from qfuse.api.define_by_run import restore
 
-        return cast(QuantizedModule, restore(graphs, extra, model, threads))
+        return restore(graphs, extra, model, threads)
     if len(graphs) != 1:
         raise QfuseError(f"{path} holds {len(graphs)} graphs, not one. Save the model again.")
     return QuantizedModule(graphs[0], threads=threads, config=config_of(model))

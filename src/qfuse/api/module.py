@@ -89,8 +89,11 @@ class QuantizedModule(CpuModule):
         self._adopt({**(stages or {}), "lowered": graph})
 
     def _adopt(self, graphs: dict[str, Graph]) -> None:
-        self._model = Model(graphs["lowered"], threads=self.threads)
+        self._start_runtime(graphs["lowered"])
         self.graph, self.graphs = graphs["lowered"], graphs
+
+    def _start_runtime(self, graph: Graph) -> None:
+        self._model = Model(graph, threads=self.threads)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         arrays = self._model.executor.run(flat_inputs(self.graph, args, kwargs))
@@ -126,12 +129,15 @@ class QuantizedModule(CpuModule):
 
     def save(self, path: Path) -> None:
         """Writes a `.qf` file, whole or not at all."""
-        file.write(path, [self.graph])
+        file.write_atomically(path, self._to_bytes())
         if custom := self._custom_operators():
             warn(
                 f"The model calls {', '.join(custom)}, which a file may not name on its own. "
                 "Load it with qfuse.load(path, model=...), giving the float model."
             )
+
+    def _to_bytes(self) -> bytes:
+        return file.to_bytes([self.graph])
 
     def _custom_operators(self) -> list[str]:
         targets = {node.attrs["target"] for node in self.graph.walk() if node.op == "torch"}
@@ -139,7 +145,7 @@ class QuantizedModule(CpuModule):
 
     def get_extra_state(self) -> torch.Tensor:
         """The saved file's bytes. Without them, `state_dict()` would silently be empty."""
-        return torch.frombuffer(bytearray(file.to_bytes([self.graph])), dtype=torch.uint8)
+        return torch.frombuffer(bytearray(self._to_bytes()), dtype=torch.uint8)
 
     def set_extra_state(self, state: torch.Tensor) -> None:
         custom = bool(self._custom_operators())
@@ -198,7 +204,7 @@ class QuantizedModule(CpuModule):
     def __reduce__(self) -> tuple[Any, ...]:
         # The signature goes beside the bytes, since it knows the classes of the outputs.
         config = getattr(self, "config", None)
-        return _unpickle, (file.to_bytes([self.graph]), self.graph.signature, self.threads, config)
+        return _unpickle, (self._to_bytes(), self.graph.signature, self.threads, config)
 
 
 def _unpickle(data: bytes, signature: Any, threads: int | None, config: Any) -> QuantizedModule:

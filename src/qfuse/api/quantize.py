@@ -105,9 +105,9 @@ def _prepare(model: Any, call: Call, recipe: Recipe, threads: int | None) -> Any
     try:
         captured = capture(model, *call)
     except NotExportable as error:
-        from qfuse.api.define_by_run import prepare_stretches
+        from qfuse.api.define_by_run import LazyPreparedModule
 
-        return prepare_stretches(model, call, recipe, threads, error)
+        return LazyPreparedModule(model, call, recipe, threads, error)
     return PreparedModule(captured, recipe, threads, config_of(model))
 
 

@@ -3,8 +3,8 @@
 import math
 from collections.abc import Callable, Sequence
 
+from qfuse.report.contents import Layer, Range
 from qfuse.report.markup import Markup, tag
-from qfuse.report.report import Layer, Range
 
 ROW = 28  # The height of a row of the table, as in page.css.
 LANE, WIDEST_GUTTER = 10, 100

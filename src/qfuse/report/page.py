@@ -7,8 +7,8 @@ from importlib import resources
 from qfuse.format.atomic import write_atomically
 from qfuse.report import drawings
 from qfuse.report.comparison import LIMIT_DB
+from qfuse.report.contents import Contents, Layer, Range
 from qfuse.report.markup import Content, Markup, tag
-from qfuse.report.report import Layer, Range, Report
 from qfuse.report.wording import NUMBERS, amount, columns, decibels, duration, summary
 
 _HEAD = Markup(
@@ -20,11 +20,11 @@ _KINDS = {"int8": "native int8", "float": "native float", "torch": "float in PyT
 _TOP = 3
 
 
-def save_page(report: Report, path: str | os.PathLike[str]) -> None:
+def save_page(report: Contents, path: str | os.PathLike[str]) -> None:
     write_atomically(path, render(report).encode("utf-8", "backslashreplace"))
 
 
-def render(report: Report) -> str:
+def render(report: Contents) -> str:
     sections: dict[str, Content] = {
         "Per layer": _charts(report),
         "Findings": _findings(report),
@@ -67,7 +67,7 @@ def _chart(
     return tag("div", tag("h3", title), drawings.bars(layers, values, text), caption, class_="card")
 
 
-def _charts(report: Report) -> Content:
+def _charts(report: Contents) -> Content:
     layers = report.layers
     errors = [None if x.snr_db is None or x.snr_db >= LIMIT_DB else x.snr_db for x in layers]
     charts = []
@@ -90,7 +90,7 @@ def _charts(report: Report) -> Content:
     return tag("div", charts, class_="charts")
 
 
-def _findings(report: Report) -> Content:
+def _findings(report: Contents) -> Content:
     findings = [
         tag(
             "li",

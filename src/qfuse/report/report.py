@@ -1,98 +1,38 @@
-"""The report's contents, gathered from lowered graphs."""
+"""The report, gathered from lowered graphs."""
 
 from __future__ import annotations
 
 import os
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass, field, replace
-from typing import TYPE_CHECKING, Any
+from dataclasses import replace
+
+from rich.console import RenderableType
 
 from qfuse.errors import QfuseError
 from qfuse.ir import Block, ChannelQuantParams, Graph, Node, Value
 from qfuse.ir.sizes import evaluate, resolve
 from qfuse.passes import journal
-from qfuse.quantization.lint import Finding, lint
-from qfuse.quantization.lower import CONVERSIONS
+from qfuse.quantization.lint import lint
 from qfuse.quantization.steps import reason, source_ops, step_name, steps
 from qfuse.report.comparison import Comparison
+from qfuse.report.contents import Contents, Layer, Range
 from qfuse.report.macs import is_uncounted, macs
-
-if TYPE_CHECKING:
-    from rich.console import RenderableType
-
-
-@dataclass(frozen=True)
-class Layer:
-    """One executed step. `inputs` are the positions, among the layers, of the steps it reads."""
-
-    name: str
-    ops: list[str]
-    precision: str
-    engine: str
-    reason: str | None
-    shape: list[int]
-    macs: int
-    block: str
-    inputs: list[int]
-    snr_db: float | None = None
-    seconds: float | None = None
+from qfuse.report.page import save_page
+from qfuse.report.table import as_text, renderable
 
 
-@dataclass(frozen=True)
-class Range:
-    """An activation's extremes in calibration, the histogram between them, and the codes' span."""
-
-    layer: str
-    seen: list[float]
-    chosen: list[float]
-    counts: list[int]
-
-
-@dataclass(repr=False)
-class Report:
-    """What runs, in what precision and why. Times are per batch; `errors` are SNRs by output."""
-
-    layers: list[Layer] = field(default_factory=list)
-    weight_bytes: int = 0
-    float_weight_bytes: int = 0
-    errors: dict[str, float] = field(default_factory=dict)
-    seconds: float | None = None
-    float_seconds: float | None = None
-    notes: list[str] = field(default_factory=list)
-    findings: list[Finding] = field(default_factory=list)
-    ranges: list[Range] = field(default_factory=list)
-
-    @property
-    def macs(self) -> int:
-        return sum(layer.macs for layer in self.layers)
-
-    @property
-    def int8_mac_share(self) -> float:
-        """Of the multiply-adds; in a model that has none, of the steps that do its work."""
-        if self.macs:
-            return sum(layer.macs for layer in self.layers if not layer.reason) / self.macs
-        working = [layer for layer in self.layers if layer.ops[0] not in CONVERSIONS]
-        return sum(not layer.reason for layer in working) / max(len(working), 1)
-
-    def to_dict(self) -> dict[str, Any]:
-        """Everything, as plain JSON data."""
-        return {"int8_mac_share": self.int8_mac_share, "macs": self.macs, **asdict(self)}
+class Report(Contents):
+    """The contents, with the ways to show them."""
 
     def save_html(self, path: str | os.PathLike[str]) -> None:
         """Writes the report as one page that needs no other file."""
-        from qfuse.report.page import save_page
-
         save_page(self, path)
 
     def __rich__(self) -> RenderableType:
-        from qfuse.report.table import renderable
-
         return renderable(self)
 
     def __repr__(self) -> str:
-        from qfuse.report.table import as_text
-
         return as_text(self)
 
 

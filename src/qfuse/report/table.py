@@ -7,11 +7,11 @@ from rich.console import Console, Group, JustifyMethod, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from qfuse.report.report import Report
+from qfuse.report.contents import Contents
 from qfuse.report.wording import NUMBERS, columns, summary
 
 
-def renderable(report: Report) -> RenderableType:
+def renderable(report: Contents) -> RenderableType:
     cells = columns(report.layers)
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0))
     for heading in cells:
@@ -26,7 +26,7 @@ def renderable(report: Report) -> RenderableType:
     return Group(table, "", *map(_plain, lines))
 
 
-def as_text(report: Report) -> str:
+def as_text(report: Contents) -> str:
     """Without colour, and so wide that no name is broken."""
     text = io.StringIO()
     Console(file=text, width=10_000, color_system=None, force_jupyter=False).print(report)

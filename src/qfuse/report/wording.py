@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from qfuse.report.comparison import LIMIT_DB
-from qfuse.report.report import Layer, Report
+from qfuse.report.contents import Contents, Layer
 
 # The columns that are aligned to the right.
 NUMBERS = ("multiply-adds", "SNR", "time")
@@ -42,7 +42,7 @@ def share(part: float) -> str:
     return "100%" if part == 1 else f"{min(part, 0.999):.1%}"
 
 
-def summary(report: Report) -> list[Figure]:
+def summary(report: Contents) -> list[Figure]:
     """The headline figures that are known."""
     layers = report.layers
     counts = Counter(

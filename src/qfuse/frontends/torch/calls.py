@@ -25,7 +25,7 @@ _PLAIN_NAMES = {"numpy_T": "permute", "_to_copy": "to", "_unsafe_view": "view"}
 
 
 @dataclass(frozen=True)
-class Call:
+class OpCall:
     """A pure operator on values, sizes and numbers. `expected` is the result as traced.
 
     `used` holds the positions of the results that something reads.
@@ -61,7 +61,7 @@ class Call:
         return Source(plain.removesuffix("_with_indices"), self.module)
 
 
-def fold(call: Call) -> Any:
+def fold(call: OpCall) -> Any:
     """The result of a call on constants, as PyTorch computes it."""
     operands: list[Value] = []
     attrs = _encode_call(call, operands)
@@ -69,7 +69,7 @@ def fold(call: Call) -> Any:
     return tree_map(lambda x: constant(to_array(x)) if torch.is_tensor(x) else x, result)
 
 
-def native(call: Call, translation: Translation, symbols: Symbols) -> tuple[Any, list[Node]]:
+def native(call: OpCall, translation: Translation, symbols: Symbols) -> tuple[Any, list[Node]]:
     """The call's result and the nodes that compute it. Raises `Unsupported` if it cannot."""
     builder = Builder(call.name, call.expected, symbols)
     try:
@@ -96,7 +96,7 @@ def attribute(nodes: list[Node], source: Source) -> None:
         node.sources = (source,)
 
 
-def _by_schema(call: Call) -> tuple[list[Any], dict[str, Any]]:
+def _by_schema(call: OpCall) -> tuple[list[Any], dict[str, Any]]:
     """Every argument that may be positional in its place, with defaults filled in."""
     args, kwargs = list(call.args), dict(call.kwargs)
     for declared in call.op._schema.arguments[len(args) :]:
@@ -105,7 +105,7 @@ def _by_schema(call: Call) -> tuple[list[Any], dict[str, Any]]:
     return tree_map(lambda leaf: leaf, args), kwargs
 
 
-def _checked(call: Call, builder: Builder, result: Any) -> Any:
+def _checked(call: OpCall, builder: Builder, result: Any) -> Any:
     """The result, once it is seen to have the types that PyTorch traced."""
     several = isinstance(call.expected, tuple | list)
     values = list(result) if isinstance(result, tuple | list) else [result]
@@ -121,7 +121,7 @@ def _checked(call: Call, builder: Builder, result: Any) -> Any:
     return values if several else values[0]
 
 
-def through_pytorch(call: Call, reason: str, symbols: Symbols) -> tuple[Any, Node]:
+def through_pytorch(call: OpCall, reason: str, symbols: Symbols) -> tuple[Any, Node]:
     operands: list[Value] = []
     attrs = {"target": str(call.op), **_encode_call(call, operands)}
     result = tree_map(lambda x: x if x is None else traced_value(x, symbols), call.expected)
@@ -141,7 +141,7 @@ def traced_value(traced: Any, symbols: Symbols) -> Value:
     return Value("int64" if isinstance(traced, int | torch.SymInt) else "float32", ())
 
 
-def _encode_call(call: Call, operands: list[Value]) -> dict[str, Any]:
+def _encode_call(call: OpCall, operands: list[Value]) -> dict[str, Any]:
     """The arguments in the form that `qfuse.runtime.fallback` decodes."""
     types = {argument.name: str(argument.type) for argument in call.op._schema.arguments}
 

@@ -256,7 +256,7 @@ class _Translator:
             raise Unsupported(f"{node.target} changes a tensor in place")
         picks = [user for user in node.users if user.target is operator.getitem]
         used = frozenset(int(user.args[1]) for user in picks if user.users)  # type: ignore[arg-type]
-        call = calls.Call(op, args, kwargs, _traced(node), used, self.module_name(node))
+        call = calls.OpCall(op, args, kwargs, _traced(node), used, self.module_name(node))
         if call.key not in self.translations and call.is_constant:
             return calls.fold(call)
         translation = self.translations.get(call.key, TRANSLATIONS.get(call.key))
@@ -278,7 +278,7 @@ class _Translator:
             return [self.numbers(*pair) for pair in zip(result, traced, strict=True)]
         return self.number(result, traced)
 
-    def decomposed(self, node: fx.Node, call: calls.Call) -> Any:
+    def decomposed(self, node: fx.Node, call: calls.OpCall) -> Any:
         """The call as simpler operators, but only if every one of them is native."""
         unknown = Unsupported("there is no native operator for it")
         found = self.depth < _DEEPEST_DECOMPOSITION and decompose(call.op, node.args, node.kwargs)

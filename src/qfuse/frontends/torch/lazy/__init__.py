@@ -1,8 +1,11 @@
-"""Define-by-run: the model's Python runs, and each stretch of its tensor work becomes a graph."""
+"""Define-by-run, by lazy tracing: the model's Python runs, and its tensor work is recorded.
 
-from qfuse.frontends.torch.lazy.host import Host, Run
-from qfuse.frontends.torch.lazy.recorder import Runner
-from qfuse.frontends.torch.lazy.tape import Result, Tape
-from qfuse.frontends.torch.lazy.template import Template, capture_tape
+The work between two points at which the Python reads a tensor is a segment. Each segment becomes a
+graph of its own.
+"""
 
-__all__ = ["Host", "Result", "Run", "Runner", "Tape", "Template", "capture_tape"]
+from qfuse.frontends.torch.lazy.compilation import LazyCompilation, traced_graphs
+from qfuse.frontends.torch.lazy.host import Host
+from qfuse.frontends.torch.lazy.program import Graphs, LazyProgram
+
+__all__ = ["Graphs", "Host", "LazyCompilation", "LazyProgram", "traced_graphs"]

@@ -1,4 +1,4 @@
-"""The private copy of a model whose Python runs around the stretches."""
+"""The private copy of a model whose Python runs around the segments."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 from qfuse.frontends.torch.eager import without_dynamo
 from qfuse.frontends.torch.lazy.copying import own_tensors, private_copy
 from qfuse.frontends.torch.lazy.recorder import Recorder, Runner
-from qfuse.frontends.torch.lazy.tape import ObserverGroup, Result, Tape, digest
+from qfuse.frontends.torch.lazy.tape import CallSite, Result, Tape, digest
 from qfuse.frontends.torch.tensors import float_type, to_array
 
 _CURRENT = threading.local()
@@ -138,7 +138,7 @@ class Host:
         is_float = isinstance(item, torch.Tensor) and item.dtype is torch.float32
         return item.to(self.float_type) if is_float else item
 
-    def written_numbers(self, site: ObserverGroup) -> Collection[Any]:
+    def written_numbers(self, site: CallSite) -> Collection[Any]:
         """The numbers in the code that made a call, and in its module's attributes."""
         attributes = vars(self.modules[site.module]).values()
         written = [*(site.code.co_consts if site.code else ()), *attributes]

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import torch
 
 from qfuse.frontends.torch.lazy.effects import Effect, Layout, Number, call
-from qfuse.frontends.torch.lazy.tape import ObserverGroup, Operand, Result, Step, Tape
+from qfuse.frontends.torch.lazy.tape import CallSite, Operand, Result, Tape, TapeOp
 
 # Whether these copy or alias depends on strides, and so on sizes, which must not change a tape.
 _MOVES = frozenset({"contiguous", "flatten", "ravel", "reshape", "reshape_as"})
@@ -39,7 +39,7 @@ class Slot:
         self.layout = layout
         self.value = value
         self.weight = weight
-        self.call: Call | None = None
+        self.call: PendingOp | None = None
         self.index = 0
         self.origin: tuple[Tape, Result] | None = None
         self.base: Slot | None = None
@@ -68,7 +68,7 @@ class Slot:
         return self.source.call is not None
 
 
-class Call:
+class PendingOp:
     """A recorded call. Only its results keep it alive, so work that nobody wants is dropped."""
 
     def __init__(
@@ -77,7 +77,7 @@ class Call:
         effect: Effect,
         operands: Sequence[Slot],
         numbers: tuple[Number, ...],
-        site: ObserverGroup,
+        site: CallSite,
     ) -> None:
         self.order = order
         self.effect = effect
@@ -105,7 +105,7 @@ class Call:
         return [tensor_of(first), *rest]
 
     def run(self, tensors: list[torch.Tensor]) -> Sequence[torch.Tensor]:
-        return Step(self.effect, (), self.numbers, self.site).run(tensors, self.numbers)
+        return TapeOp(self.effect, (), self.numbers, self.site).run(tensors, self.numbers)
 
     def view(self, tensors: list[torch.Tensor]) -> Sequence[torch.Tensor]:
         """The very call that the model made, so that the results alias as they would have."""
@@ -119,7 +119,7 @@ def can_wait(effect: Effect) -> bool:
 
 
 def is_layer(effect: Effect, operands: Sequence[Slot]) -> bool:
-    """Whether a stretch is worth quantizing for this call's sake."""
+    """Whether a segment is worth quantizing for this call's sake."""
     if not effect.results[0].dtype.is_floating_point:
         return False
     if effect.sums_products or effect.name == "batch_norm":
@@ -128,13 +128,13 @@ def is_layer(effect: Effect, operands: Sequence[Slot]) -> bool:
     return effect.name in _RELUS and before is not None and before.effect.name in _SUMS
 
 
-def split(calls: Sequence[Call]) -> tuple[list[Call], list[Call]]:
+def split(calls: Sequence[PendingOp]) -> tuple[list[PendingOp], list[PendingOp]]:
     """The layers with all that they need, and the arithmetic that comes after the last of them.
 
     That arithmetic is the test of a branch, or post-processing. Apart from the layers it stays
-    in float, and may differ from call to call without making them a new stretch.
+    in float, and may differ from call to call without making them a new segment.
     """
-    layers: set[Call] = set()
+    layers: set[PendingOp] = set()
     for item in calls:
         follows = item.effect.name in _FOLLOWERS or "pool" in item.effect.name
         if is_layer(item.effect, item.operands) or (
@@ -152,8 +152,8 @@ def _whole_of(slot: Slot) -> Slot:
     return slot
 
 
-def with_ancestors(calls: Iterable[Call]) -> list[Call]:
-    """In order. A view of a known tensor is left out: it is an input of the stretch."""
+def with_ancestors(calls: Iterable[PendingOp]) -> list[PendingOp]:
+    """In order. A view of a known tensor is left out: it is an input of the segment."""
     found, stack = set(calls), list(calls)
     while stack:
         for slot in stack.pop().operands:
@@ -167,14 +167,14 @@ def with_ancestors(calls: Iterable[Call]) -> list[Call]:
 class Cut:
     """A tape's parts, and the slots that wait for its results."""
 
-    steps: list[Step]
+    ops: list[TapeOp]
     inputs: list[torch.Tensor]
     weights: dict[str, torch.Tensor]
     waiting: weakref.WeakValueDictionary[Result, Slot]
 
 
-def cut(calls: Sequence[Call], value_of: Callable[[Slot], torch.Tensor]) -> Cut:
-    """Turns calls into steps. Views and constants stay calls, for whoever needs them next."""
+def cut(calls: Sequence[PendingOp], value_of: Callable[[Slot], torch.Tensor]) -> Cut:
+    """Turns calls into ops. Views and constants stay calls, for whoever needs them next."""
     positions = {item: index for index, item in enumerate(calls)}
     inputs: dict[Slot, int] = {}
     weights: dict[str, torch.Tensor] = {}
@@ -187,11 +187,11 @@ def cut(calls: Sequence[Call], value_of: Callable[[Slot], torch.Tensor]) -> Cut:
             return slot.weight
         return inputs.setdefault(slot, len(inputs))
 
-    steps = [Step(c.effect, tuple(map(operand, c.operands)), c.numbers, c.site) for c in calls]
+    ops = [TapeOp(c.effect, tuple(map(operand, c.operands)), c.numbers, c.site) for c in calls]
     waiting: weakref.WeakValueDictionary[Result, Slot] = weakref.WeakValueDictionary()
     for position, item in enumerate(calls):
         if not (item.only_moves or item.is_constant):
             for index, reference in enumerate(item.results):
                 if (slot := reference()) is not None:
                     waiting[position, index] = slot
-    return Cut(steps, [value_of(slot) for slot in inputs], weights, waiting)
+    return Cut(ops, [value_of(slot) for slot in inputs], weights, waiting)

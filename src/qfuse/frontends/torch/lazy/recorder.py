@@ -1,7 +1,7 @@
 """Runs a model's Python while its tensor work waits, until the Python needs a value.
 
 Each call of a PyTorch function gives a `Lazy` that has a shape but no elements yet. A test such
-as `if h.sum() > 0`, or an operator whose result's size depends on data, ends the stretch: what
+as `if h.sum() > 0`, or an operator whose result's size depends on data, ends the segment: what
 waits becomes tapes, and a `Runner` computes them.
 """
 
@@ -20,8 +20,8 @@ from torch.overrides import TorchFunctionMode
 
 from qfuse.frontends.torch.lazy import effects, pending
 from qfuse.frontends.torch.lazy.effects import Effect, Function, Layout, Number
-from qfuse.frontends.torch.lazy.pending import Call, Slot
-from qfuse.frontends.torch.lazy.tape import ObserverGroup, Result, Tape
+from qfuse.frontends.torch.lazy.pending import PendingOp, Slot
+from qfuse.frontends.torch.lazy.tape import CallSite, Result, Tape
 
 _METADATA = frozenset({
     "device", "dim", "dtype", "element_size", "get_device", "grad_fn", "is_complex",
@@ -127,7 +127,7 @@ class Recorder(TorchFunctionMode):
         self.met_dynamo = False
         self._entry: FrameType | None = None
         self._order = itertools.count()
-        self._waiting: list[weakref.ref[Call]] = []
+        self._waiting: list[weakref.ref[PendingOp]] = []
         self._lazies: list[weakref.ref[Lazy]] = []
         self._weight_slots: dict[str, Slot] = {}
         self._snapshots: dict[int, Slot] = {}
@@ -181,7 +181,7 @@ class Recorder(TorchFunctionMode):
         ]
         layouts = [t.handle.slot.layout if isinstance(t, Lazy) else Layout.of(t) for t in tensors]
         effect = effects.effect_of(func, form, tuple(layouts), numbers)
-        if effect is None or not pending.can_wait(effect) or _joins_stretches(effect, given):
+        if effect is None or not pending.can_wait(effect) or _joins_segments(effect, given):
             raise effects.Opaque
         if effect.changes is not None:
             target = tensors[effect.changes]
@@ -193,7 +193,7 @@ class Recorder(TorchFunctionMode):
             raise _IsView
         operands = [self._slot(t, layout) for t, layout in zip(tensors, layouts, strict=True)]
         site = self._site(pending.is_layer(effect, operands))
-        call = Call(next(self._order), effect, operands, numbers, site)
+        call = PendingOp(next(self._order), effect, operands, numbers, site)
         slots = call.make_results()
         if not (call.only_moves or call.is_constant):
             self._waiting.append(weakref.ref(call))
@@ -213,7 +213,7 @@ class Recorder(TorchFunctionMode):
             if name not in self._weight_slots:
                 self._weight_slots[name] = Slot(layout, tensor, name)
             return self._weight_slots[name]
-        # Anything may write to an ordinary tensor before the stretch runs, NumPy included.
+        # Anything may write to an ordinary tensor before the segment runs, NumPy included.
         slot = self._snapshots.get(id(tensor))
         if slot is None or slot.layout != layout or not torch.equal(self.value_of(slot), tensor):
             slot = self._snapshots[id(tensor)] = Slot(layout, tensor.detach().clone())
@@ -229,7 +229,7 @@ class Recorder(TorchFunctionMode):
         self._lazies.append(weakref.ref(lazy))
         return lazy
 
-    def _site(self, with_place: bool) -> ObserverGroup:
+    def _site(self, with_place: bool) -> CallSite:
         frame: FrameType | None = sys._getframe(1)
         frames: list[FrameType] = []
         whole = with_place or self.is_watchful
@@ -240,7 +240,7 @@ class Recorder(TorchFunctionMode):
                 self.met_dynamo = True
             frame = frame.f_back
         place = tuple([frame.f_lasti for frame in frames]) if with_place else ()
-        return ObserverGroup(self.modules[-1], frames[0].f_code if frames else None, place)
+        return CallSite(self.modules[-1], frames[0].f_code if frames else None, place)
 
     def _answer(self, func: Function, tensor: torch.Tensor) -> Any:
         if isinstance(tensor, Lazy):
@@ -318,12 +318,12 @@ class Recorder(TorchFunctionMode):
         self._run(rest, has_layers=False)
         self._decision = None
 
-    def _run(self, calls: list[Call], *, has_layers: bool) -> None:
+    def _run(self, calls: list[PendingOp], *, has_layers: bool) -> None:
         if not calls:
             return
         cut = pending.cut(pending.with_ancestors(calls), self.value_of)
         decision = self._decision if has_layers else None
-        tape = Tape(cut.steps, cut.inputs, cut.weights, has_layers, decision, self._after_floats)
+        tape = Tape(cut.ops, cut.inputs, cut.weights, has_layers, decision, self._after_floats)
         for result, slot in list(cut.waiting.items()):
             slot.call, slot.origin = None, (tape, result)
         # With the calls gone, the only slots left are those that the model can still reach.
@@ -348,7 +348,7 @@ def _run_blocks(name: str, *args: Any) -> Any:
     return carried
 
 
-def _joins_stretches(effect: Effect, tensors: list[Any]) -> bool:
+def _joins_segments(effect: Effect, tensors: list[Any]) -> bool:
     """Whether the call gathers what a loop made, whose length must not be part of a tape."""
     lazies = [tensor.handle.slot for tensor in tensors if isinstance(tensor, Lazy)]
     return effect.name in _JOINS and (

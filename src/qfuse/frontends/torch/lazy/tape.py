@@ -1,4 +1,4 @@
-"""A stretch of tensor work as one call of the model ran it."""
+"""A segment of tensor work as one call of the model ran it."""
 
 from __future__ import annotations
 
@@ -12,12 +12,12 @@ import torch
 
 from qfuse.frontends.torch.lazy.effects import Effect, Layout, Number, call
 
-# A step's result is (step, which result), a stretch's input an index, and a weight its name.
+# An op's result is (op, which result), a segment's input an index, and a weight its name.
 Result: TypeAlias = tuple[int, int]
 Operand: TypeAlias = Result | int | str
 
 
-class ObserverGroup(NamedTuple):
+class CallSite(NamedTuple):
     """Where a call was made: in which module and function, and by way of which instructions."""
 
     module: str
@@ -25,11 +25,11 @@ class ObserverGroup(NamedTuple):
     place: tuple[int, ...]
 
 
-class Step(NamedTuple):
+class TapeOp(NamedTuple):
     effect: Effect
     operands: tuple[Operand, ...]
     numbers: tuple[Number, ...]
-    site: ObserverGroup
+    site: CallSite
 
     def run(self, tensors: list[torch.Tensor], numbers: Sequence[Any]) -> Sequence[torch.Tensor]:
         """The results. No operand is changed, and none needs particular strides."""
@@ -45,15 +45,15 @@ class Step(NamedTuple):
 
 @dataclass(eq=False)
 class Tape:
-    """Steps in order, with the tensors that they start from.
+    """Operators in order, with the tensors that they start from.
 
-    `has_layers` tells a stretch that is worth quantizing from the arithmetic between such.
+    `has_layers` tells a segment that is worth quantizing from the arithmetic between such.
     `decision` is the outcome of the test that led here, and `after_floats` whether the model's
     Python had read a float out of a tensor by then. `read` collects the results that the model
     goes on to use.
     """
 
-    steps: list[Step]
+    ops: list[TapeOp]
     inputs: list[torch.Tensor]
     weights: dict[str, torch.Tensor]
     has_layers: bool
@@ -62,22 +62,22 @@ class Tape:
     read: set[Result] = field(default_factory=set)
 
     def __post_init__(self) -> None:
-        steps = [(step.effect.text, step.operands, step.site.module) for step in self.steps]
-        self.key = digest((steps, self.decision))
+        ops = [(op.effect.text, op.operands, op.site.module) for op in self.ops]
+        self.key = digest((ops, self.decision))
         # Two branches may run the same modules in the same way.
-        self.place = digest([step.site.place for step in self.steps if step.site.place])
-        self.numbers = [number for step in self.steps for number in step.numbers]
+        self.place = digest([op.site.place for op in self.ops if op.site.place])
+        self.numbers = [number for op in self.ops for number in op.numbers]
 
     @property
     def name(self) -> str:
-        """What messages call the stretch: its first module with a sum of products."""
-        step = next((step for step in self.steps if step.effect.sums_products), self.steps[0])
-        return step.site.module or step.effect.name
+        """What messages call the segment: its first module with a sum of products."""
+        op = next((op for op in self.ops if op.effect.sums_products), self.ops[0])
+        return op.site.module or op.effect.name
 
     @property
     def is_worth_a_graph(self) -> bool:
         """Not if it computes on nothing, or outside the layers in floats that graphs lack."""
-        items: list[Any] = [*self.inputs, *(r for step in self.steps for r in step.effect.results)]
+        items: list[Any] = [*self.inputs, *(r for op in self.ops for r in op.effect.results)]
         if not self.inputs or any(0 in item.shape for item in items):
             return False
         dtypes = {item.dtype for item in items}
@@ -85,30 +85,30 @@ class Tape:
 
     def layout(self, operand: Operand) -> Layout:
         if isinstance(operand, tuple):
-            return self.steps[operand[0]].effect.results[operand[1]]
+            return self.ops[operand[0]].effect.results[operand[1]]
         return Layout.of(
             self.inputs[operand] if isinstance(operand, int) else self.weights[operand]
         )
 
     def needed_for(self, wanted: Iterable[Result]) -> list[int]:
-        """The steps that these results depend on, in order."""
-        needed = {step for step, _ in wanted}
-        for index in reversed(range(len(self.steps))):
+        """The ops that these results depend on, in order."""
+        needed = {op for op, _ in wanted}
+        for index in reversed(range(len(self.ops))):
             if index in needed:
-                needed.update(o[0] for o in self.steps[index].operands if isinstance(o, tuple))
+                needed.update(o[0] for o in self.ops[index].operands if isinstance(o, tuple))
         return sorted(needed)
 
     def replay(self, wanted: Iterable[Result]) -> dict[Result, torch.Tensor]:
         """Computes results in PyTorch, exactly as the model would have."""
         kept = set(wanted)
         needed = self.needed_for(kept)
-        last_use = {operand: index for index in needed for operand in self.steps[index].operands}
+        last_use = {operand: index for index in needed for operand in self.ops[index].operands}
         values = starting_values(self.inputs, self.weights)
         for index in needed:
-            step = self.steps[index]
-            results = step.run([values[operand] for operand in step.operands], step.numbers)
+            op = self.ops[index]
+            results = op.run([values[operand] for operand in op.operands], op.numbers)
             values.update({(index, i): result for i, result in enumerate(results)})
-            for operand in set(step.operands) - kept:
+            for operand in set(op.operands) - kept:
                 if last_use[operand] == index:
                     del values[operand]
         return {result: values[result] for result in kept}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -15,13 +15,13 @@ from torch import nn
 from qfuse.frontends.torch.errors import NotExportable
 from qfuse.frontends.torch.export.exporting import FlatModel, export
 from qfuse.frontends.torch.lazy.effects import Number, number_kinds
-from qfuse.frontends.torch.lazy.tape import ObserverGroup, Operand, Result, Step, Tape
+from qfuse.frontends.torch.lazy.tape import CallSite, Operand, Result, Tape, TapeOp
 from qfuse.frontends.torch.models import each_warning_once
 from qfuse.frontends.torch.tensors import to_array
 from qfuse.ir import Array, Dim, Graph, Guard, Size, Source, symbol
 from qfuse.ir.sizes import Call, count, symbols_in
 
-Written: TypeAlias = Callable[[ObserverGroup], Collection[Any]]
+Written: TypeAlias = Callable[[CallSite], Collection[Any]]
 
 _RESHAPES = frozenset({"broadcast_to", "expand", "reshape", "unflatten", "view"})
 _SIZED = _RESHAPES | {
@@ -40,7 +40,7 @@ _ARITHMETIC = frozenset({
 class Template:
     """The tapes that one graph serves, and how they become its inputs.
 
-    The Python that runs around a stretch hands it plain numbers: the batch size in
+    The Python that runs around a segment hands it plain numbers: the batch size in
     `x.view(len(x), -1)`, or the divisor in `x / x.max().item()`. Those at the positions `sizes`
     and `scalars` are inputs of the graph. All others must be as in `numbers`.
     """
@@ -60,11 +60,11 @@ class Template:
         """Frees the numbers that were computed and not written down, and those at `free`."""
         needed = tape.needed_for(outputs)
         roles = {
-            position: _role(tape, step, kind, number)
-            for position, (step, kind, number) in enumerate(_numbers(tape))
-            if position in free or _is_computed(tape, step, number, written)
+            position: _role(tape, op, kind, number)
+            for position, (op, kind, number) in enumerate(_numbers(tape))
+            if position in free or _is_computed(tape, op, number, written)
         }
-        operands = {operand for index in needed for operand in tape.steps[index].operands}
+        operands = {operand for index in needed for operand in tape.ops[index].operands}
         return cls(
             tape.key,
             tape.place,
@@ -80,17 +80,6 @@ class Template:
         """For this one tape, and what was read of it."""
         inputs, outputs = tuple(range(len(tape.inputs))), tuple(sorted(tape.read))
         return cls(tape.key, tape.place, tuple(tape.numbers), (), (), inputs, outputs)
-
-    @classmethod
-    def from_dict(cls, fields: Mapping[str, Any]) -> Template:
-        numbers = tuple(n if isinstance(n, int) else float(n) for n in fields["numbers"])
-        sizes, scalars, inputs = (
-            tuple(map(int, fields[k])) for k in ("sizes", "scalars", "inputs")
-        )
-        outputs = tuple((int(step), int(index)) for step, index in fields["outputs"])
-        return cls(
-            str(fields["key"]), str(fields["place"]), numbers, sizes, scalars, inputs, outputs
-        )
 
     @property
     def free(self) -> set[int]:
@@ -130,35 +119,35 @@ def _same(first: Number, second: Number) -> bool:
     return first == second or (first != first and second != second)
 
 
-def _numbers(tape: Tape) -> Iterator[tuple[Step, str, Number]]:
-    for step in tape.steps:
-        for kind, number in zip(number_kinds(step.effect.form), step.numbers, strict=True):
-            yield step, kind, number
+def _numbers(tape: Tape) -> Iterator[tuple[TapeOp, str, Number]]:
+    for op in tape.ops:
+        for kind, number in zip(number_kinds(op.effect.form), op.numbers, strict=True):
+            yield op, kind, number
 
 
-def _is_computed(tape: Tape, step: Step, number: Number, written: Written) -> bool:
-    name = step.effect.name
-    if name in _RESHAPES and number in tape.layout(step.operands[0]).shape:
+def _is_computed(tape: Tape, op: TapeOp, number: Number, written: Written) -> bool:
+    name = op.effect.name
+    if name in _RESHAPES and number in tape.layout(op.operands[0]).shape:
         return True
     if name in _ARITHMETIC and isinstance(number, float) and not tape.after_floats:
         return False
-    return name in _SIZED | _ARITHMETIC and number not in written(step.site)
+    return name in _SIZED | _ARITHMETIC and number not in written(op.site)
 
 
-def _role(tape: Tape, step: Step, kind: str, number: Number) -> str:
+def _role(tape: Tape, op: TapeOp, kind: str, number: Number) -> str:
     """How a number can be an input. An index cannot: it may pick a weight."""
-    on_floats = tape.layout(step.operands[0]).dtype.is_floating_point
-    if step.effect.name in _ARITHMETIC and on_floats and len(step.operands) == 1:
-        return "scalar" if len(step.numbers) == 1 else "fixed"
+    on_floats = tape.layout(op.operands[0]).dtype.is_floating_point
+    if op.effect.name in _ARITHMETIC and on_floats and len(op.operands) == 1:
+        return "scalar" if len(op.numbers) == 1 else "fixed"
     return "size" if kind == "int" and number > 1 else "fixed"
 
 
 def capture_tape(tape: Tape, template: Template, *, free: bool = True) -> Graph:
-    """The float graph, with `free` sizes. Raises `NotExportable` if tracing the steps fails."""
+    """The float graph, with `free` sizes. Raises `NotExportable` if tracing the ops fails."""
     flat = FlatModel(_Replay(tape, template), template.tensors(tape), {})
     with each_warning_once():
         graph = _export_free(flat) if free else export(flat, flat.examples, ())
-    modules = {f"steps.{i}": tape.steps[i].site.module for i in tape.needed_for(template.outputs)}
+    modules = {f"ops.{i}": tape.ops[i].site.module for i in tape.needed_for(template.outputs)}
     for node in graph.walk():
         node.sources = tuple(Source(op, modules.get(path, "")) for op, path in node.sources)
     guards = tuple(guard for guard in graph.guards if not _only_forbids_one(guard))
@@ -176,9 +165,9 @@ def _export_free(flat: FlatModel) -> Graph:
 
 
 def _only_forbids_one(guard: Guard) -> bool:
-    """Tracing assumes that a free size is not 1, but each call of a stretch is checked anyway.
+    """Tracing assumes that a free size is not 1, but each call of a segment is checked anyway.
 
-    A tape holds the rank of every result, so a `squeeze` that does more makes another stretch.
+    A tape holds the rank of every result, so a `squeeze` that does more makes another segment.
     The planner checks each operator's sizes, and `Template.results` those of the outputs.
     """
     match guard.condition:
@@ -194,7 +183,7 @@ def _is_product(size: Dim) -> bool:
 
 
 class _Replay(nn.Module):
-    """A tape as a module. Each step is a submodule, so that export tells which made a node."""
+    """A tape as a module. Each op is a submodule, so that export tells which made a node."""
 
     def __init__(self, tape: Tape, template: Template) -> None:
         super().__init__()
@@ -202,9 +191,9 @@ class _Replay(nn.Module):
         self.names = tuple(tape.weights)
         for index, weight in enumerate(tape.weights.values()):
             self.register_buffer(f"weight{index}", weight.detach())
-        starts = np.cumsum([0, *(len(step.numbers) for step in tape.steps)])
-        self.steps = nn.ModuleDict(
-            {str(i): _Step(tape.steps[i], starts[i]) for i in tape.needed_for(template.outputs)}
+        starts = np.cumsum([0, *(len(op.numbers) for op in tape.ops)])
+        self.ops = nn.ModuleDict(
+            {str(i): _OpModule(tape.ops[i], starts[i]) for i in tape.needed_for(template.outputs)}
         )
 
     def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
@@ -216,16 +205,16 @@ class _Replay(nn.Module):
             numbers[position] = next(given).shape[0]
         for position in template.scalars:
             numbers[position] = next(given)
-        for index, step in self.steps.items():
-            values.update({(int(index), i): r for i, r in enumerate(step(values, numbers))})
+        for index, op in self.ops.items():
+            values.update({(int(index), i): r for i, r in enumerate(op(values, numbers))})
         return tuple(values[result] for result in template.outputs)
 
 
-class _Step(nn.Module):
-    def __init__(self, step: Step, start: int) -> None:
+class _OpModule(nn.Module):
+    def __init__(self, op: TapeOp, start: int) -> None:
         super().__init__()
-        self.run, self.operands, self.effect = step.run, step.operands, step.effect
-        self.numbers = slice(int(start), int(start) + len(step.numbers))
+        self.run, self.operands, self.effect = op.run, op.operands, op.effect
+        self.numbers = slice(int(start), int(start) + len(op.numbers))
 
     def forward(self, values: dict[Operand, torch.Tensor], numbers: list[Any]) -> Any:
         tensors = [values[operand] for operand in self.operands]

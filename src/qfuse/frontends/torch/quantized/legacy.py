@@ -13,7 +13,7 @@ from qfuse.frontends.torch.quantized.grids import Grid
 from qfuse.frontends.torch.quantized.legacy_operators import grid_of, on_grid, snapped
 from qfuse.frontends.torch.quantized.weights import Weights
 from qfuse.frontends.torch.script.interpreter import Frame, ScriptedModule
-from qfuse.frontends.torch.script.program import Step, Submodule
+from qfuse.frontends.torch.script.program import Statement, Submodule
 
 # TorchScript numbers its dtypes.
 _DTYPES = {12: torch.qint8, 13: torch.quint8, 14: torch.qint32}
@@ -64,10 +64,10 @@ class _Frame(Frame):
                     return held.item()
         return super().attribute(owner, name)
 
-    def step(self, step: Step, args: list[Any]) -> Sequence[Any]:
-        namespace, _, name = step.kind.partition("::")
-        if step.kind == "prim::Constant" and torch.is_tensor(step.attrs["value"]):
-            return [_constant(step.attrs["value"])]
+    def execute(self, statement: Statement, args: list[Any]) -> Sequence[Any]:
+        namespace, _, name = statement.kind.partition("::")
+        if statement.kind == "prim::Constant" and torch.is_tensor(statement.attrs["value"]):
+            return [_constant(statement.attrs["value"])]
         if namespace == "quantized":
             return [legacy_operators.apply(name, args, self.weights)]
         if name in _READ_NUMBERS:
@@ -92,13 +92,13 @@ class _Frame(Frame):
             case "dtype" if grid:
                 return [12 if grid.offset else 13]
         if name.startswith(("quantize_", "quantized_", "_make_per_")):
-            raise legacy_operators.unsupported(step.kind)
-        results = super().step(step, args)
+            raise legacy_operators.unsupported(statement.kind)
+        results = super().execute(statement, args)
         if grid is None or namespace != "aten":
             return results
         if name == "copy_":
             grid = grid_of(args[1]) or grid
-        return list(tree_map(lambda item: _result(item, name, step, grid), list(results)))
+        return list(tree_map(lambda item: _result(item, name, statement, grid), list(results)))
 
 
 def _first_grid(name: str, args: list[Any]) -> Grid | None:
@@ -107,12 +107,13 @@ def _first_grid(name: str, args: list[Any]) -> Grid | None:
     return grid_of(tree_leaves(first)[0] if name in ("cat", "concat", "stack") else first)
 
 
-def _result(item: Any, name: str, step: Step, grid: Grid) -> Any:
+def _result(item: Any, name: str, statement: Statement, grid: Grid) -> Any:
     if not (isinstance(item, torch.Tensor) and item.is_floating_point()):
         return item
     if fixed := _FIXED.get(name.removesuffix("_")):
         grid = grid._replace(scale=fixed[0], zero_point=fixed[1])
-    aliasing = [r.alias_info for r in step.op._schema.returns if r.alias_info] if step.op else []
+    returns = statement.op._schema.returns if statement.op else []
+    aliasing = [result.alias_info for result in returns if result.alias_info]
     if "dropout" in name or name == "relu_" or (aliasing and not aliasing[0].is_write):
         return on_grid(item, grid)
     return legacy_operators.stored(item, item, grid) if aliasing else snapped(item, grid)

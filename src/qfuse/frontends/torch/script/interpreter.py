@@ -1,4 +1,4 @@
-"""Runs a ScriptModule step by step. Under export, control flow on data stays control flow."""
+"""Interprets a ScriptModule. Under export, control flow on data stays control flow."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from qfuse.frontends.torch.borrowing import warn_of_training
 from qfuse.frontends.torch.replay import Replay, in_module
 from qfuse.frontends.torch.script import operators
 from qfuse.frontends.torch.script.operators import NUMBERS, ScriptError, as_number, as_tensor
-from qfuse.frontends.torch.script.program import METHOD_CALL, Body, Step, Submodule, Variable
+from qfuse.frontends.torch.script.program import METHOD_CALL, Body, Statement, Submodule, Variable
 
 # Stands for a result that its branch never sets, because the path returns or breaks first.
 _UNSET = object()
@@ -24,7 +24,7 @@ _GROWS_CONTAINER = ("aten::append", "aten::extend", "aten::insert", "aten::_set_
 
 
 class ScriptedModule(Replay):
-    """`frame` may be a subclass that gives some steps another meaning.
+    """`frame` may be a subclass that gives some statements another meaning.
 
     `path` is the script's qualified name, if it is part of a larger model.
     """
@@ -130,8 +130,8 @@ class Frame:
     def run(self, body: Body, arguments: Sequence[Any] = ()) -> list[Any]:
         self.assign(body.params, arguments)
         with in_module(self.module.path):
-            for step in body.steps:
-                self.assign(step.outputs, self.step(step, self.read(step.inputs)))
+            for statement in body.statements:
+                self.assign(statement.outputs, self.execute(statement, self.read(statement.inputs)))
         return self.read(body.results)
 
     def assign(self, variables: Sequence[Variable], items: Sequence[Any]) -> None:
@@ -140,38 +140,38 @@ class Frame:
     def read(self, variables: Sequence[Variable]) -> list[Any]:
         return [self.variables[variable.id] for variable in variables]
 
-    def step(self, step: Step, args: list[Any]) -> Sequence[Any]:
-        match step.kind:
+    def execute(self, statement: Statement, args: list[Any]) -> Sequence[Any]:
+        match statement.kind:
             case "prim::Constant":
-                return [tree_map(_private, step.attrs["value"])]
+                return [tree_map(_private, statement.attrs["value"])]
             case "prim::Uninitialized":
                 return [_UNSET]
             case "prim::GetAttr":
-                return [self.attribute(args[0], step.attrs["name"])]
+                return [self.attribute(args[0], statement.attrs["name"])]
             case "prim::SetAttr" if isinstance(args[0], Submodule):
-                self.state[args[0].qualified(step.attrs["name"])] = args[1]
+                self.state[args[0].qualified(statement.attrs["name"])] = args[1]
             case "prim::SetAttr":
-                setattr(args[0], step.attrs["name"], args[1])
+                setattr(args[0], statement.attrs["name"], args[1])
             case "prim::TupleConstruct":
-                return [step.attrs["make"](args)]
+                return [statement.attrs["make"](args)]
             case "prim::TupleSlice":
-                return [args[0][step.attrs["beg"] : step.attrs["end"]]]
+                return [args[0][statement.attrs["beg"] : statement.attrs["end"]]]
             case "prim::TupleUnpack" | "prim::ListUnpack":
                 return list(args[0])
             case "prim::ConstantChunk":
-                return list(args[0].chunk(step.attrs["chunks"], step.attrs["dim"]))
+                return list(args[0].chunk(statement.attrs["chunks"], statement.attrs["dim"]))
             case "prim::PythonOp":
-                return [step.attrs["function"](*args)]
+                return [statement.attrs["function"](*args)]
             case "prim::If":
-                return self.branch(step, args[0])
+                return self.branch(statement, args[0])
             case "prim::Loop":
-                return self.loop(step, *args)
+                return self.loop(statement, *args)
             case kind if kind in (METHOD_CALL, "prim::CallMethod"):
                 callee = type(self)(args[0], {}, self.state, self.training)
-                return callee.run(args[0].method(step.attrs["name"]), args)
+                return callee.run(args[0].method(statement.attrs["name"]), args)
             case _:
-                result = operators.apply(step, args, self.training)
-                return result if len(step.outputs) > 1 else [result]
+                result = operators.apply(statement, args, self.training)
+                return result if len(statement.outputs) > 1 else [result]
         return []
 
     def attribute(self, owner: Any, name: str) -> Any:
@@ -198,19 +198,19 @@ class Frame:
 
         return list(operands.values()), frame
 
-    def branch(self, step: Step, condition: Any) -> Sequence[Any]:
+    def branch(self, statement: Statement, condition: Any) -> Sequence[Any]:
         if not _depends_on_data(condition):
-            return self.run(step.bodies[0 if condition else 1])
-        for failing, other in (step.bodies, step.bodies[::-1]):
-            if any(inner.kind == "prim::RaiseException" for inner in failing.steps):
+            return self.run(statement.bodies[0 if condition else 1])
+        for failing, other in (statement.bodies, statement.bodies[::-1]):
+            if any(inner.kind == "prim::RaiseException" for inner in failing.statements):
                 message = "The model asserts something of its data. The quantized model does not."
                 warnings.warn(message, QfuseWarning, stacklevel=1)
                 return self.run(other)
-        if _grows_container(step.bodies):
+        if _grows_container(statement.bodies):
             raise ScriptError("a branch that depends on the data changes a list or a dict")
-        operands, enter = self.enclosed(step.bodies)
+        operands, enter = self.enclosed(statement.bodies)
         # A first run of each branch, whose operators nothing reads, shows what it gives.
-        trials = [_Trial(body, operands, enter) for body in step.bodies]
+        trials = [_Trial(body, operands, enter) for body in statement.bodies]
         changed = sorted(set().union(*(trial.changed for trial in trials)))
         templates = [
             second if first is _UNSET else first
@@ -236,16 +236,16 @@ class Frame:
             return run
 
         outputs = iter(
-            torch.ops.higher_order.cond(condition, *map(block, step.bodies), tuple(operands))
+            torch.ops.higher_order.cond(condition, *map(block, statement.bodies), tuple(operands))
         )
         results = [next(outputs) if v else leaf for leaf, v in zip(leaves, varying, strict=True)]
         for index in changed:
             operands[index].copy_(next(outputs))
         return list(tree_unflatten(results, structure))
 
-    def loop(self, step: Step, limit: Any, go_on: Any, *carried: Any) -> Sequence[Any]:
+    def loop(self, statement: Statement, limit: Any, go_on: Any, *carried: Any) -> Sequence[Any]:
         """Unrolls the loop for as long as neither the data nor a free size says when it ends."""
-        (body,), turn = step.bodies, 0
+        (body,), turn = statement.bodies, 0
         while True:
             plain = all(isinstance(item, (torch.Tensor, *NUMBERS)) for item in carried)
             if (
@@ -305,9 +305,9 @@ class _Trial:
 
 def _grows_container(bodies: Sequence[Body]) -> bool:
     """Whether the blocks change a list or a dict that was made outside them."""
-    steps = [step for body in bodies for step in body.walk()]
-    own = {output.id for step in steps for output in step.outputs}
-    return any(s.kind in _GROWS_CONTAINER and s.inputs[0].id not in own for s in steps)
+    statements = [statement for body in bodies for statement in body.walk()]
+    own = {output.id for statement in statements for output in statement.outputs}
+    return any(s.kind in _GROWS_CONTAINER and s.inputs[0].id not in own for s in statements)
 
 
 def _placeholder(template: Any) -> Any:

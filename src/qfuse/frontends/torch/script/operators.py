@@ -15,7 +15,7 @@ from torch.nn import functional
 
 from qfuse.errors import QfuseError
 from qfuse.frontends.torch.replay import as_in_evaluation
-from qfuse.frontends.torch.script.program import Step, declared_arguments
+from qfuse.frontends.torch.script.program import Statement, declared_arguments
 
 NUMBERS = (int, float, torch.SymInt, torch.SymFloat, torch.SymBool)
 
@@ -190,17 +190,17 @@ _ARITHMETIC: dict[str, Callable[..., Any]] = {
 }
 
 
-def apply(step: Step, args: list[Any], recorded_training: bool) -> Any:
-    """The step's result. `recorded_training` says that a trace has training flags built in."""
-    if step.kind in _PYTHON:
-        return _PYTHON[step.kind](*args)
-    if step.kind == "prim::isinstance":
+def apply(statement: Statement, args: list[Any], recorded_training: bool) -> Any:
+    """The statement's result. `recorded_training` says that a trace has training flags built in."""
+    if statement.kind in _PYTHON:
+        return _PYTHON[statement.kind](*args)
+    if statement.kind == "prim::isinstance":
         names = (name for kind, name in _TYPE_NAMES.items() if isinstance(args[0], kind))
-        return _is_among(next(names, "?"), step.attrs["types"])
-    name = step.kind.partition("::")[2]
+        return _is_among(next(names, "?"), statement.attrs["types"])
+    name = statement.kind.partition("::")[2]
     is_tensor = [
         torch.is_tensor(arg) and variable.type == "Tensor"
-        for arg, variable in zip(args, step.inputs, strict=True)
+        for arg, variable in zip(args, statement.inputs, strict=True)
     ]
     if not any(is_tensor):
         if name == "add_" and isinstance(args[0], list):
@@ -208,12 +208,12 @@ def apply(step: Step, args: list[Any], recorded_training: bool) -> Any:
             return args[0]
         if function := _ARITHMETIC.get(name if name.startswith("__") else name.removesuffix("_")):
             return function(*args)
-    if step.op is None:
+    if statement.op is None:
         raise QfuseError(
-            f"The script uses {step.kind}, which qfuse cannot read. "
+            f"The script uses {statement.kind}, which qfuse cannot read. "
             "Quantize the nn.Module that it was made from."
         )
-    return _call(step.op, as_in_evaluation(step.op, args) if recorded_training else args)
+    return _call(statement.op, as_in_evaluation(statement.op, args) if recorded_training else args)
 
 
 def _is_among(name: str, types: str) -> bool:

@@ -25,7 +25,7 @@ class Variable:
 
 
 @dataclass(frozen=True)
-class Step:
+class Statement:
     """`op` is the ATen operator if there is one; `attrs` has whatever else the kind needs."""
 
     kind: str
@@ -39,19 +39,19 @@ class Step:
 @dataclass(frozen=True)
 class Body:
     params: tuple[Variable, ...]
-    steps: tuple[Step, ...]
+    statements: tuple[Statement, ...]
     results: tuple[Variable, ...]
 
-    def walk(self) -> Iterator[Step]:
-        for step in self.steps:
-            yield step
-            for body in step.bodies:
+    def walk(self) -> Iterator[Statement]:
+        for statement in self.statements:
+            yield statement
+            for body in statement.bodies:
                 yield from body.walk()
 
     def reads(self) -> set[int]:
         """The ids of all the variables that it reads, however deep."""
-        nested = [body.results for step in self.walk() for body in step.bodies]
-        groups = [self.results, *nested, *(step.inputs for step in self.walk())]
+        nested = [body.results for statement in self.walk() for body in statement.bodies]
+        groups = [self.results, *nested, *(statement.inputs for statement in self.walk())]
         return {variable.id for group in groups for variable in group}
 
 
@@ -129,8 +129,8 @@ def _nodes(block: Any) -> Iterator[Any]:
 
 
 def _body(block: Any) -> Body:
-    steps = tuple(map(_step, block.nodes()))
-    return Body(_variables(block.inputs()), steps, _variables(block.outputs()))
+    statements = tuple(map(_statement, block.nodes()))
+    return Body(_variables(block.inputs()), statements, _variables(block.outputs()))
 
 
 def _variables(values: Any) -> tuple[Variable, ...]:
@@ -141,10 +141,10 @@ def _type_name(type_: Any) -> str:
     return "function" if type_.kind() == "FunctionType" else str(type_.annotation_str)
 
 
-def _step(node: Any) -> Step:
+def _statement(node: Any) -> Statement:
     bodies = tuple(map(_body, node.blocks()))
     variables = _variables(node.inputs()), _variables(node.outputs())
-    return Step(node.kind(), *variables, _attributes(node), bodies, _operator(node))
+    return Statement(node.kind(), *variables, _attributes(node), bodies, _operator(node))
 
 
 def _attributes(node: Any) -> dict[str, Any]:

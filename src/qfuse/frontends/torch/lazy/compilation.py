@@ -5,46 +5,49 @@ from __future__ import annotations
 import functools
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from torch import nn
 from torch.utils._pytree import tree_leaves, tree_map
 
-from qfuse.api.batches import Call, Feeder, refuse_non_finite
-from qfuse.api.define_by_run.calling import Caller, Graphs
-from qfuse.api.define_by_run.library import Entry
-from qfuse.api.define_by_run.module import StretchedModule
-from qfuse.api.define_by_run.observing import Catalogue
-from qfuse.api.module import CpuModule
-from qfuse.compiler import NO_CALIBRATION, Compilation, in_batch
+from qfuse.compiler import EARLY_STAGES, NO_CALIBRATION, Compilation, in_batch
 from qfuse.errors import QfuseError, warn
 from qfuse.frontends.torch.borrowing import warn_of_training
-from qfuse.frontends.torch.lazy import Host, Run, Tape
-from qfuse.frontends.torch.models import as_module
-from qfuse.ir import Node, Source
+from qfuse.frontends.torch.lazy.caller import Caller
+from qfuse.frontends.torch.lazy.dispatch import Entry
+from qfuse.frontends.torch.lazy.host import Host, Run
+from qfuse.frontends.torch.lazy.program import Graphs, LazyProgram
+from qfuse.frontends.torch.lazy.segments import Catalogue
+from qfuse.frontends.torch.lazy.tape import Tape
+from qfuse.frontends.torch.lazy.template import Template, capture_tape
+from qfuse.ir import Graph, Node, Source
 from qfuse.passes import journal
 from qfuse.quantization.diagnosis import warn_of_shortcomings
 from qfuse.recipe import Recipe
+from qfuse.spill import spill
+
+Arguments: TypeAlias = tuple[Sequence[Any], Mapping[str, Any]]
 
 # Export patches PyTorch for the whole process while it traces.
 _CALIBRATING = threading.RLock()
 
 
-class PreparedStretches(CpuModule):
-    """Gives the float result, and observes each stretch on the way."""
+class LazyCompilation:
+    """Runs the model in float, and observes each segment on the way.
+
+    `notes` are sentences for the report, and `calls` counts the batches.
+    """
 
     def __init__(
-        self, model: nn.Module, example: Call, recipe: Recipe, threads: int | None = None
+        self, model: nn.Module, example: Arguments, recipe: Recipe, threads: int | None = None
     ) -> None:
         host = Host(model)
-        super().__init__(getattr(host.module, "config", None))
         self.recipe = recipe
         self.notes: list[str] = []
-        self._feeder = Feeder(model)
-        self._caller = Caller(host)
+        self.calls = 0
+        self.caller = Caller(host)
         self._catalogue = Catalogue(host, recipe, threads)
-        self._calls = 0
         self._used_weights: set[str] = set()
         self._left_to_torch: dict[tuple[str, str], None] = {}
         names = [*recipe.keep_float, *(rule.name for rule in recipe.rules if rule.name)]
@@ -58,48 +61,47 @@ class PreparedStretches(CpuModule):
 
     @property
     def compilations(self) -> list[Compilation]:
-        """One for each stretch that holds layers."""
-        return [s.compilation for s in self._catalogue.stretches if s.compilation is not None]
+        """One for each segment that holds layers."""
+        return [s.compilation for s in self._catalogue.segments if s.compilation is not None]
 
     @property
     def graph(self) -> Graphs:
         """The fused graphs with their `observe` nodes."""
         return Graphs(compilation.calibrator.graph for compilation in self.compilations)
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
+    def observe(self, call: Arguments) -> Any:
+        """The float result."""
         with _CALIBRATING:
-            batch, self._calls = self._calls, self._calls + 1
-            call = Call(*self._caller.arguments(args, kwargs))
-            refuse_non_finite(self._feeder.named_tensors(call), batch, masks=())
+            batch, self.calls = self.calls, self.calls + 1
             with in_batch(batch):
-                run = self._caller.call(*call)
+                run = self.caller.call(*call)
                 self._catalogue_all(run, call, observe=True)
         return run.result
 
-    def _catalogue_all(self, run: Run, call: Call, *, observe: bool = False) -> None:
-        wider = _wider_tapes(self._caller.host, call, run)
+    def _catalogue_all(self, run: Run, call: Arguments, *, observe: bool = False) -> None:
+        wider = _wider_tapes(self.caller.host, call, run)
         for tape in run.tapes:
-            if self._caller.host.state.isdisjoint(tape.weights):
-                stretch = self._catalogue.find(tape, wider)
-                if stretch is not None and observe:
-                    stretch.observe(tape)
+            if self.caller.host.state.isdisjoint(tape.weights):
+                segment = self._catalogue.find(tape, wider)
+                if segment is not None and observe:
+                    segment.observe(tape)
                     self._used_weights.update(tape.weights)
         if observe:
             self._left_to_torch.update(dict.fromkeys(run.left_to_torch))
 
-    def convert(self, threads: int | None = None) -> StretchedModule:
-        if not self._calls:
+    def convert(self, threads: int | None = None) -> tuple[LazyProgram, dict[str, Graphs]]:
+        """The quantized model, and its graphs at the stages before lowering."""
+        if not self.calls:
             raise QfuseError(NO_CALIBRATION)
-        host = self._caller.host
-        seen = [stretch for stretch in self._catalogue.stretches if stretch.seen]
-        nodes = [node for stretch in seen if stretch.captured for node in stretch.captured.walk()]
+        host = self.caller.host
+        seen = [segment for segment in self._catalogue.segments if segment.seen]
+        nodes = [node for segment in seen if segment.captured for node in segment.captured.walk()]
         self.recipe.check_matches([*nodes, *_stand_ins(host)])
-        stages = [stretch.convert() if stretch.captured else {} for stretch in seen]
+        stages = [segment.convert() if segment.captured else {} for segment in seen]
         entries = [Entry(s.template, g.get("lowered")) for s, g in zip(seen, stages, strict=True)]
         graphs = [entry.graph for entry in entries if entry.graph is not None]
         problems = [
-            f"The stretch at {s.example.name} runs in PyTorch, in float: {s.problem}"
+            f"The segment at {s.example.name} runs in PyTorch, in float: {s.problem}"
             for s in seen
             if s.problem and s.example.has_layers
         ]
@@ -112,18 +114,18 @@ class PreparedStretches(CpuModule):
             "qfuse.recipe": self.recipe.to_dict(),
             "qfuse.notes": [*self._notes(len(graphs)), *problems, *self.notes],
         }
+        kept = spill(graph[stage] for graph in stages if graph for stage in EARLY_STAGES)
         earlier = {
-            stage: Graphs(graph[stage] for graph in stages if graph)
-            for stage in ("captured", "fused", "qdq")
+            stage: Graphs(kept[graph[stage]] for graph in stages if graph) for stage in EARLY_STAGES
         }
         self._pristine.learn_state(host.state)
         fresh = self._pristine.clone()
         fresh.compiles = host.compiles
-        return StretchedModule(fresh, entries, metadata, stages=earlier, threads=threads)
+        return LazyProgram(fresh, entries, metadata, threads), earlier
 
     def _unreached(self) -> Iterator[str]:
-        """The layers whose weights no stretch has read."""
-        host = self._caller.host
+        """The layers whose weights no segment has read."""
+        host = self.caller.host
         used = {id(host.tensors[name]) for name in self._used_weights}
         ran = {module for _, module in self._left_to_torch}
         for name, module in host.modules.items():
@@ -137,7 +139,7 @@ class PreparedStretches(CpuModule):
             f"The model's Python runs, around {graphs} graphs. The multiply-adds count each graph "
             "once, however often a call runs it."
         )
-        modules = self._caller.host.modules
+        modules = self.caller.host.modules
         calls = [f"{op} in {where}" if where else op for op, where in self._left_to_torch]
         calls += [
             f"the TorchScript module {name}"
@@ -149,19 +151,13 @@ class PreparedStretches(CpuModule):
             yield f"Between the graphs, PyTorch runs these in float: {', '.join(calls)}."
 
 
-def prepare_stretches(
-    model: Any, example: Call, recipe: Recipe, threads: int | None, cause: QfuseError
-) -> PreparedStretches:
-    """`cause` tells why the model is not one graph."""
-    if not isinstance(model, nn.Module) or isinstance(model, torch.jit.ScriptModule):
-        raise QfuseError(
-            f"{cause} Pass the nn.Module that it was made from, whose Python can run."
-        ) from cause
-    prepared = PreparedStretches(as_module(model), example, recipe, threads)
-    prepared.notes.append(
-        f"The model was captured as it ran. {str(cause)[:1].upper()}{str(cause)[1:]}"
-    )
-    return prepared
+def traced_graphs(model: nn.Module, call: Arguments) -> Iterator[Graph]:
+    """The layers that this one call runs, whatever its Python decides on the way."""
+    seen = set()
+    for tape in Caller(Host(model)).call(*call).tapes:
+        if tape.has_layers and tape.read and tape.key not in seen:
+            seen.add(tape.key)
+            yield capture_tape(tape, Template.fixed(tape), free=False)
 
 
 def _stand_ins(host: Host) -> list[Node]:
@@ -169,7 +165,7 @@ def _stand_ins(host: Host) -> list[Node]:
     return [Node("", (), (), sources=[Source("", name)]) for name in host.modules]
 
 
-def _wider_tapes(host: Host, call: Call, run: Run) -> Callable[[Tape], Tape | None]:
+def _wider_tapes(host: Host, call: Arguments, run: Run) -> Callable[[Tape], Tape | None]:
     """Finds a tape's like in a call on twice the batch: steered down the same path, or not."""
 
     @functools.cache
@@ -187,16 +183,17 @@ def _wider_tapes(host: Host, call: Call, run: Run) -> Callable[[Tape], Tape | No
     return wider
 
 
-def _doubled(call: Call) -> tuple[Sequence[Any], Mapping[str, Any]]:
-    arguments = [*call.args, *call.kwargs.values()]
+def _doubled(call: Arguments) -> Arguments:
+    args, kwargs = call
+    arguments = [*args, *kwargs.values()]
     if isinstance(arguments[0], list) and len(arguments[0]) == 1:
         # A batch as a list of images.
         arguments[0] = arguments[0] * 2
     else:
         tensors = [leaf for leaf in tree_leaves(arguments) if torch.is_tensor(leaf) and leaf.dim()]
         arguments = tree_map(functools.partial(_twice, tensors[0].shape[:1]), arguments)
-    named = dict(zip(call.kwargs, arguments[len(call.args) :], strict=True))
-    return arguments[: len(call.args)], named
+    named = dict(zip(kwargs, arguments[len(args) :], strict=True))
+    return arguments[: len(args)], named
 
 
 def _twice(batch: torch.Size, item: Any) -> Any:

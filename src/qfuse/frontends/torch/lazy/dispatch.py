@@ -10,14 +10,15 @@ from typing import NamedTuple, TypeAlias
 import torch
 
 from qfuse.errors import QfuseError
-from qfuse.frontends.torch.lazy import Result, Tape, Template
+from qfuse.frontends.torch.lazy.tape import Result, Tape
+from qfuse.frontends.torch.lazy.template import Template
 from qfuse.ir import Array, Graph
 
 Compute: TypeAlias = Callable[[Sequence[Array]], list[Array]]
 
 
 class Entry(NamedTuple):
-    """A calibrated stretch. Without a graph, it is known to run in PyTorch."""
+    """A calibrated segment. Without a graph, it is known to run in PyTorch."""
 
     template: Template
     graph: Graph | None

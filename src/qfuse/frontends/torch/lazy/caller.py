@@ -1,6 +1,6 @@
-"""What the prepared and the quantized module share: their arguments, errors and graphs."""
+"""Calls the model for the user, in calibration and afterwards."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,18 +10,8 @@ from torch.utils._pytree import tree_map
 
 from qfuse.errors import QfuseError, warn
 from qfuse.frontends.torch.errors import summary
-from qfuse.frontends.torch.lazy import Host, Run, Runner
-from qfuse.ir import Graph, Node
-
-
-class Graphs(tuple[Graph, ...]):
-    """One graph for each stretch."""
-
-    def walk(self) -> Iterator[Node]:
-        return (node for graph in self for node in graph.walk())
-
-    def __str__(self) -> str:
-        return "\n\n".join(f"# graph {number}\n{graph}" for number, graph in enumerate(self, 1))
+from qfuse.frontends.torch.lazy.host import Host, Run
+from qfuse.frontends.torch.lazy.recorder import Runner
 
 
 class Caller:

@@ -1,24 +1,26 @@
-"""Sorts the tapes of calibration into stretches, each with a graph and statistics of its own."""
+"""Sorts the tapes of calibration into segments, each with a graph and statistics of its own."""
 
 from __future__ import annotations
 
 import random
 from collections.abc import Callable, Collection, Iterator
 
-from qfuse.compiler import Compilation, lower_in_float
+from qfuse.compiler import Compilation, StageGraphs, lower_in_float
 from qfuse.errors import QfuseError
-from qfuse.frontends.torch.lazy import Host, Result, Tape, Template, capture_tape
+from qfuse.frontends.torch.lazy.host import Host
+from qfuse.frontends.torch.lazy.tape import Result, Tape
+from qfuse.frontends.torch.lazy.template import Template, capture_tape
 from qfuse.ir import Graph
 from qfuse.ops import bind_inputs
 from qfuse.recipe import Recipe
 
-BETWEEN_LAYERS = "it comes after a stretch's last layer, where float keeps tests and results exact"
-# The most graphs for the same steps, as when an index picks one of many weights.
+BETWEEN_LAYERS = "it comes after a segment's last layer, where float keeps tests and results exact"
+# The most graphs for the same ops, as when an index picks one of many weights.
 MAX_VARIANTS = {True: 64, False: 4}
 SAMPLE_TAPES, SAMPLE_BYTES = 64, 2**26
 
 
-class Stretch:
+class Segment:
     """The tapes that one graph serves. Without a graph, `problem` says why PyTorch runs them."""
 
     def __init__(
@@ -40,7 +42,7 @@ class Stretch:
             self.compilation = Compilation(self.captured, recipe, threads)
 
     def takes(self, tape: Tape) -> bool:
-        """Whether the graph computes the tape's steps, for the tape's sizes and numbers."""
+        """Whether the graph computes the tape's ops, for the tape's sizes and numbers."""
         if self.captured is None:
             return True
         if self.template.differences(tape):
@@ -63,8 +65,7 @@ class Stretch:
         elif (index := self._random.randrange(self.seen)) < len(self.sample):
             self.sample[index] = tape
 
-    def convert(self) -> dict[str, Graph]:
-        """The graph at each stage."""
+    def convert(self) -> StageGraphs:
         if self.compilation is not None:
             return self.compilation.convert()
         assert self.captured is not None
@@ -72,59 +73,59 @@ class Stretch:
 
 
 class Catalogue:
-    """The stretches in the order in which calibration met them."""
+    """The segments in the order in which calibration met them."""
 
     def __init__(self, host: Host, recipe: Recipe, threads: int | None) -> None:
         self.host, self.recipe, self.threads = host, recipe, threads
-        self.stretches: list[Stretch] = []
+        self.segments: list[Segment] = []
 
-    def find(self, tape: Tape, wider: Callable[[Tape], Tape | None]) -> Stretch | None:
-        """The stretch that serves a tape, made or widened if need be.
+    def find(self, tape: Tape, wider: Callable[[Tape], Tape | None]) -> Segment | None:
+        """The segment that serves a tape, made or widened if need be.
 
         `wider` may give the same tape for a larger batch, since tracing fixes sizes of 1.
         """
         if not tape.read or not tape.is_worth_a_graph:
             return None
         kin = [
-            s for s in self.stretches if (s.example.key, s.example.place) == (tape.key, tape.place)
+            s for s in self.segments if (s.example.key, s.example.place) == (tape.key, tape.place)
         ]
-        for stretch in kin:
-            if tape.read <= set(stretch.template.outputs) and stretch.takes(tape):
-                return stretch
-        for old in sorted(kin, key=lambda stretch: stretch.takes(tape))[-1:]:
+        for segment in kin:
+            if tape.read <= set(segment.template.outputs) and segment.takes(tape):
+                return segment
+        for old in sorted(kin, key=lambda segment: segment.takes(tape))[-1:]:
             if (widened := self._widen(old, tape, wider)) is not None:
-                self.stretches[self.stretches.index(old)] = widened
+                self.segments[self.segments.index(old)] = widened
                 return widened
         if len(kin) >= MAX_VARIANTS[tape.has_layers]:
             return None
         for example in _examples(tape, wider):
             fresh = self._make(example, tape.read, _differing(example, tape), tape)
             if fresh and (example is tape or (fresh.captured and fresh.takes(tape))):
-                self.stretches.append(fresh)
+                self.segments.append(fresh)
                 return fresh
         return None
 
     def _widen(
-        self, old: Stretch, tape: Tape, wider: Callable[[Tape], Tape | None]
-    ) -> Stretch | None:
-        """One stretch for what `old` served and for the tape: more outputs, or fewer constants."""
+        self, old: Segment, tape: Tape, wider: Callable[[Tape], Tape | None]
+    ) -> Segment | None:
+        """One segment for what `old` served and for the tape: more outputs, or fewer constants."""
         outputs = tape.read | set(old.template.outputs)
         free = old.template.free | old.template.differences(tape)
         example = old.example if old.takes(tape) else next(_examples(tape, wider))
-        stretch = self._make(example, outputs, free, tape, *old.sample)
-        if not (stretch and stretch.captured and all(map(stretch.takes, [tape, *old.sample]))):
+        segment = self._make(example, outputs, free, tape, *old.sample)
+        if not (segment and segment.captured and all(map(segment.takes, [tape, *old.sample]))):
             return None
         for earlier in old.sample:
-            stretch.observe(earlier)
-        return stretch
+            segment.observe(earlier)
+        return segment
 
     def _make(
         self, example: Tape, outputs: Collection[Result], free: set[int], *served: Tape
-    ) -> Stretch | None:
+    ) -> Segment | None:
         template = Template.of(example, outputs, self.host.written_numbers, free)
         if any(map(template.differences, served)):
             return None
-        return Stretch(example, template, self.recipe, self.threads)
+        return Segment(example, template, self.recipe, self.threads)
 
 
 def _examples(tape: Tape, wider: Callable[[Tape], Tape | None]) -> Iterator[Tape]:

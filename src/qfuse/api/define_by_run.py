@@ -1,0 +1,201 @@
+"""The prepared and the quantized module of a model whose Python decides what runs."""
+
+from __future__ import annotations
+
+import copy
+import sys
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NoReturn, cast
+
+import torch
+from torch import nn
+
+from qfuse import format as file
+from qfuse import passes, quantization
+from qfuse.api.batches import Call, Feeder, refuse_non_finite
+from qfuse.api.module import CpuModule, Path, QuantizedModule, float_seconds
+from qfuse.compiler import Compilation
+from qfuse.errors import QfuseError, warn
+from qfuse.frontends.torch import as_module
+from qfuse.frontends.torch.lazy import Graphs, Host, LazyCompilation, LazyProgram
+from qfuse.frontends.torch.lazy.saved import Saved
+from qfuse.frontends.torch.lazy.template import capture_tape
+from qfuse.ir import Graph
+from qfuse.quantization.lint import Finding
+from qfuse.recipe import Recipe
+
+if TYPE_CHECKING:
+    from qfuse.report import Comparison, Report
+
+# Pickles of the first release look for `_unpickle` there.
+sys.modules[f"{__name__}.module"] = sys.modules[__name__]
+
+
+class LazyPreparedModule(CpuModule):
+    """Gives the float result, and observes. `cause` tells why the model is not one graph."""
+
+    def __init__(
+        self, model: Any, example: Call, recipe: Recipe, threads: int | None, cause: QfuseError
+    ) -> None:
+        if not isinstance(model, nn.Module) or isinstance(model, torch.jit.ScriptModule):
+            raise QfuseError(
+                f"{cause} Pass the nn.Module that it was made from, whose Python can run."
+            ) from cause
+        compilation = LazyCompilation(as_module(model), example, recipe, threads)
+        super().__init__(getattr(compilation.caller.host.module, "config", None))
+        self.compilation, self.notes = compilation, compilation.notes
+        self.notes.append(
+            f"The model was captured as it ran. {str(cause)[:1].upper()}{str(cause)[1:]}"
+        )
+        self._feeder = Feeder(model)
+
+    @property
+    def compilations(self) -> list[Compilation]:
+        return self.compilation.compilations
+
+    @property
+    def graph(self) -> Graphs:
+        """The fused graphs with their `observe` nodes."""
+        return self.compilation.graph
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        call = Call(*self.compilation.caller.arguments(args, kwargs))
+        refuse_non_finite(self._feeder.named_tensors(call), self.compilation.calls, masks=())
+        return self.compilation.observe(call)
+
+    def convert(self, threads: int | None = None) -> LazyQuantizedModule:
+        return LazyQuantizedModule(*self.compilation.convert(threads))
+
+
+class LazyQuantizedModule(QuantizedModule):
+    """Runs a private copy of the model, and each calibrated segment of it on int8 kernels.
+
+    Where a `QuantizedModule` has one graph, this has a tuple of them.
+    """
+
+    def __init__(self, program: LazyProgram, stages: Mapping[str, Any] | None = None) -> None:
+        self._program = program
+        graphs, config = cast(Graph, program.graphs), getattr(program.host.module, "config", None)
+        super().__init__(graphs, stages=stages, threads=program.threads, config=config)
+
+    def _start_runtime(self, graph: Graph) -> None:
+        """The program runs each segment's graph itself."""
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self._program.run(args, kwargs)
+
+    def reference(self, *args: Any, **kwargs: Any) -> Any:
+        """The result from the plain reference operators: slow and obviously right."""
+        return self._program.reference(args, kwargs)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        dtype: torch.dtype = self._program.host.float_type
+        return dtype
+
+    def save(self, path: Path) -> None:
+        """Writes the graphs as a `.qf` file. The model's Python is not in it."""
+        file.write_atomically(path, self._to_bytes())
+        warn(
+            "Part of this model runs as Python, which a file cannot hold. Load it with "
+            "qfuse.load(path, model=...), giving the float model with the same weights."
+        )
+
+    def _to_bytes(self) -> bytes:
+        return file.to_bytes(self._program.graphs, self._program.saved().extra())
+
+    def set_extra_state(self, state: torch.Tensor) -> None:
+        """Takes the segments of another quantization of the same float model."""
+        self._program = _program(state.cpu().numpy().tobytes(), self._program.host, self.threads)
+        self._adopt({"lowered": cast(Graph, self._program.graphs)})
+
+    def lint(self) -> list[Finding]:
+        """What could be faster or more accurate. Paths met since calibration are among it."""
+        return self._program.lint()
+
+    def report(self, *, model: Any = None, data: Any = None, inputs: Any = None) -> Report:
+        """Each step's precision. With the float model and batches, also its error and time."""
+        from qfuse.report import build_report
+
+        if (model is None) != (data is None):
+            raise QfuseError("To measure each layer, the report needs both model= and data=.")
+        comparisons, seconds = ([], None) if model is None else self._compare(model, data, inputs)
+        notes = self.metadata["qfuse.notes"]
+        report = build_report(self._program.graphs, comparisons, notes, seconds)
+        report.findings = self.lint()
+        return report
+
+    def _compare(self, model: Any, data: Any, inputs: Any) -> tuple[list[Comparison], float]:
+        from qfuse.report import Comparison
+
+        self._program.check_model(_float_model(model))
+        comparisons: dict[Graph, Comparison] = {}
+        seconds: list[float] = []
+        for args, kwargs in Feeder(model, inputs).calls(data):
+            for (template, graph), tape in self._program.served(args, kwargs):
+                assert graph is not None
+                if graph not in comparisons:
+                    fused = passes.fuse(capture_tape(tape, template), self.recipe)
+                    comparisons[graph] = Comparison(fused, self._program.models[graph])
+                comparisons[graph].add(template.arrays(tape))
+            seconds.append(float_seconds(model, args, kwargs))
+        if not seconds:
+            raise QfuseError("`data` holds no batches. Pass at least one.")
+        for comparison in comparisons.values():
+            # A loop runs its segment many times in one batch, and a branch not at all.
+            comparison.batches = len(seconds)
+        return list(comparisons.values()), sum(seconds) / len(seconds)
+
+    def export_onnx(self, path: Path) -> None:
+        _refuse_export("ONNX")
+
+    def export_c(self, folder: Path, *, name: str = "model", example: Any = None) -> Any:
+        _refuse_export("C")
+
+    def extra_repr(self) -> str:
+        int8_steps = sum(map(quantization.is_int8, self.graph.walk()))
+        return f"segments={len(self._program.graphs)}, int8_steps={int8_steps}"
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> LazyQuantizedModule:
+        return LazyQuantizedModule(copy.deepcopy(self._program, memo), self.graphs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _unpickle, (self._to_bytes(), self._program.host, self.threads)
+
+
+def _refuse_export(form: str) -> NoReturn:
+    raise QfuseError(
+        f"This model's Python decides what runs, so it cannot be exported as {form}. Write its "
+        "branches and loops with torch.cond and torch.while_loop, or script it."
+    )
+
+
+def restore(
+    graphs: Sequence[Graph], extra: Mapping[str, Any], model: Any, threads: int | None
+) -> LazyQuantizedModule:
+    """The module that `save` wrote, around a copy of the float model."""
+    if model is None:
+        raise QfuseError(
+            "Part of this model runs as Python, which the file does not hold. Pass the float "
+            "model too: qfuse.load(path, model=...)."
+        )
+    saved = Saved.read(graphs, extra)
+    host = Host(_float_model(model), saved.state)
+    return LazyQuantizedModule(LazyProgram.restore(saved, host, threads))
+
+
+def _unpickle(data: bytes, host: Host, threads: int | None) -> LazyQuantizedModule:
+    return LazyQuantizedModule(_program(data, host, threads))
+
+
+def _program(data: bytes, host: Host, threads: int | None) -> LazyProgram:
+    saved = Saved.read(*file.from_bytes(data, custom_operators=True))
+    return LazyProgram.restore(saved, host, threads)
+
+
+def _float_model(model: Any) -> nn.Module:
+    if not isinstance(model, nn.Module) or isinstance(model, CpuModule):
+        raise QfuseError(f"`model` is a {type(model).__name__}. Pass the float nn.Module.")
+    return as_module(model)

@@ -1,0 +1,65 @@
+"""What a report says, as plain data."""
+
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from qfuse.quantization.lint import Finding
+from qfuse.quantization.lower import CONVERSIONS
+
+
+@dataclass(frozen=True)
+class Layer:
+    """One executed step. `inputs` are the positions, among the layers, of the steps it reads."""
+
+    name: str
+    ops: list[str]
+    precision: str
+    engine: str
+    reason: str | None
+    shape: list[int]
+    macs: int
+    block: str
+    inputs: list[int]
+    snr_db: float | None = None
+    seconds: float | None = None
+
+
+@dataclass(frozen=True)
+class Range:
+    """An activation's extremes in calibration, the histogram between them, and the codes' span."""
+
+    layer: str
+    seen: list[float]
+    chosen: list[float]
+    counts: list[int]
+
+
+@dataclass(repr=False)
+class Contents:
+    """What runs, in what precision and why. Times are per batch; `errors` are SNRs by output."""
+
+    layers: list[Layer] = field(default_factory=list)
+    weight_bytes: int = 0
+    float_weight_bytes: int = 0
+    errors: dict[str, float] = field(default_factory=dict)
+    seconds: float | None = None
+    float_seconds: float | None = None
+    notes: list[str] = field(default_factory=list)
+    findings: list[Finding] = field(default_factory=list)
+    ranges: list[Range] = field(default_factory=list)
+
+    @property
+    def macs(self) -> int:
+        return sum(layer.macs for layer in self.layers)
+
+    @property
+    def int8_mac_share(self) -> float:
+        """Of the multiply-adds; in a model that has none, of the steps that do its work."""
+        if self.macs:
+            return sum(layer.macs for layer in self.layers if not layer.reason) / self.macs
+        working = [layer for layer in self.layers if layer.ops[0] not in CONVERSIONS]
+        return sum(not layer.reason for layer in working) / max(len(working), 1)
+
+    def to_dict(self) -> dict[str, Any]:
+        """Everything, as plain JSON data."""
+        return {"int8_mac_share": self.int8_mac_share, "macs": self.macs, **asdict(self)}
