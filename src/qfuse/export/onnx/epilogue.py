@@ -50,7 +50,7 @@ def clamp(x: Tensor, low: float, high: float) -> Tensor:
 def is_implied(quant: QuantParams, low: object, high: object) -> bool:
     """Whether saturation clamps at least as tightly as these bounds, or arrays of them."""
     lowest, highest = (quantize(np.asarray(bound), quant) for bound in (low, high))
-    return bool((lowest == 0).all() and (highest == 255).all())
+    return bool((lowest == quant.type.min).all() and (highest == quant.type.max).all())
 
 
 def finish(scope: Scope, node: Node, x: Tensor) -> Tensor:

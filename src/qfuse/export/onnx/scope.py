@@ -179,7 +179,7 @@ class Scope:
         return self._reals[stored]
 
     def quantize(self, x: Tensor, quant: QuantParams) -> Tensor:
-        return x.apply("QuantizeLinear", *_parameters(quant), dtype="uint8")
+        return x.apply("QuantizeLinear", *_parameters(quant), dtype=quant.type.dtype)
 
     def dequantize(self, codes: Tensor, quant: QuantParams) -> Tensor:
         return codes.apply("DequantizeLinear", *_parameters(quant), dtype="float32")
@@ -227,5 +227,5 @@ class Scope:
         return left.compare(atom.function, right).cast("int64")
 
 
-def _parameters(quant: QuantParams) -> tuple[np.float32, np.uint8]:
-    return np.float32(quant.scale), np.uint8(quant.zero_point)
+def _parameters(quant: QuantParams) -> tuple[np.float32, Array]:
+    return np.float32(quant.scale), np.asarray(quant.zero_point, quant.type.dtype)

@@ -13,11 +13,13 @@ from qfuse.export.onnx.elementwise import ROW_CODES
 from qfuse.export.onnx.movement import pad_sizes, padded, reshaped
 from qfuse.export.onnx.registry import translates
 from qfuse.export.onnx.scope import Scope, Tensor
-from qfuse.ir import Array, ChannelQuantParams, Node, QuantParams
+from qfuse.ir import Array, ChannelQuantParams, Node, QuantParams, Value
+from qfuse.ir.quant import ACTIVATION_TYPES
 from qfuse.ir.sizes import count, symbols_in
-from qfuse.ops import operand, quant_of
+from qfuse.ops import quant_of
 from qfuse.ops.codes import dequantize, quantize
 from qfuse.ops.epilogue import activate
+from qfuse.ops.quantization import TokenCodes, token_codes
 from qfuse.ops.weights import PAIR_LIMIT, as_rows, pair_peaks
 
 LARGEST_BIAS = 2.0**30
@@ -67,22 +69,27 @@ def _largest_pair(codes: Array) -> int:
 
 
 def _data(node: Node, name: str) -> Array | None:
-    value = operand(node, name)
+    value = node.operand(name)
     return None if value is None else value.data
 
 
 def _read(scope: Scope, node: Node, name: str) -> Tensor | None:
-    value = operand(node, name)
+    value = node.operand(name)
     return None if value is None else scope.real(value)
 
 
+def _is_wide(value: Value) -> bool:
+    """Runtimes fuse no layer that reads or writes 16 bits: they compute it in float."""
+    return (quant := quant_of(value)) is not None and quant.bits > 8
+
+
 def _per_channel(node: Node, array: Array) -> Array:
-    return array if node.op == "linear" else array.reshape(-1, *[1] * (node.output.rank - 2))
+    return array.reshape(-1, *[1] * (node.output.rank - 2)) if node.operator.is_spatial else array
 
 
 @translates("conv", "conv_transpose", "linear", operands=False)
 def weighted(scope: Scope, node: Node) -> Tensor:
-    weight, gain = node.operands[1], _data(node, "gain")
+    weight, gain = node["weight"], _data(node, "gain")
     weights = None
     if isinstance(weight.quant, ChannelQuantParams):
         assert weight.data is not None
@@ -121,23 +128,26 @@ def _clamp_gained(scope: Scope, node: Node, x: Tensor, gain: Array) -> Tensor:
 
 def _inner_quant(node: Node) -> QuantParams | None:
     """A scale for a convolution's own result, if there is one that costs little accuracy."""
+    if any(map(_is_wide, (node["x"], node.output))):
+        return None
     low, high = _telling_span(node)
     if node.attrs["inner_quant"] is not None:
-        seen = _span(QuantParams(*node.attrs["inner_quant"]))
+        seen = QuantParams(*node.attrs["inner_quant"]).range
         low, high = max(low, seen[0]), min(high, seen[1])
-    elif operand(node, "residual"):
+    elif node.operand("residual"):
         return None
     if not 0 < high - low < np.inf:
         return None
-    scale = (high - low) / 254
-    return QuantParams(scale, min(np.ceil(-low / scale), 255))
+    top = ACTIVATION_TYPES[8].max
+    scale = (high - low) / (top - 1)
+    return QuantParams(scale, min(np.ceil(-low / scale), top))
 
 
 def _telling_span(node: Node) -> tuple[float, float]:
     """The span of a convolution's own result beyond which the step's codes no longer change."""
-    quant, residual = quant_of(node.output), operand(node, "residual")
+    quant, residual = quant_of(node.output), node.operand("residual")
     added = quant_of(residual)
-    if quant is None or operand(node, "gain") or (residual and not added):
+    if quant is None or node.operand("gain") or (residual and not added):
         return -np.inf, np.inf
     magnitudes = np.geomspace(1e-12, 1e12, 4800, dtype=np.float32)
     inputs = np.concatenate([-magnitudes[::-1], magnitudes])
@@ -145,41 +155,41 @@ def _telling_span(node: Node) -> tuple[float, float]:
         changes = np.flatnonzero(np.diff(quantize(activate(node.attrs, inputs), quant)))
     if not len(changes):
         return -np.inf, np.inf
-    least, most = _span(added) if added else (0, 0)
+    least, most = added.range if added else (0, 0)
     return min(inputs[changes[0]] - most, 0), max(inputs[changes[-1] + 1] - least, 0)
-
-
-def _span(quant: QuantParams) -> tuple[float, float]:
-    return -quant.zero_point * quant.scale, (255 - quant.zero_point) * quant.scale
 
 
 def _sums(scope: Scope, node: Node, weights: Weights | None) -> Tensor:
     """The products' sums with the bias, as real numbers."""
-    x, quant = scope.real(node.operands[0]), quant_of(node.operands[0])
+    x, quant = scope.real(node["x"]), quant_of(node["x"])
+    if weights is not None and weights.bias is not None and _is_wide(node["x"]):
+        # In steps of so fine a scale, the bias could overflow the int32 that runtimes make of it.
+        return _sums(scope, node, replace(weights, bias=None)) + _per_channel(node, weights.bias)
     if node.op == "conv_transpose":
         weight = _inputs_first(scope, node, weights)
-        bias = _read(scope, node, "bias")
+        bias = _read(scope, node, "bias") if weights is None or weights.bias is not None else None
     elif weights is None:
-        weight, bias = scope.real(node.operands[1]), _read(scope, node, "bias")
-    elif quant is None:
-        return _per_token(scope, node, weights)
+        weight, bias = scope.real(node["weight"]), _read(scope, node, "bias")
+    elif tokens := token_codes(node):
+        return _per_token(scope, tokens, weights)
     else:
+        assert quant is not None
         weights = weights.with_room_for_bias(quant)
         weight, bias = weights.write(scope), weights.write_bias(scope, quant)
-    if node.op != "linear":
+    if node.operator.is_spatial:
         return _convolve(scope, node, x, weight, bias)
     if node.output.rank == 2:
         return x.apply("Gemm", weight, bias, transB=1)
-    rows = x.apply("Reshape", scope.sizes([-1, node.operands[1].shape[1]]))
+    rows = x.apply("Reshape", scope.sizes([-1, node["weight"].shape[1]]))
     rows = scope.rounded(rows, quant) if quant else rows
     return reshaped(scope, rows.apply("Gemm", weight, bias, transB=1), node.output.shape)
 
 
 def _inputs_first(scope: Scope, node: Node, weights: Weights | None) -> Tensor:
     """A transposed convolution's weight as ONNX has it. With groups no axis holds the scales."""
-    groups, (outputs, inputs, *kernel) = node.attrs["groups"], node.operands[1].shape
+    groups, (outputs, inputs, *kernel) = node.attrs["groups"], node["weight"].shape
     if weights is None:
-        weight = scope.real(node.operands[1])
+        weight = scope.real(node["weight"])
     elif groups == 1:
         return weights.write(scope, transposed=True)
     else:
@@ -189,9 +199,9 @@ def _inputs_first(scope: Scope, node: Node, weights: Weights | None) -> Tensor:
     return reshaped(scope, weight, (groups * inputs, outputs // groups, *kernel))
 
 
-def _per_token(scope: Scope, node: Node, weights: Weights) -> Tensor:
+def _per_token(scope: Scope, tokens: TokenCodes, weights: Weights) -> Tensor:
     """`(codes - zero) * scale @ w` is `(codes @ w - zero * sum(w)) * scale`: an integer product."""
-    codes, *_, scale, zero = (scope.stored(value) for value in node.operands)
+    codes, scale, zero = map(scope.stored, tokens)
     sums = scope.dequantize(codes, ROW_CODES) @ weights.write(scope, transposed=True)
     totals = np.asarray(weights.codes.sum(axis=1) * weights.scales)
     sums = (sums - zero.cast("float32").unsqueeze(-1) * totals) * scale.unsqueeze(-1)
@@ -199,13 +209,13 @@ def _per_token(scope: Scope, node: Node, weights: Weights) -> Tensor:
 
 
 def _convolve(scope: Scope, node: Node, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    attrs, kernel = node.attrs, node.operands[1].shape[2:]
+    attrs, kernel = node.attrs, node["weight"].shape[2:]
     groups, pads = attrs["groups"], pad_sizes(attrs["padding"])
     window = {"strides": attrs["stride"], "dilations": attrs["dilation"], "kernel_shape": kernel}
     if node.op == "conv_transpose":
         window["output_padding"] = attrs["output_padding"]
         return x.apply("ConvTranspose", weight, bias, group=groups, pads=pads, **window)
     if symbols_in(attrs["padding"]):
-        x = padded(scope, node.operands[0], ((0, 0), (0, 0), *attrs["padding"]))
+        x = padded(scope, node["x"], ((0, 0), (0, 0), *attrs["padding"]))
         pads = [0] * len(pads)
     return x.apply("Conv", weight, bias, group=groups, pads=pads, **window)
