@@ -15,8 +15,8 @@ CLAMPS = (None, (0.0, np.inf), (0.0, 6.0), (-1.0, 0.5), (-np.inf, 0.25))
 class Case(Sketch):
     """A block in the making, and an array for each of its parameters."""
 
-    def __init__(self, seed):
-        super().__init__(np.random.default_rng(seed), codes=True)
+    def __init__(self, seed, bits=(8,)):
+        super().__init__(np.random.default_rng(seed), codes=True, bits=bits)
         self.arrays = []
 
     def graph(self, results):
@@ -49,7 +49,7 @@ class Case(Sketch):
 
     def q(self):
         zero_point = self.pick(0, 255, 128, *self.between(0, 255, 5))
-        return QuantParams(self.rng.uniform(0.01, 0.04), zero_point)
+        return self.refined(QuantParams(self.rng.uniform(0.01, 0.04), zero_point))
 
     def any_q(self):
         """Codes or floats."""
@@ -65,12 +65,12 @@ class Case(Sketch):
             return np.asarray(self.rng.normal(size=shape), np.float32)
         if kind == "eighths":
             return np.asarray(self.rng.integers(-16, 17, shape) / 8, np.float32)
-        low, high = {"bool": (0, 2), "uint8": (0, 256)}.get(kind, (-9, 10))
+        low, high = {"bool": (0, 2), "uint8": (0, 256), "uint16": (0, 65536)}.get(kind, (-9, 10))
         return np.asarray(self.rng.integers(low, high, shape), kind)
 
     def tensor(self, shape, quant=None, kind="float32"):
         """An operand that may be a sliced, flipped, broadcast and permuted view of an input."""
-        kind, rank = "uint8" if quant else kind, len(shape)
+        kind, rank = quant.type.dtype if quant else kind, len(shape)
         if not rank or not all(shape) or self.chance(0.2):
             return self.given(self.elements(shape, kind), quant)
         channels_last = (0, *range(2, rank), 1)[:rank]
@@ -134,8 +134,8 @@ class Case(Sketch):
         return self.tensor(x_shape, quant, kind), self.weights(weight_shape, kind)
 
 
-def cases(count, seed=0):
+def cases(count, seed=0, bits=(8,)):
     """The seed of the one that fails is the last line of the test's captured output."""
     for index in range(count):
         print("case", (seed, index))
-        yield Case((seed, index))
+        yield Case((seed, index), bits)

@@ -3,6 +3,7 @@
 They need no PyTorch. The file tests, the C export's tests and the fuzzer's seeds share them.
 """
 
+import functools
 import zlib
 
 import numpy as np
@@ -26,9 +27,13 @@ SPECIMENS = {}
 
 
 class Sketch:
-    """Builds a block. With `codes`, operators that are given `quant=s.q()` produce codes."""
+    """Builds a block. With `codes`, operators that are given `quant=s.q()` produce codes.
 
-    def __init__(self, rng, codes):
+    Each tensor of codes has one of `bits`.
+    """
+
+    def __init__(self, rng, codes, bits=(8,)):
+        self.bits = bits
         self.rng, self.codes, self.params, self.nodes = rng, codes, [], []
 
     def input(self, *shape, dtype="float32", quant=None):
@@ -40,11 +45,24 @@ class Sketch:
         return self("quantize", x, quant=self.q()) if self.codes else x
 
     def q(self):
-        return (
-            QuantParams(self.rng.uniform(0.02, 0.04), self.rng.integers(100, 156))
-            if self.codes
-            else None
-        )
+        if not self.codes:
+            return None
+        return self.refined(QuantParams(self.rng.uniform(0.02, 0.04), self.rng.integers(100, 156)))
+
+    def refined(self, quant):
+        """The same range in one of `bits`."""
+        if self.bits == (8,) or self.rng.choice(self.bits) == 8:
+            return quant
+        inside = 0 < quant.zero_point < 255
+        zero_point = 257 * quant.zero_point + inside * self.rng.integers(-128, 129)
+        return QuantParams(quant.scale / 257, zero_point, 16)
+
+    def narrow(self, x):
+        """For the operators that take no 16-bit codes."""
+        if x.dtype != "uint16":
+            return x
+        quant = QuantParams(x.quant.scale * 257, x.quant.zero_point // 257)
+        return self("requantize", x, quant=quant)
 
     def floats(self, *shape):
         return constant(self.rng.uniform(0.25, 1, shape).astype(np.float32))
@@ -85,10 +103,17 @@ def specimen(*kinds):
     return register
 
 
-def build(name):
+def build(name, bits=(8,)):
     draw, codes = SPECIMENS[name]
-    sketch = Sketch(np.random.default_rng(zlib.crc32(name.encode())), codes)
+    sketch = Sketch(np.random.default_rng(zlib.crc32(name.encode())), codes, bits)
     return Graph.of(sketch.block(draw(sketch)))
+
+
+def wide_builds():
+    """Each specimen on codes, by name: wholly in 16 bits, and in a mixture of 8 and 16."""
+    names = [name for name, (_, codes) in SPECIMENS.items() if codes]
+    kinds = {"16": (16,), "mixed": (8, 16)}
+    return {f"{n}_{k}": functools.partial(build, n, kinds[k]) for n in names for k in kinds}
 
 
 def example(graph, seed=0, **sizes):
@@ -144,6 +169,7 @@ def sequence(s):
     x = s("add", padded[0], padded[1], weights=(1, -0.5), clamp=RELU, quant=s.q())
     x = s("slice", x, axis=2, start=W, length=W, step=-1)
     picked = s("index", padded[2], constant(np.array([2, -1, 0])), axis=1)
+    x = s.narrow(x)
     x = s("matmul", x, s("permute", x, axes=(0, 2, 1)), factor=0.25, quant=s.q())
     wide = s("expand", s("amax", x, axes=(2,), keepdim=True), shape=(N, 5, 3))
     return [wide, picked, s("amin", padded[3], axes=(1,)), s("sum", x, axes=(0, 2), quant=s.q())]
@@ -180,9 +206,11 @@ def pointwise(s):
     results = [s(name, positive, parameter=0.5) for name in ops.FUNCTIONS]
     results += [s("div", y, positive), s("maximum", x, y), s("minimum", x, y, quant=s.q())]
     if s.codes:
-        table = constant(s.rng.integers(0, 256, 256).astype(np.uint8))
-        results.append(s("lookup", s("requantize", x, quant=s.q()), table, quant=s.q()))
-        results.append(s("lookup", x, s.floats(256)))
+        entries = s.rng.integers(0, 256, 256)
+        codes, quant = s.narrow(s("requantize", x, quant=s.q())), s.q()
+        table = constant((entries * (quant.type.max // 255)).astype(quant.type.dtype))
+        results.append(s("lookup", codes, table, quant=quant))
+        results.append(s("lookup", s.narrow(x), s.floats(256)))
     return [s("cat", *results, axis=1)]
 
 
