@@ -4,6 +4,7 @@ import contextlib
 import math
 import random
 import zlib
+from pathlib import Path
 
 import numpy as np
 from support import specimens
@@ -16,6 +17,7 @@ from qfuse.ir.sizes import call, resolve, symbols_in
 from qfuse.ops.interpreter import resolved
 from qfuse.runtime.executor import Executor
 
+OLD_FILE = Path(__file__).parents[1] / "tests/file/version1/loop_int8.qf"
 MOST_WORK = 2_000_000
 BEYOND_MEMORY = 2**42
 MOST_BLOCKS = 30
@@ -75,7 +77,8 @@ def seeds():
     fallback = Node("torch", [seen.output], [seen.output.like()], attrs)
     body.insert_before(body.end, seen, fallback)
     body.results = fallback.outputs
-    return {name: file.to_bytes([graph]) for name, graph in graphs.items()}
+    files = {name: file.to_bytes([graph]) for name, graph in graphs.items()}
+    return files | {"version1": OLD_FILE.read_bytes()}
 
 
 def inputs_for(graph, rng):

@@ -79,13 +79,17 @@ def test_a_path_that_is_no_file_is_named(tmp_path):
 @pytest.mark.parametrize(
     "edit",
     [
-        lambda document, graph: document.update(version=2, more=1),
+        lambda document, graph: document.update(version=file.VERSION + 1, more=1),
         lambda document, graph: graph["body"]["nodes"][1].update(op="fft"),
         lambda document, graph: graph["body"]["nodes"][1]["attrs"].update(novel=1),
+        lambda document, graph: graph["body"]["nodes"][1]["inputs"].update(novel=0),
+        lambda document, graph: graph.update(novel=[]),
+        lambda document, graph: graph["values"][1]["quant"]["type"].update(bits=3),
+        lambda document, graph: graph["values"][2]["quant"]["type"].update(bits=2, group=32),
     ],
 )
 def test_a_newer_file_asks_for_an_upgrade(edit):
-    with pytest.raises(QfuseError, match="Upgrade qfuse"):
+    with pytest.raises(QfuseError, match="model needs a newer qfuse"):
         file.from_bytes(edited(edit))
 
 
@@ -112,7 +116,7 @@ def test_a_bad_attribute_is_refused(attribute, item):
     def edit(document, graph):
         graph["body"]["nodes"][1]["attrs"][attribute] = item
 
-    with pytest.raises(QfuseError, match="damaged"):
+    with pytest.raises(QfuseError, match="damaged, or needs a newer qfuse"):
         file.from_bytes(edited(edit))
 
 
@@ -121,8 +125,11 @@ def test_a_bad_attribute_is_refused(attribute, item):
     [
         lambda document, graph: graph["body"]["nodes"].reverse(),
         lambda document, graph: graph["body"].update(results=[-1]),
-        lambda document, graph: graph["values"][1].update(quant=[0.0, 0]),
-        lambda document, graph: graph["values"][1].update(quant=[1.0, 256]),
+        lambda document, graph: graph["values"][1]["quant"].update(scale=0.0),
+        lambda document, graph: graph["values"][1]["quant"].update(zero_point=256),
+        lambda document, graph: graph["values"][1]["quant"]["type"].update(bits=16),
+        lambda document, graph: graph["body"]["nodes"][1]["inputs"].pop("weight"),
+        lambda document, graph: graph["body"]["nodes"][1]["inputs"].update(bias=[0]),
         lambda document, graph: graph["values"][2].update(data=10**6),
         lambda document, graph: graph["values"][2].update(shape=[16, 3, 3, 4]),
         lambda document, graph: graph["values"][0].update(dtype="object"),
@@ -140,7 +147,7 @@ def test_a_graph_that_does_not_hang_together_is_refused(edit):
 
 def nest_blocks(document, graph):
     for _ in range(rules.MAX_BLOCK_DEPTH + 1):
-        node = {"op": "if", "inputs": [], "outputs": [], "blocks": [graph["body"]]}
+        node = {"op": "if", "inputs": {}, "outputs": [], "blocks": [graph["body"]]}
         graph["body"] = {"params": [], "nodes": [node], "results": []}
 
 

@@ -62,7 +62,7 @@ def test_the_safetensors_library_reads_the_file(tmp_path):
     file.write(tmp_path / "model.qf", [graph])
     with safetensors.safe_open(tmp_path / "model.qf", "numpy") as opened:
         document = json.loads(opened.metadata()["qfuse"])
-        weight = next(v for v in document["graphs"][0]["values"] if "scales" in v)
+        weight = next(v for v in document["graphs"][0]["values"] if "scales" in v.get("quant", ()))
         stored = opened.get_tensor(str(weight["data"]))
     np.testing.assert_array_equal(stored, graph.body.nodes[1].inputs[1].data)
 

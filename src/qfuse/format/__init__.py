@@ -13,8 +13,8 @@ from qfuse.format.atomic import write_atomically
 from qfuse.format.decode import decode
 from qfuse.format.encode import encode
 from qfuse.format.pure_operators import is_allowed
-from qfuse.format.rules import VERSION, Damaged, Unreadable
-from qfuse.ir import Graph
+from qfuse.format.rules import VERSION, Damaged, Invalid, Unreadable
+from qfuse.ir import Array, Graph
 
 __all__ = ["VERSION", "from_bytes", "read", "read_graph", "to_bytes", "write", "write_atomically"]
 
@@ -73,7 +73,7 @@ def read_graph(path: Path) -> Graph:
 
 def _load(stream: BinaryIO, size: int, name: str, custom_operators: bool) -> Contents:
     try:
-        graphs, extra = decode(*container.unpack(stream, size))
+        graphs, extra = _decode(*container.unpack(stream, size))
     except Unreadable as error:
         raise QfuseError(f"{name} {error}") from None
     except RecursionError:
@@ -83,6 +83,13 @@ def _load(stream: BinaryIO, size: int, name: str, custom_operators: bool) -> Con
     if not custom_operators:
         _refuse_unlisted_operators(graphs, name)
     return graphs, extra
+
+
+def _decode(document: dict[str, Any], tensors: list[Array]) -> Contents:
+    try:
+        return decode(document, tensors)
+    except Damaged as error:
+        raise Invalid(error.problem) from None
 
 
 def _refuse_unlisted_operators(graphs: list[Graph], name: str) -> None:

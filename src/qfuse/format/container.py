@@ -14,7 +14,7 @@ from typing import Any, BinaryIO, NamedTuple
 import numpy as np
 
 from qfuse.format import rules
-from qfuse.format.rules import Damaged, Foreign, Newer, brief, check, expect, fields, limit
+from qfuse.format.rules import Damaged, Foreign, Newer, brief, check, expect, limit
 from qfuse.ir import Array
 
 KEY = "qfuse"
@@ -124,7 +124,8 @@ def _document(metadata: Any) -> dict[str, Any]:
 
 def _entry(name: str, item: Any) -> _Entry:
     what = f"the tensor {brief(name)}"
-    item = fields(item, what, "dtype shape data_offsets")
+    keys = expect(item, dict, what).keys()
+    check(keys == {"dtype", "shape", "data_offsets"}, f"{what} has other fields")
     dtype = DTYPES.get(expect(item["dtype"], str, f"the dtype of {what}"), "")
     shape, span = (
         [

@@ -6,7 +6,9 @@ from qfuse import ops
 from qfuse.errors import QfuseError
 from qfuse.format import container, rules
 from qfuse.format.attributes import check_attributes, is_dim
-from qfuse.format.rules import Damaged, Newer, brief, check, expect, fields, limit, position
+from qfuse.format.encode import encode_type
+from qfuse.format.rules import Damaged, Newer, brief, check, expect, fields, limit, pair, position
+from qfuse.format.upgrade import upgrade
 from qfuse.format.wiring import check_signature, check_symbols
 from qfuse.ir import (
     Array,
@@ -27,6 +29,8 @@ from qfuse.ir import (
     Value,
     sizes,
 )
+from qfuse.ir.operator import Operator
+from qfuse.ir.quant import ACTIVATION_TYPES, WEIGHT_TYPE
 
 FLOAT_TYPES = ("float16", "bfloat16", "float32", "float64")
 _PAIRS = {"complex64": "float32", "complex128": "float64"}
@@ -34,15 +38,11 @@ _DTYPES = {*container.DTYPES.values(), *FLOAT_TYPES, *_PAIRS}
 
 
 def decode(document: dict[str, Any], tensors: list[Array]) -> tuple[list[Graph], dict[str, Any]]:
+    upgrade(document)
     fields(document, "its contents", "version graphs extra")
     decoder = _Decoder(tensors)
     graphs = [decoder.graph(item) for item in expect(document["graphs"], list, "the graph list")]
     return graphs, expect(decoder.data(document["extra"]), dict, "the extra data")
-
-
-def _pair(item: Any, what: str) -> list[Any]:
-    check(len(expect(item, list, what)) == 2, f"{what} is not a pair")
-    return list(item)
 
 
 class _Decoder:
@@ -75,7 +75,7 @@ class _Decoder:
         return graph
 
     def value(self, item: Any) -> Value:
-        item = fields(item, "a value", "dtype shape", "name quant scales data")
+        item = fields(item, "a value", "dtype shape", "name quant data")
         dtype = expect(item["dtype"], str, "a dtype")
         check(dtype in _DTYPES, f"{brief(dtype)} is not a dtype")
         shape = self.attribute(expect(item["shape"], list, "a shape"))
@@ -84,16 +84,38 @@ class _Decoder:
         check(valid, "a shape holds something other than sizes")
         value = Value(dtype, shape, name=expect(item.get("name", ""), str, "a name"))
         if "quant" in item:
-            scale, zero_point = _pair(item["quant"], "a scale and zero point")
-            check(0 < expect(scale, float, "a scale") < 1e38, "a scale is out of range")
-            value.quant = QuantParams(scale, expect(zero_point, int, "a zero point"))
-        elif "scales" in item:
-            value.quant = ChannelQuantParams(self.tensor(item["scales"]))
+            value.quant = self.quant(item["quant"])
         if "data" in item:
             data = self.tensor(item["data"])
             is_complex = _PAIRS.get(dtype) == data.dtype.name and data.shape[-1:] == (2,)
             value.data = data.view(dtype)[..., 0] if is_complex else data
         return value
+
+    def quant(self, item: Any) -> QuantParams | ChannelQuantParams:
+        kind = expect(expect(item, dict, "a value's scales").get("type"), dict, "a type of codes")
+        if kind == encode_type(WEIGHT_TYPE):
+            scales = fields(item, "a weight's scales", "type scales")["scales"]
+            return ChannelQuantParams(self.tensor(scales))
+        for known in ACTIVATION_TYPES.values():
+            if kind == encode_type(known):
+                fields(item, "an activation's scale", "type scale zero_point")
+                scale = expect(item["scale"], float, "a scale")
+                zero_point = expect(item["zero_point"], int, "a zero point")
+                check(0 < scale < 1e38, "a scale is out of range")
+                return QuantParams(scale, zero_point, known.bits)
+        raise Newer(f"it has codes of the unknown type {brief(kind)}")
+
+    def operands(self, item: Any, declared: Operator) -> list[Value | None]:
+        given = expect(item, dict, "a node's operands")
+        if unknown := given.keys() - declared.positions.keys():
+            raise Newer(f"it gives {declared.name} the unknown operand {brief(min(unknown))}")
+        values: list[Value | None] = []
+        for operand in declared.operands:
+            if operand.variadic:
+                values += self.uses(given.get(operand.name, []), "a list of operands")
+            else:
+                values.append(self.use(given[operand.name]) if operand.name in given else None)
+        return values
 
     def uses(self, item: Any, what: str) -> list[Value]:
         return [self.use(number) for number in expect(item, list, what)]
@@ -120,10 +142,10 @@ class _Decoder:
             raise Newer(f"it uses the unknown operator {brief(op)}")
         if unknown := given.keys() - ops.OPERATORS[op].attrs.keys():
             raise Newer(f"it gives {op} the unknown attribute {brief(min(unknown))}")
-        sources = [_pair(s, "a source") for s in expect(item.get("sources", []), list, "sources")]
+        sources = [pair(s, "a source") for s in expect(item.get("sources", []), list, "sources")]
         node = Node(
             op,
-            [None if n is None else self.use(n) for n in expect(item["inputs"], list, "operands")],
+            self.operands(item["inputs"], ops.OPERATORS[op]),
             self.uses(item["outputs"], "a node's outputs"),
             {**ops.OPERATORS[op].attrs, **{key: self.attribute(v) for key, v in given.items()}},
             [self.block(b, depth + 1) for b in expect(item.get("blocks", []), list, "blocks")],
@@ -134,7 +156,7 @@ class _Decoder:
         return node
 
     def guard(self, item: Any) -> Guard:
-        condition, text = _pair(item, "a guard")
+        condition, text = pair(item, "a guard")
         condition = self.attribute(condition)
         check(is_dim(condition), "a guard is not a size")
         return Guard(condition, expect(text, str, "a guard's text"))
@@ -198,7 +220,7 @@ class _Decoder:
             case [("$tuple", parts)]:
                 return tuple(inner(parts))
             case [("$dict", list(pairs))]:
-                pairs = [inner(_pair(pair, "a dict's item")) for pair in pairs]
+                pairs = [inner(pair(entry, "a dict's item")) for entry in pairs]
                 simple = all(key is None or isinstance(key, int | float | str) for key, _ in pairs)
                 check(simple, "a dict's key is no string or number")
                 return dict(pairs)

@@ -9,7 +9,20 @@ import numpy as np
 
 from qfuse.format import container, rules
 from qfuse.format.rules import Unreadable, limit
-from qfuse.ir import Array, Block, Fixed, Graph, Leaf, Node, QuantParams, Size, Tree, Value
+from qfuse.ir import (
+    Array,
+    Block,
+    ChannelQuantParams,
+    Fixed,
+    Graph,
+    Leaf,
+    Node,
+    QuantParams,
+    QuantType,
+    Size,
+    Tree,
+    Value,
+)
 from qfuse.ops import OPERATORS
 
 
@@ -21,6 +34,11 @@ def encode(graphs: Sequence[Graph], extra: Mapping[str, Any]) -> tuple[dict[str,
         "extra": encoder.data(extra),
     }
     return document, encoder.tensors
+
+
+def encode_type(kind: QuantType) -> dict[str, Any]:
+    item = {"bits": kind.bits, "signed": kind.signed, "axis": kind.axis, "group": kind.group}
+    return {key: part for key, part in item.items() if part is not None}
 
 
 def _present(**optional: Any) -> dict[str, Any]:
@@ -65,14 +83,32 @@ class _Encoder:
 
     def value(self, value: Value) -> dict[str, Any]:
         item = {"dtype": value.dtype, "shape": self.attribute(tuple(value.shape))}
-        if isinstance(value.quant, QuantParams):
-            item["quant"] = [self.data(value.quant.scale), value.quant.zero_point]
-        elif value.quant is not None:
-            item["scales"] = self.tensor(value.quant.scales)
+        if value.quant is not None:
+            item["quant"] = self.quant(value.quant)
         if (data := value.data) is not None:
             pairs = data.dtype.kind == "c"
             item["data"] = self.tensor(np.stack([data.real, data.imag], -1) if pairs else data)
         return {**item, **_present(name=value.name)}
+
+    def quant(self, quant: QuantParams | ChannelQuantParams) -> dict[str, Any]:
+        item: dict[str, Any] = {"type": encode_type(quant.type)}
+        if isinstance(quant, QuantParams):
+            return item | {"scale": self.data(quant.scale), "zero_point": quant.zero_point}
+        return item | {"scales": self.tensor(quant.scales)}
+
+    def operands(self, node: Node) -> dict[str, Any]:
+        """By name, and without those that are absent."""
+        declared, numbers = node.operator.operands, self.uses(node.inputs)
+        if len(numbers) > len(declared) and not any(operand.variadic for operand in declared):
+            raise Unreadable(f"a {node.op} node has too many operands")
+        named: dict[str, Any] = {}
+        for index, number in enumerate(numbers):
+            operand = node.operator.operand_at(index)
+            if operand.variadic:
+                named.setdefault(operand.name, []).append(number)
+            elif number is not None:
+                named[operand.name] = number
+        return named
 
     def uses(self, values: Sequence[Value | None]) -> list[int | None]:
         numbers = self.numbers
@@ -93,7 +129,7 @@ class _Encoder:
             for key, item in sorted(node.attrs.items())
             if key not in defaults or repr(item) != repr(defaults[key])
         }
-        item = {"op": node.op, "inputs": self.uses(node.inputs), "outputs": self.uses(node.outputs)}
+        item = {"op": node.op, "inputs": self.operands(node), "outputs": self.uses(node.outputs)}
         blocks = [self.block(block, depth + 1) for block in node.blocks]
         return item | _present(attrs=attrs, blocks=blocks, sources=node.sources, reason=node.reason)
 

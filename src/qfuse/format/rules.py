@@ -4,7 +4,7 @@ from typing import Any, TypeVar
 
 from qfuse.errors import QfuseError
 
-VERSION = 1
+VERSION = 2
 
 MAX_HEADER_BYTES = 64 << 20
 MAX_FILE_BYTES = 64 << 30
@@ -39,6 +39,12 @@ class Newer(Unreadable):
     template = "needs a newer qfuse: {}. Upgrade qfuse, or quantize the model again with this one."
 
 
+class Invalid(Unreadable):
+    """The checksum is right, so what breaks a rule may be what a later release allows."""
+
+    template = "is damaged, or needs a newer qfuse: {}. Upgrade qfuse, or save the model again."
+
+
 class OverLimit(Unreadable):
     template = "is past a limit of the format: {}. Save a smaller model."
 
@@ -61,12 +67,19 @@ def expect(item: Any, kind: type[T], what: str) -> T:
 
 
 def fields(item: Any, what: str, required: str, optional: str = "") -> dict[str, Any]:
-    """A JSON object with all the `required` keys, and no others than `optional`."""
+    """A JSON object with all the `required` keys. A later release may add to the `optional`."""
     keys = expect(item, dict, what).keys()
     needed = set(required.split())
-    if not needed <= keys <= needed.union(optional.split()):
-        raise Damaged(f"{what} has the fields {brief(sorted(keys))}")
+    if unknown := keys - needed - set(optional.split()):
+        raise Newer(f"{what} has the unknown field {brief(min(unknown))}")
+    if missing := needed - keys:
+        raise Damaged(f"{what} lacks the field {brief(min(missing))}")
     return dict(item)
+
+
+def pair(item: Any, what: str) -> list[Any]:
+    check(len(expect(item, list, what)) == 2, f"{what} is not a pair")
+    return list(item)
 
 
 def position(item: Any, length: int, what: str) -> int:
