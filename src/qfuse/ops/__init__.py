@@ -2,7 +2,9 @@
 
 from qfuse.ops import (
     control,
+    elementary,
     elementwise,
+    fourier,
     matrix,
     movement,
     pooling,
@@ -10,6 +12,8 @@ from qfuse.ops import (
     ragged,
     recurrent,
     resize,
+    sampling,
+    selection,
     transformer,
 )
 from qfuse.ops.builder import build, macs, rebuild, verify
@@ -25,7 +29,7 @@ WEIGHTED = tuple(name for name, operator in OPERATORS.items() if operator.is_lay
 
 __all__ = [
     "CONTROL", "DTYPES", "FUNCTIONS", "OPERATORS", "WEIGHTED", "Attrs", "Interpreter", "Scales",
-    "bind_inputs", "build", "compute", "control", "elementwise", "macs", "matrix", "movement",
-    "operand", "pooling", "quant_of", "quantization", "ragged", "real_dtype", "rebuild",
-    "recurrent", "resize", "transformer", "verify",
+    "bind_inputs", "build", "compute", "control", "elementary", "elementwise", "fourier", "macs",
+    "matrix", "movement", "operand", "pooling", "quant_of", "quantization", "ragged", "real_dtype",
+    "rebuild", "recurrent", "resize", "sampling", "selection", "transformer", "verify",
 ]  # fmt: skip

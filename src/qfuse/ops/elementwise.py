@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 
-from qfuse.errors import QfuseError
 from qfuse.ir import Array, Axes, Kind, Node, Shape
 from qfuse.ops.attributes import (
     BOUND,
@@ -114,8 +113,6 @@ def _unrounded(
     name: str, types: str, function: Callable[..., Any], summary: str, **traits: Any
 ) -> None:
     def reference(node: Node, attrs: Attrs, a: Array, b: Array) -> Array:
-        if name in ("floor_divide", "remainder") and not b.all():
-            raise QfuseError(f"{node.name} divides an integer by zero. Check the inputs.")
         return store(node.output, function(a, b))
 
     traits |= {"scales": Scales.NONE, "check": _check_pair, **_EACH}
@@ -130,10 +127,6 @@ _comparison("le", "any", np.less_equal, "`a <= b`.")
 _integer = partial(_unrounded, kind=Kind.OTHER)
 _integer("and", "bool|integer", np.bitwise_and, "The and of booleans, or of integers' bits.")
 _integer("or", "bool|integer", np.bitwise_or, "The or of booleans, or of integers' bits.")
-_integer("floor_divide", "integer", np.floor_divide, "The quotient of integers, rounded down.")
-_integer(
-    "remainder", "integer", np.remainder, "The remainder of integers, with the divisor's sign."
-)
 
 
 @operator(

@@ -1,5 +1,6 @@
 """Operators that rearrange, join or pick elements of any dtype. Axes are never negative."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -205,7 +206,13 @@ def _positions(node: Node, index: Array, size: int, wrap: bool) -> Array:
     return index
 
 
-def _index_shape(attrs: Attrs, x: Shape, *indices: Shape) -> Shape:
+def checked_indices(node: Node, axis: int, x: Array, indices: Sequence[Array]) -> Any:
+    """NumPy's key for indices on neighbouring axes from `axis`."""
+    checked = [_positions(node, i, n, True) for i, n in zip(indices, x.shape[axis:], strict=False)]
+    return (*[slice(None)] * axis, *checked)
+
+
+def index_shape(attrs: Attrs, x: Shape, *indices: Shape) -> Shape:
     axis = attrs["axis"]
     require(indices and 0 <= axis <= len(x) - len(indices), "the indices do not fit the axes")
     return (*x[:axis], *broadcast(*indices), *x[axis + len(indices) :])
@@ -214,7 +221,7 @@ def _index_shape(attrs: Attrs, x: Shape, *indices: Shape) -> Shape:
 @operator(
     "index",
     f"{_X} indices*:int64",
-    _index_shape,
+    index_shape,
     attrs={"axis": INTEGER(0)},
     kind=Kind.COPY,
     axes=Axes.OTHER,
@@ -222,10 +229,7 @@ def _index_shape(attrs: Attrs, x: Shape, *indices: Shape) -> Shape:
 )
 def index(node: Node, attrs: Attrs, x: Array, *indices: Array) -> Array:
     """`x[..., i, j, ...]` with int64 tensors on neighbouring axes from `axis`. Negatives wrap."""
-    axis = attrs["axis"]
-    checked = [_positions(node, i, n, True) for i, n in zip(indices, x.shape[axis:], strict=False)]
-    key: Any = (*[slice(None)] * axis, *checked)
-    return np.asarray(x[key])
+    return np.asarray(x[checked_indices(node, attrs["axis"], x, indices)])
 
 
 def _embedding_shape(attrs: Attrs, table: Shape, ids: Shape) -> Shape:

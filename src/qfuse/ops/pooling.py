@@ -229,3 +229,24 @@ def along_axis(attrs: Attrs, x: Shape) -> Shape:
 def cumsum(node: Node, attrs: Attrs, x: Array) -> Array:
     """The running sum of floats or of int64 along `axis`."""
     return np.cumsum(x, attrs["axis"], dtype=x.dtype)
+
+
+_PRODUCT: dict[str, Any] = {"kind": Kind.OTHER, "scales": Scales.NONE, "exact": False}
+
+
+def _widened(x: Array) -> Array:
+    return x.astype(np.float64) if x.dtype == np.float32 else x
+
+
+@operator("prod", "x:float32|int64", _reduced_shape, attrs=_REDUCTION, axes=Axes.OTHER, **_PRODUCT)
+def prod(node: Node, attrs: Attrs, x: Array) -> Array:
+    """The product of floats or of int64 over `axes`."""
+    return np.asarray(_widened(x).prod(attrs["axes"], keepdims=attrs["keepdim"]), x.dtype)
+
+
+@operator(
+    "cumprod", "x:float32|int64", along_axis, attrs={"axis": INTEGER}, axes=Axes.KEPT, **_PRODUCT
+)
+def cumprod(node: Node, attrs: Attrs, x: Array) -> Array:
+    """The running product of floats or of int64 along `axis`."""
+    return _widened(x).cumprod(attrs["axis"]).astype(x.dtype)

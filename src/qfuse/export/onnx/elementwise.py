@@ -10,7 +10,7 @@ from qfuse.ir import Node, QuantParams
 from qfuse.ops.codes import real, store
 from qfuse.ops.quantization import SMALLEST_ROW_SCALE
 
-_ARITHMETIC = {"mul": "Mul", "div": "Div", "maximum": "Max", "minimum": "Min", "remainder": "Mod"}
+_ARITHMETIC = {"mul": "Mul", "div": "Div", "maximum": "Max", "minimum": "Min"}
 # The codes of `quantize_rows` as such: each row's own scale is applied apart.
 ROW_CODES = QuantParams(1, 0)
 
@@ -35,11 +35,6 @@ def add(scope: Scope, node: Node, a: Tensor, b: Tensor) -> Tensor:
 @translates(*_ARITHMETIC)
 def arithmetic(scope: Scope, node: Node, a: Tensor, b: Tensor) -> Tensor:
     return epilogue.finish(scope, node, widened(a).combine(_ARITHMETIC[node.op], widened(b)))
-
-
-@translates("floor_divide")
-def floor_divide(scope: Scope, node: Node, a: Tensor, b: Tensor) -> Tensor:
-    return widened(a) // widened(b)
 
 
 @translates("eq", "ne", "lt", "le")

@@ -10,10 +10,13 @@ from onnx import helper
 
 from qfuse.errors import QfuseError
 from qfuse.export.onnx import (  # noqa: F401
+    elementary,
     elementwise,
     movement,
     ragged,
     recurrent,
+    sampling,
+    selection,
     transformer,
     weighted,
     windows,

@@ -8,13 +8,15 @@ from qfuse.export.onnx.elementwise import widened
 from qfuse.export.onnx.registry import translates
 from qfuse.export.onnx.scope import Scope, Tensor
 from qfuse.ir import ChannelQuantParams, Dim, Node, Shape, Size, Value
+from qfuse.ir.sizes import call
 from qfuse.ops import quant_of
+from qfuse.ops.attributes import MAX_SIZE
 from qfuse.ops.codes import quantize
 from qfuse.ops.movement import PAD_MODES
 
 Padding: TypeAlias = tuple[tuple[Dim, Dim], ...]
 
-_REDUCTIONS = {"mean": "ReduceMean", "sum": "ReduceSum", "amax": "ReduceMax", "amin": "ReduceMin"}
+_REDUCTIONS = {"mean": "Mean", "sum": "Sum", "prod": "Prod", "amax": "Max", "amin": "Min"}
 _BEFORE_FIRST = -(2**31) + 1
 
 
@@ -138,7 +140,7 @@ def reduce(scope: Scope, node: Node, x: Tensor) -> Tensor:
     if 1 in axes and node.operands[0].quant:
         # OpenVINO 2026.5 reduces codes wrongly over channels. This no-op keeps them in float.
         x = x.combine("Max", np.finfo(np.float32).min)
-    return widened(x).reduce(_REDUCTIONS[node.op], axes, keep)
+    return widened(x).reduce(f"Reduce{_REDUCTIONS[node.op]}", axes, keep)
 
 
 @translates("argmax")
@@ -150,3 +152,17 @@ def argmax(scope: Scope, node: Node, x: Tensor) -> Tensor:
 @translates("cumsum")
 def cumsum(scope: Scope, node: Node, x: Tensor) -> Tensor:
     return x.apply("CumSum", scope.size(node.attrs["axis"]))
+
+
+@translates("cumprod")
+def cumprod(scope: Scope, node: Node, x: Tensor) -> Tensor:
+    """ONNX has none. Each round doubles the number of factors that every element has gathered."""
+    axis = node.attrs["axis"]
+    length = node.output.shape[axis]
+    rounds = (length - 1).bit_length() if isinstance(length, int) else MAX_SIZE.bit_length()
+    for shift in (2**i for i in range(rounds)):
+        ones = call("min", shift, length)
+        padding = tuple((ones * (a == axis), 0) for a in range(node.output.rank))
+        earlier = _slice(scope, x, axis, 0, length - ones)
+        x = x * earlier.apply("Pad", scope.sizes(pad_sizes(padding)), x.like(1))
+    return x
