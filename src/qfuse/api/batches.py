@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from qfuse.errors import QfuseError
-from qfuse.frontends.torch import as_module
+from qfuse.frontends.torch.models import as_module, signature_of
 from qfuse.frontends.torch.tensors import dense
 
 _LABELS = ("labels", "label")
@@ -42,7 +42,7 @@ class Feeder:
             raise QfuseError("`inputs` must be a function from a batch to the model's arguments.")
         self.inputs = inputs
         model = as_module(model)
-        self.parameters = list(inspect.signature(model.forward).parameters.values())
+        self.parameters = list(signature_of(model).parameters.values())
         self.required = [
             p for p in self.parameters if p.default is p.empty and p.kind not in _VARIADIC
         ]

@@ -1,9 +1,7 @@
 """Keeps as few layers in float as a goal for accuracy needs."""
 
-import contextlib
 import copy
 import math
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from numbers import Real
@@ -14,8 +12,8 @@ import torch
 from qfuse.api.module import QuantizedModule
 from qfuse.api.progress import stages
 from qfuse.api.quantize import calibrate, convert
-from qfuse.errors import QfuseError, warn
-from qfuse.frontends.torch import borrowed
+from qfuse.errors import QfuseError, held_warnings, warn
+from qfuse.frontends.torch.copying import evaluation_copy
 from qfuse.quantization.accuracy.sensitivity import Layer, keeping_float, rank_layers
 from qfuse.recipe import Recipe
 
@@ -27,7 +25,7 @@ PATIENCE = 4
 class _Trial:
     module: QuantizedModule
     score: float
-    warnings: list[warnings.WarningMessage]
+    warnings: list[str]
 
 
 def tune(
@@ -55,7 +53,7 @@ def tune(
     with stages(progress) as shown:
 
         def attempt(recipe: Recipe | None) -> tuple[_Trial, Any]:
-            with warnings.catch_warnings(record=True, action="always") as caught:
+            with held_warnings() as caught:
                 prepared = calibrate(model, calibration, recipe, inputs, threads, shown)
                 for compilation in prepared.compilations:
                     compilation.on_stage = shown.begin
@@ -81,8 +79,8 @@ def tune(
                 return trial.score >= goal
 
             _search(ranked, meets_goal)
-    for caught in best.warnings:
-        warnings.warn(caught.message, stacklevel=2)
+    for message in best.warnings:
+        warn(message)
     if best.score < goal:
         warn(
             f"The goal cannot be met: the metric must reach {goal:.6g}, but the best model scores "
@@ -125,13 +123,13 @@ def _measure(metric: Callable[[Any], float], module: Any) -> float:
 
 def _float_score(metric: Callable[[Any], float], model: Any) -> float:
     """The metric of the model in evaluation mode, which is left as it was."""
-    if isinstance(model, torch.export.ExportedProgram):
-        lent: Any = contextlib.nullcontext(copy.deepcopy(model.module()))
-    elif isinstance(model, torch.jit.ScriptModule) or not all(p.is_cpu for p in model.parameters()):
-        lent = contextlib.nullcontext(copy.deepcopy(model).eval())
-    else:
-        lent = borrowed(model)
-    with warnings.catch_warnings(action="ignore"), lent as module:
+    with held_warnings():
+        if isinstance(model, torch.export.ExportedProgram):
+            module = copy.deepcopy(model.module())
+        elif all(parameter.is_cpu for parameter in model.parameters()):
+            module = evaluation_copy(model)
+        else:
+            module = copy.deepcopy(model).eval()
         score = _measure(metric, module)
     if not math.isfinite(score):
         raise QfuseError(

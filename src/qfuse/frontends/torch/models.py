@@ -1,8 +1,6 @@
 """The way in: any kind of PyTorch model, with one example call, to a graph."""
 
-import contextlib
 import inspect
-import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -10,12 +8,14 @@ import torch
 from torch import nn
 from torch.export import ExportedProgram
 
-from qfuse.errors import QfuseError, QfuseWarning
-from qfuse.frontends.torch.borrowing import borrowed
+from qfuse.errors import QfuseError, warn
+from qfuse.frontends.torch.copying import PARALLEL, evaluation_copy
 from qfuse.frontends.torch.errors import summary
 from qfuse.frontends.torch.export.dynamic_shapes import capture_free, reproduces
 from qfuse.frontends.torch.export.exporting import FlatModel, export
 from qfuse.frontends.torch.export.programs import ProgramModule
+from qfuse.frontends.torch.isolation import isolated
+from qfuse.frontends.torch.replay import Replay
 from qfuse.frontends.torch.script import ScriptedModule
 from qfuse.ir import Fixed, Graph
 
@@ -25,26 +25,20 @@ def capture(model: Any, args: Sequence[Any], kwargs: Mapping[str, Any] | None = 
 
     Raises `NotExportable` if the model runs, but only define-by-run can capture it.
     """
-    with each_warning_once():
-        module = as_module(model)
-        with borrowed(module):
-            _open_scripts(module)
-            flat = FlatModel(module, args, kwargs or {})
-            expected = _float_result(flat)
-            graph = capture_free(flat, export)
-            _record_wider_outputs(graph, flat)
-            _record_changed_defaults(graph, flat)
-            if not reproduces(graph, flat, expected) and all(
-                t.isfinite().all() for t in flat.examples
-            ):
-                warnings.warn(
-                    "On the first batch, the captured graph does not give the float model's "
-                    f"result. {_likely_cause(module)} Compare the quantized model with it before "
-                    "you rely on it.",
-                    QfuseWarning,
-                    stacklevel=1,
-                )
-            return graph
+    with isolated():
+        module = _runnable_copy(as_module(model))
+        flat = FlatModel(module, args, kwargs or {}, signature_of(module))
+        expected = _float_result(flat)
+        graph = capture_free(flat, export)
+        _record_wider_outputs(graph, flat)
+        _record_changed_defaults(graph, flat)
+        if not reproduces(graph, flat, expected) and all(t.isfinite().all() for t in flat.examples):
+            warn(
+                "On the first batch, the captured graph does not give the float model's result. "
+                f"{_likely_cause(module)} Compare the quantized model with it before you rely "
+                "on it."
+            )
+        return graph
 
 
 def as_module(model: Any) -> nn.Module:
@@ -63,6 +57,14 @@ def as_module(model: Any) -> nn.Module:
     return model if original is None else original
 
 
+def signature_of(model: Any) -> inspect.Signature:
+    """The parameters of `forward`, also behind a wrapper that hands on whatever it gets."""
+    module = as_module(model)
+    if isinstance(module, PARALLEL):
+        return signature_of(module.module)
+    return inspect.signature(module.forward)
+
+
 def _likely_cause(module: nn.Module) -> str:
     if any(getattr(part, "use_nested_tensor", False) for part in module.modules()):
         return (
@@ -72,13 +74,19 @@ def _likely_cause(module: nn.Module) -> str:
     return "The model may draw random numbers, or compute outside PyTorch's operators."
 
 
-def _open_scripts(module: nn.Module, path: str = "") -> None:
-    """Puts an interpreter in the place of each scripted part of a borrowed model."""
-    for name, child in list(module._modules.items()):
+def _runnable_copy(module: nn.Module) -> nn.Module:
+    """A private copy in evaluation mode, with an interpreter in the place of each scripted part."""
+    if isinstance(module, Replay):
+        return module
+    return evaluation_copy(module, dict(_interpreters(module)))
+
+
+def _interpreters(module: nn.Module, path: str = "") -> Iterator[tuple[int, ScriptedModule]]:
+    for name, child in module.named_children():
         if isinstance(child, torch.jit.ScriptModule):
-            module._modules[name] = ScriptedModule(child, path=path + name)
-        elif child is not None:
-            _open_scripts(child, f"{path}{name}.")
+            yield id(child), ScriptedModule(child, path=path + name)
+        else:
+            yield from _interpreters(child, f"{path}{name}.")
 
 
 def _record_wider_outputs(graph: Graph, flat: FlatModel) -> None:
@@ -91,7 +99,7 @@ def _record_wider_outputs(graph: Graph, flat: FlatModel) -> None:
 
 def _record_changed_defaults(graph: Graph, flat: FlatModel) -> None:
     """A call that leaves such an argument out means something else to the float model."""
-    declared = inspect.signature(flat.model.forward).parameters
+    declared = signature_of(flat.model).parameters
     for parameter in flat.call:
         name, tree = parameter.name, parameter.tree
         default = declared[name].default if name in declared else inspect.Parameter.empty
@@ -105,8 +113,7 @@ def _record_changed_defaults(graph: Graph, flat: FlatModel) -> None:
 
 def _float_result(flat: FlatModel) -> Any:
     try:
-        with torch.random.fork_rng([]):
-            return flat.run(flat.examples)
+        return flat.run(flat.examples)
     except QfuseError:
         raise
     except Exception as error:
@@ -117,11 +124,4 @@ def _float_result(flat: FlatModel) -> Any:
         ) from error
 
 
-@contextlib.contextmanager
-def each_warning_once() -> Iterator[None]:
-    """The model is run and traced several times, and PyTorch's notes on that are not the user's."""
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        yield
-    for message in {str(w.message): None for w in caught if w.category is QfuseWarning}:
-        warnings.warn(message, QfuseWarning, stacklevel=4)
+each_warning_once = isolated

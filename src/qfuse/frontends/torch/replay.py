@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import fx, nn
 
-from qfuse.frontends.torch.borrowing import private_tensor
+from qfuse.frontends.torch.copying import private_tensor
 
 _MODULE_KEY = "qfuse_module"
 

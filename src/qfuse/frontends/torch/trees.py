@@ -2,14 +2,13 @@
 
 import dataclasses
 import inspect
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
-from qfuse.errors import QfuseError, QfuseWarning
+from qfuse.errors import QfuseError, warn
 from qfuse.ir import Branch, Fixed, Leaf, Parameter, Tree
 
 _SCALARS = (torch.SymInt, torch.SymFloat, torch.SymBool)
@@ -44,11 +43,9 @@ def describe_result(result: Any, leaves: list[Any]) -> Tree:
         if isinstance(tree, Branch):
             return dataclasses.replace(tree, children=tuple(map(clean, tree.children)))
         if isinstance(tree, Fixed) and not isinstance(tree.value, _PLAIN):
-            warnings.warn(
+            warn(
                 f"The model returns a {type(tree.value).__name__}, which a graph cannot hold: "
-                "the quantized model gives None there. If it is a cache, pass use_cache=False.",
-                QfuseWarning,
-                stacklevel=2,
+                "the quantized model gives None there. If it is a cache, pass use_cache=False."
             )
             return Fixed(None)
         return tree

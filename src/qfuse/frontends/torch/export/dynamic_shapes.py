@@ -15,6 +15,7 @@ import torch
 from qfuse.errors import QfuseError
 from qfuse.frontends.torch.errors import NotExportable
 from qfuse.frontends.torch.export.exporting import Axis, FlatModel
+from qfuse.frontends.torch.isolation import own_random_numbers
 from qfuse.frontends.torch.tensors import to_array
 from qfuse.ir import Array, Graph, Guard, Size, symbol
 from qfuse.ir.sizes import call, count, evaluate, resolve, symbols_in
@@ -169,8 +170,7 @@ def _relax(guard: Guard) -> Guard | None:
 def _float_result(flat: FlatModel, tensors: Tensors) -> list[Any] | None:
     """The float model's result in a list of one, unless it refuses the tensors."""
     try:
-        with torch.random.fork_rng([]):
-            return [flat.run(tensors)]
+        return [flat.run(tensors)]
     except Exception:
         # Models refuse a size with every kind of exception.
         return None
@@ -183,7 +183,7 @@ def reproduces(graph: Graph, flat: FlatModel, expected: Any) -> bool:
 
 def _agrees(executor: Executor, tensors: Tensors, expected: Any, coarse: bool) -> bool:
     try:
-        with torch.random.fork_rng([]):
+        with own_random_numbers():
             outputs = executor.run([to_array(tensor) for tensor in tensors])
     except QfuseError:
         return False

@@ -1,13 +1,11 @@
 """A model as a function of flat tensors, and its export with chosen sizes free."""
 
 import contextlib
-import io
-import logging
+import inspect
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
-import torch.fx.experimental._config as fx_config
 from torch import fx, nn
 
 from qfuse.frontends.torch import trees
@@ -15,11 +13,13 @@ from qfuse.frontends.torch.borrowing import preserved, warn_of_state
 from qfuse.frontends.torch.eager import without_dynamo
 from qfuse.frontends.torch.errors import NotExportable, summary
 from qfuse.frontends.torch.export.unspecializing import PlainSizes, whole_recurrent_layers
+from qfuse.frontends.torch.isolation import own_random_numbers
 from qfuse.frontends.torch.naming import module_names
 from qfuse.frontends.torch.replay import replayed_module
 from qfuse.frontends.torch.tensors import float_type
 from qfuse.frontends.torch.translator import functional, translate
 from qfuse.ir import Branch, Fixed, Graph, Signature, Tree
+from qfuse.torch_internals import check, export_confined, size_oblivious
 
 # An input's position and one of its axes.
 Axis = tuple[int, int]
@@ -33,11 +33,12 @@ class FlatModel(nn.Module):
         model: Any,
         args: Sequence[Any],
         kwargs: Mapping[str, Any],
+        declared: inspect.Signature | None = None,
     ) -> None:
         super().__init__()
         self.model = model
         leaves: list[Any] = []
-        self.call = trees.describe_call(model.forward, args, kwargs, leaves)
+        self.call = trees.describe_call(declared or model.forward, args, kwargs, leaves)
         self.examples = tuple(torch.as_tensor(leaf).detach().cpu() for leaf in leaves)
         given = {parameter.name: parameter.tree for parameter in self.call}
         positional = Branch("tuple", tuple(given.values())[: len(args)])
@@ -62,10 +63,10 @@ class FlatModel(nn.Module):
         for index in self.masks:
             pairs = zip(tensors[index].shape, tensors[index - 1].shape, strict=True)
             for ours, theirs in pairs:
-                torch._check(ours == theirs)
+                check(ours == theirs)
         args, kwargs = self.arguments.unflatten(tensors)
         leaves: list[Any] = []
-        with PlainSizes() if torch.compiler.is_exporting() else contextlib.nullcontext():
+        with _exporting() if torch.compiler.is_exporting() else contextlib.nullcontext():
             result = self.model(*args, **kwargs)
         self.remember(trees.describe_result(result, leaves))
         return tuple(leaves)
@@ -76,7 +77,7 @@ class FlatModel(nn.Module):
         contents = [(buffer, buffer.clone()) for buffer in buffers.values()]
         try:
             # Dynamo remembers sizes across calls. At a second one, 2.13 fails on a conv in `cond`.
-            with torch.no_grad(), preserved(self.model), without_dynamo():
+            with torch.no_grad(), preserved(self.model), without_dynamo(), own_random_numbers():
                 outputs = self.forward(*(tensor.clone() for tensor in tensors))
                 # Export reports a buffer that is changed in place, but not one that is replaced.
                 if any(buffers.get(name, now) is not now for name, now in self.named_buffers()):
@@ -108,8 +109,10 @@ def export(flat: FlatModel, tensors: Sequence[torch.Tensor], free: Collection[Ax
             program = torch.export.export(
                 flat, inputs, dynamic_shapes=(shapes,) if free else None, strict=False
             )
+        except NotExportable:
+            raise
         except Exception as error:
-            raise NotExportable(f"torch.export cannot capture it ({summary(error)}).") from error
+            raise _not_exportable(error) from error
         program = functional(program)
         graph = translate(
             program, module_name=_module_namer(program), input_names=flat.names, copy=False
@@ -118,6 +121,20 @@ def export(flat: FlatModel, tensors: Sequence[torch.Tensor], free: Collection[Ax
     returned = program.graph.output_node().args[0]
     graph.signature = flat.signature([n.meta["val"] for n in returned if isinstance(n, fx.Node)])
     return graph
+
+
+@contextlib.contextmanager
+def _exporting() -> Iterator[None]:
+    try:
+        with PlainSizes():
+            yield
+    except RuntimeError as error:
+        # If this kind of error reached export, it would print its partial graph.
+        raise _not_exportable(error) from error
+
+
+def _not_exportable(error: Exception) -> NotExportable:
+    return NotExportable(f"torch.export cannot capture it ({summary(error)}).")
 
 
 def traced_dtypes(program: torch.export.ExportedProgram) -> set[torch.dtype]:
@@ -142,20 +159,6 @@ def _module_namer(program: torch.export.ExportedProgram) -> Callable[[fx.Node], 
 
 @contextlib.contextmanager
 def tracing() -> Iterator[None]:
-    """The settings under which PyTorch traces plain operators, few guards, and in silence."""
-    fast_path, silenced = torch.backends.mha.get_fastpath_enabled(), logging.root.manager.disable
-    torch.backends.mha.set_fastpath_enabled(False)
-    logging.disable(logging.CRITICAL)
-    try:
-        with (
-            torch.no_grad(),
-            whole_recurrent_layers(),
-            # Otherwise every inner size gets a guard that it is not 1, for its strides' sake.
-            fx_config.patch(backed_size_oblivious=True),  # type: ignore[attr-defined]
-            # A failed export prints its partial graph.
-            contextlib.redirect_stderr(io.StringIO()),
-        ):
-            yield
-    finally:
-        logging.disable(silenced)
-        torch.backends.mha.set_fastpath_enabled(fast_path)
+    """The settings under which PyTorch traces plain operators, with few guards."""
+    with torch.no_grad(), whole_recurrent_layers(), size_oblivious(), export_confined():
+        yield

@@ -10,7 +10,7 @@ import torch
 from torch import fx
 
 from qfuse.errors import QfuseError
-from qfuse.frontends.torch.borrowing import private_tensor, warn_of_training
+from qfuse.frontends.torch.copying import private_tensor, warn_of_training
 from qfuse.frontends.torch.mutation import is_operator
 from qfuse.frontends.torch.naming import module_names
 from qfuse.frontends.torch.quantized.grids import Grid

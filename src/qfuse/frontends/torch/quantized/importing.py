@@ -1,25 +1,24 @@
 """The way in for a quantized model: tells its form, and captures it."""
 
 import dataclasses
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import fx, nn
 from torch.export import ExportedProgram
-from torch.utils._pytree import tree_leaves
 
-from qfuse.errors import QfuseError
+from qfuse.errors import QfuseError, held_warnings
 from qfuse.frontends.torch.errors import NotExportable, summary
 from qfuse.frontends.torch.export.dynamic_shapes import capture_free
 from qfuse.frontends.torch.export.exporting import FlatModel, export
-from qfuse.frontends.torch.models import each_warning_once
+from qfuse.frontends.torch.isolation import isolated
 from qfuse.frontends.torch.quantized.decomposed import DecomposedModel, all_nodes, quantizer_name
 from qfuse.frontends.torch.quantized.grids import ROUNDS
 from qfuse.frontends.torch.quantized.legacy import LegacyModel
 from qfuse.frontends.torch.quantized.pairs import arrange
 from qfuse.ir import Graph
+from qfuse.torch_internals import tree_leaves
 
 _LEGACY_MODULES = ("torch.ao.nn.quantized", "torch.ao.nn.intrinsic.quantized")
 _NOT_QUANTIZED = (
@@ -47,7 +46,7 @@ def as_importable(model: Any) -> DecomposedModel | LegacyModel:
 
 def _scripted(model: nn.Module) -> torch.jit.ScriptModule:
     try:
-        with warnings.catch_warnings(action="ignore"):
+        with held_warnings():
             script: torch.jit.ScriptModule = torch.jit.script(model)
     except Exception as error:
         raise QfuseError(
@@ -96,7 +95,7 @@ def capture_quantized(
 ) -> Graph:
     """The graph with the model's own scales and weights, in quantize/dequantize form."""
     flat = _Unrounded(model, args, kwargs)
-    with each_warning_once():
+    with isolated():
         expected = _run(flat)
         if isinstance(model, DecomposedModel):
             model.any_batch = True

@@ -1,0 +1,134 @@
+"""Every private interface of PyTorch that qfuse uses.
+
+Callers treat a failure inside PyTorch as "this model cannot be traced", and take a slower way. So
+each interface is looked up before that can happen, and a missing one is an error of its own.
+"""
+
+import contextlib
+import pkgutil
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from qfuse.errors import QfuseError
+
+
+def _missing(what: object) -> QfuseError:
+    return QfuseError(
+        f"qfuse needs a private interface that PyTorch {torch.__version__} does not have ({what}). "
+        "Upgrade qfuse, or install PyTorch 2.13 or 2.14."
+    )
+
+
+def _find(path: str) -> Any:
+    try:
+        return pkgutil.resolve_name(path)
+    except (ImportError, AttributeError) as error:
+        raise _missing(path.replace(":", ".")) from error
+
+
+try:
+    from torch._ops import HigherOrderOperator, OpOverload
+    from torch._subclasses.fake_tensor import FakeTensorMode
+    from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+    from torch.utils._pytree import (
+        tree_flatten,
+        tree_leaves,
+        tree_map,
+        tree_map_only,
+        tree_unflatten,
+    )
+except ImportError as error:
+    raise _missing(error) from error
+
+__all__ = [
+    "FakeTensorMode", "HigherOrderOperator", "OpOverload", "TorchDispatchMode", "tree_flatten",
+    "tree_leaves", "tree_map", "tree_map_only", "tree_unflatten",
+]  # fmt: skip
+
+check = _find("torch:_check")
+without_torch_function = _find("torch._C:DisableTorchFunction")
+_find("torch:ops.aten.add.Tensor._schema")
+
+
+def schema(op: Any) -> Any:
+    return op._schema
+
+
+@contextlib.contextmanager
+def outside_tracing() -> Iterator[None]:
+    """Inside, operators compute on real tensors, and leave no trace."""
+    with _disable_current_modes(), without_torch_function():
+        yield
+
+
+@contextlib.contextmanager
+def size_oblivious() -> Iterator[None]:
+    """Otherwise every inner size gets a guard that it is not 1, for its strides' sake."""
+    _find("torch.fx.experimental._config:backed_size_oblivious")
+    with _find("torch.fx.experimental._config:patch")(backed_size_oblivious=True):
+        yield
+
+
+@contextlib.contextmanager
+def export_confined() -> Iterator[None]:
+    """Keeps to this thread what `torch.export` patches for the whole process while it traces."""
+    tracer, trace = "torch.fx.experimental.proxy_tensor:_ModuleStackTracer", "torch.export._trace"
+    slow = _find("torch._C:_ConvBackend")
+    with (
+        # It intercepts every module's calls and attributes, and wraps the functions beside it.
+        _by_thread(f"{tracer}.call_module", others=lambda _, m, call, a, k: call(*a, **k)),
+        _by_thread(f"{tracer}.getattr", others=lambda _, name, value, cache: value),
+        _by_thread("torch.fx._symbolic_trace:_autowrap_check", others=lambda *_: None),
+        # It replaces Python's `min` and `max`.
+        _by_thread("torch._export.non_strict_utils:_tensor_min_max", others=_builtin),
+        # It switches oneDNN off, only so that the choice of a convolution's kernel adds no guards.
+        _by_thread(f"{trace}:_ignore_backend_decomps", ours=contextlib.nullcontext),
+        _by_thread(
+            "torch._C:_select_conv_backend",
+            ours=lambda x, weight, *_, **__: slow.Slow3d if weight.dim() == 5 else slow.Slow2d,
+        ),
+        # Models take other paths when they hear that they are traced.
+        _true_only_here(torch.compiler.is_compiling, "_is_compiling_flag"),
+        _true_only_here(torch.compiler.is_exporting, "_is_exporting_flag"),
+    ):
+        yield
+
+
+def _builtin(*args: Any, real_callable: Any, tensor_callable: Any, **kwargs: Any) -> Any:
+    return real_callable(*args, **kwargs)
+
+
+@contextlib.contextmanager
+def _by_thread(path: str, *, ours: Any = None, others: Any = None) -> Iterator[None]:
+    """Replaces a function for this thread, or for all others."""
+    original, thread = _find(path), threading.get_ident()
+    where, _, name = path.replace(":", ".").rpartition(".")
+    owner = _find(where)
+
+    def chosen(*args: Any, **kwargs: Any) -> Any:
+        replacement = ours if threading.get_ident() == thread else others
+        return (replacement or original)(*args, **kwargs)
+
+    setattr(owner, name, chosen)
+    try:
+        yield
+    finally:
+        setattr(owner, name, original)
+
+
+@contextlib.contextmanager
+def _true_only_here(question: Callable[[], bool], flag: str) -> Iterator[None]:
+    """The function's code is replaced, since Dynamo and importers know the function by identity."""
+    _find(f"torch.compiler:{flag}")
+    thread, code = threading.get_ident(), question.__code__
+    question.__defaults__ = (
+        lambda: threading.get_ident() == thread and getattr(torch.compiler, flag),
+    )
+    question.__code__ = (lambda answer: answer()).__code__
+    try:
+        yield
+    finally:
+        question.__code__, question.__defaults__ = code, None
