@@ -25,18 +25,22 @@ def process_state():
     return (
         sys.stderr,
         logging.root.manager.disable,
-        [list(handler.filters) for handler in logging.getLogger("torch").handlers],
         torch.backends.mha.get_fastpath_enabled(),
         torch.backends.mkldnn.enabled,
         torch.compiler.is_compiling(),
         torch.compiler.is_exporting(),
-        torch.utils._python_dispatch.is_in_torch_dispatch_mode(),
     )
 
 
 def patches():
     functions = nn.Module.__call__, max, torch.compiler.is_compiling.__code__, warnings.showwarning
-    return *functions, list(warnings.filters)
+    filters = [list(handler.filters) for handler in logging.getLogger("torch").handlers]
+    return (
+        *functions,
+        filters,
+        torch.utils._python_dispatch.is_in_torch_dispatch_mode(),
+        list(warnings.filters),
+    )
 
 
 def in_another_thread(function):
@@ -47,10 +51,12 @@ def in_another_thread(function):
 def quantize_beside(model, neighbour, data=(X,)):
     """Runs `neighbour` in another thread in the middle of each of qfuse's runs and traces."""
     results, main = [], threading.get_ident()
+    # Outside a list, the function would be turned toward qfuse's copy of the model.
+    jobs = [neighbour]
 
     def hook(module, args):
         if threading.get_ident() == main:
-            results.append((torch.compiler.is_exporting(), in_another_thread(neighbour)))
+            results.append((torch.compiler.is_exporting(), in_another_thread(*jobs)))
 
     with model[-1].register_forward_pre_hook(hook):
         quantized = qfuse.quantize(model, data)
@@ -61,7 +67,7 @@ def quantize_beside(model, neighbour, data=(X,)):
 def test_a_model_serves_the_same_bits_while_it_is_quantized():
     model = convnet().eval()
     # A module that is used twice makes the tracer wrap every module that it sees.
-    model.append(model[0]).append(nn.ReLU())
+    model.append(model[0]).append(nn.ReLU()).eval()
     expected = model(X)
     quantized, served = quantize_beside(model, lambda: model(X))
     assert all(type(y) is torch.Tensor and torch.equal(y, expected) for y in served)
