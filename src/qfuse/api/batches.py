@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from qfuse import compiler
 from qfuse.errors import QfuseError
 from qfuse.frontends.torch.models import as_module, signature_of
-from qfuse.frontends.torch.tensors import dense
+from qfuse.frontends.torch.tensors import dense, to_array
 
 _LABELS = ("labels", "label")
 _VARIADIC = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
@@ -149,18 +150,7 @@ def _tensors(name: str, item: Any) -> Iterator[tuple[str, torch.Tensor]]:
 
 
 def refuse_non_finite(
-    tensors: Iterable[tuple[str, Any]], batch: int, masks: Collection[str] | None = None
+    tensors: Iterable[tuple[str, torch.Tensor]], batch: int, masks: Collection[str] | None = None
 ) -> None:
-    """Only a mask may hold -inf: an input in `masks` (`None`: any), or one that is 0 elsewhere."""
-    for name, item in tensors:
-        tensor = torch.as_tensor(item, device="cpu")
-        if not tensor.is_floating_point() or tensor.isfinite().all():
-            continue
-        rest = tensor[~tensor.isneginf()]
-        if rest.isfinite().all() and (masks is None or name in masks or not rest.any()):
-            continue
-        raise QfuseError(
-            f"Calibration batch {batch} (counting from 0) has "
-            f"{'NaN' if tensor.isnan().any() else 'an infinity'} in the input {name!r}. "
-            "Remove that sample, or fix the preprocessing that made it."
-        )
+    floats = ((name, to_array(tensor)) for name, tensor in tensors if tensor.is_floating_point())
+    compiler.refuse_non_finite(floats, batch, masks)

@@ -1,6 +1,5 @@
 """Which of a model's submodules fuse, by the compiler's own patterns."""
 
-import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -9,7 +8,7 @@ from torch import nn
 
 from qfuse import passes
 from qfuse.api.batches import Call, Feeder
-from qfuse.errors import QfuseError, QfuseWarning
+from qfuse.errors import QfuseError, held_warnings
 from qfuse.frontends.torch import capture
 from qfuse.frontends.torch.lazy import traced_graphs
 from qfuse.frontends.torch.models import as_module
@@ -31,7 +30,7 @@ def find_fusions(model: Any, example: Any) -> list[list[str]]:
     call = next(Feeder(model).calls([example]), None)
     if call is None:
         raise QfuseError("The example is empty. Pass one batch of real inputs.")
-    with warnings.catch_warnings(action="ignore", category=QfuseWarning):
+    with held_warnings():
         graphs = list(_graphs(model, call))
     sources = [source for graph in graphs for node in graph.walk() for source in node.sources]
     layers = _layers(sources)

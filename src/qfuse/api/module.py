@@ -6,7 +6,6 @@ import copy
 import json
 import os
 import time
-import warnings
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, Self
 
@@ -18,10 +17,11 @@ from qfuse import format as file
 from qfuse import passes, quantization
 from qfuse.api.batches import Feeder
 from qfuse.api.tensors import flat_inputs, structured_outputs
-from qfuse.errors import QfuseError, warn
+from qfuse.errors import QfuseError, held_warnings, warn
 from qfuse.extras import require
 from qfuse.format.pure_operators import is_allowed
-from qfuse.frontends.torch import as_module, borrowed, capture
+from qfuse.frontends.torch import as_module, capture
+from qfuse.frontends.torch.copying import evaluation_copy
 from qfuse.ir import Graph, Record
 from qfuse.ops import Interpreter
 from qfuse.quantization.lint import Finding, lint
@@ -226,11 +226,8 @@ def _saved_config(graph: Graph) -> Record | None:
 
 def float_seconds(model: Any, args: Any, kwargs: Any) -> float:
     """How long the float model takes for one call, which leaves it and its arguments alone."""
-    with (
-        warnings.catch_warnings(action="ignore"),
-        borrowed(as_module(model)) as module,
-        torch.no_grad(),
-    ):
+    with held_warnings(), torch.no_grad():
+        module = evaluation_copy(as_module(model))
         for _ in range(2):  # The first warms the caches, as for the quantized model.
             private_args, private_kwargs = copy.deepcopy((args, kwargs))
             start = time.perf_counter()

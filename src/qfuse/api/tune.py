@@ -13,7 +13,7 @@ from qfuse.api.module import QuantizedModule
 from qfuse.api.progress import stages
 from qfuse.api.quantize import calibrate, convert
 from qfuse.errors import QfuseError, held_warnings, warn
-from qfuse.frontends.torch.copying import evaluation_copy
+from qfuse.frontends.torch.copying import copy_with_caller
 from qfuse.quantization.accuracy.sensitivity import Layer, keeping_float, rank_layers
 from qfuse.recipe import Recipe
 
@@ -127,7 +127,8 @@ def _float_score(metric: Callable[[Any], float], model: Any) -> float:
         if isinstance(model, torch.export.ExportedProgram):
             module = copy.deepcopy(model.module())
         elif all(parameter.is_cpu for parameter in model.parameters()):
-            module = evaluation_copy(model)
+            module, metric = copy_with_caller(model, metric)
+            module.eval()
         else:
             module = copy.deepcopy(model).eval()
         score = _measure(metric, module)

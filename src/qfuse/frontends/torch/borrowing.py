@@ -7,14 +7,6 @@ from typing import Any
 from torch import nn
 
 from qfuse.errors import warn
-from qfuse.frontends.torch.copying import evaluation_copy
-from qfuse.frontends.torch.copying import private_tensor as private_tensor
-from qfuse.frontends.torch.copying import warn_of_training as warn_of_training
-
-
-@contextlib.contextmanager
-def borrowed(model: nn.Module) -> Iterator[nn.Module]:
-    yield evaluation_copy(model)
 
 
 @contextlib.contextmanager

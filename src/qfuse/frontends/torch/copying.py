@@ -50,6 +50,14 @@ def private_copy(model: nn.Module, substitutes: Mapping[int, Any] | None = None)
     return twin
 
 
+def copy_with_caller(model: nn.Module, caller: Any) -> tuple[nn.Module, Any]:
+    """A private copy, and a function of the user's that now means the copy by the model."""
+    copier = _Copier({})
+    twin = copier.copy(model)
+    copier.finish()
+    return twin, copier.redirected(caller)
+
+
 def private_tensor(tensor: torch.Tensor) -> torch.Tensor:
     if tensor.is_meta or nn.parameter.is_lazy(tensor):
         raise QfuseError(
@@ -79,7 +87,7 @@ class _Copier:
             twin = self._keep(item, object.__new__(type(item)))
             self._fill(vars(twin), vars(item))
             if isinstance(twin, PARALLEL):
-                vars(twin)["forward"] = twin.module.__call__
+                vars(twin)["forward"] = twin.module
             return twin
         if type(item) in (*_DICTS, *_SEQUENCES):
             twin = self._keep(item, item.copy())
@@ -108,7 +116,7 @@ class _Copier:
                 holder = twin if type(twin) in (*_DICTS, *_SEQUENCES) else _attributes(twin)
                 for name, item in _entries(holder):
                     if isinstance(item, (*_CALLABLES, tuple)):
-                        holder[name] = self._redirected(item)
+                        holder[name] = self.redirected(item)
 
     def _copy_object(self, item: Any) -> Any:
         # A bare object is a sentinel, known by its identity.
@@ -127,7 +135,7 @@ class _Copier:
                 self.copies.popitem()
             return item
 
-    def _redirected(self, item: Any) -> Any:
+    def redirected(self, item: Any) -> Any:
         """The item's copy if it has one; a function over the copies if it refers to any."""
         if id(item) in self.copies:
             return self.copies[id(item)]
@@ -142,7 +150,7 @@ class _Copier:
         return self._rebuilt(item, lambda *parts: parts, *item) if type(item) is tuple else item
 
     def _rebuilt(self, item: Any, make: Any, *parts: Any) -> Any:
-        new = [self._redirected(part) for part in parts]
+        new = [self.redirected(part) for part in parts]
         return item if all(a is b for a, b in zip(new, parts, strict=True)) else make(*new)
 
     def _redirected_function(self, function: types.FunctionType) -> Any:
@@ -153,14 +161,14 @@ class _Copier:
         moved = {name: item for name, item in moved.items() if item is not scope[name]}
         cells = tuple(map(self._redirected_cell, function.__closure__ or ()))
         defaults = function.__defaults__, tuple((function.__kwdefaults__ or {}).items())
-        new_defaults = self._redirected(defaults)
+        new_defaults = self.redirected(defaults)
         same_cells = all(a is b for a, b in zip(cells, function.__closure__ or (), strict=True))
         if same_cells and new_defaults is defaults and not moved:
             return function
         twin = types.FunctionType(code, scope | moved if moved else scope, closure=cells)
         twin.__defaults__, twin.__kwdefaults__ = new_defaults[0], dict(new_defaults[1])
         self._keep(function, twin)
-        vars(twin).update({name: self._redirected(item) for name, item in vars(function).items()})
+        vars(twin).update({name: self.redirected(item) for name, item in vars(function).items()})
         return twin
 
     def _redirected_cell(self, cell: types.CellType) -> types.CellType:

@@ -122,6 +122,3 @@ def _float_result(flat: FlatModel) -> Any:
             f"The float model fails on a batch of {given or 'no tensors'}: {summary(error)}. "
             "Pass batches that it accepts, or inputs= to make them so."
         ) from error
-
-
-each_warning_once = isolated

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import operator
-import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -14,7 +13,7 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
-from qfuse.errors import QfuseError, QfuseWarning
+from qfuse.errors import QfuseError, warn
 from qfuse.frontends.torch import aten, calls
 from qfuse.frontends.torch.borrowing import warn_of_state
 from qfuse.frontends.torch.builder import TRANSLATIONS, Builder, Translation
@@ -77,15 +76,14 @@ def functional(program: ExportedProgram) -> ExportedProgram:
         program = program.run_decompositions({})
     kinds = {spec.kind for spec in program.graph_signature.output_specs}
     if OutputKind.USER_INPUT_MUTATION in kinds:
-        message = "The model changes its arguments in place. The quantized model does not."
-        warnings.warn(message, QfuseWarning, stacklevel=2)
+        warn("The model changes its arguments in place. The quantized model does not.")
     if kinds & {OutputKind.BUFFER_MUTATION, OutputKind.PARAMETER_MUTATION}:
         warn_of_state()
     return program
 
 
 def _state(program: ExportedProgram, copied_later: bool) -> dict[str, Any]:
-    # These may come from a closure or a global, which is the user's even in a borrowed model.
+    # These may come from a closure or a global, which even a copy of the model shares.
     loose = (
         program.constants
         if copied_later

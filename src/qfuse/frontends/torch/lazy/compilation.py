@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
@@ -13,7 +12,8 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 from qfuse.compiler import EARLY_STAGES, NO_CALIBRATION, Compilation, in_batch
 from qfuse.errors import QfuseError, warn
-from qfuse.frontends.torch.borrowing import warn_of_training
+from qfuse.frontends.torch.copying import warn_of_training
+from qfuse.frontends.torch.isolation import one_tracer
 from qfuse.frontends.torch.lazy.caller import Caller
 from qfuse.frontends.torch.lazy.dispatch import Entry
 from qfuse.frontends.torch.lazy.host import Host, Run
@@ -28,9 +28,6 @@ from qfuse.recipe import Recipe
 from qfuse.spill import spill
 
 Arguments: TypeAlias = tuple[Sequence[Any], Mapping[str, Any]]
-
-# Export patches PyTorch for the whole process while it traces.
-_CALIBRATING = threading.RLock()
 
 
 class LazyCompilation:
@@ -54,7 +51,7 @@ class LazyCompilation:
         Recipe(keep_float=names).check_matches(_stand_ins(host))
         if any(module.training for module in model.modules()):
             warn_of_training()
-        with _CALIBRATING:
+        with one_tracer():
             self._catalogue_all(host.rehearse(*example), example)
         # The quantized model starts from the state that the user's has, not from calibration's.
         self._pristine = host.clone(share_buffers=False)
@@ -71,7 +68,7 @@ class LazyCompilation:
 
     def observe(self, call: Arguments) -> Any:
         """The float result."""
-        with _CALIBRATING:
+        with one_tracer():
             batch, self.calls = self.calls, self.calls + 1
             with in_batch(batch):
                 run = self.caller.call(*call)

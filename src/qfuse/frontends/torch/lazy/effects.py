@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from types import EllipsisType, NoneType
@@ -13,6 +12,8 @@ import numpy as np
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
+
+from qfuse.frontends.torch.isolation import one_tracer
 
 Function: TypeAlias = Callable[..., Any]
 Number: TypeAlias = int | float
@@ -35,7 +36,6 @@ _INTEGERS, _FLOATS, _SEQUENCES = (int, np.integer), (float, np.floating), (tuple
 _PRODUCTS = frozenset(
     {"convolution", "mm", "addmm", "bmm", "baddbmm", "embedding", "mkldnn_rnn_layer"}
 )
-_FAKING = threading.RLock()
 
 
 class Opaque(Exception):
@@ -177,7 +177,7 @@ def effect_of(
         return None
     spy = _Spy()
     try:
-        with _FAKING, torch.inference_mode(False), torch.no_grad(), FakeTensorMode():
+        with one_tracer(), torch.inference_mode(False), torch.no_grad(), FakeTensorMode():
             tensors = [layout.empty() for layout in layouts]
             with spy:
                 result = call(function, form, tensors, numbers)

@@ -14,8 +14,9 @@ import torch
 from torch import nn
 from torch.utils._pytree import tree_leaves, tree_map
 
+from qfuse.frontends.torch.copying import private_copy
 from qfuse.frontends.torch.eager import without_dynamo
-from qfuse.frontends.torch.lazy.copying import own_tensors, private_copy
+from qfuse.frontends.torch.isolation import own_random_numbers
 from qfuse.frontends.torch.lazy.recorder import Recorder, Runner
 from qfuse.frontends.torch.lazy.tape import CallSite, Result, Tape, digest
 from qfuse.frontends.torch.tensors import float_type, to_array
@@ -82,7 +83,9 @@ class Host:
         if not share_buffers:
             shared &= {id(parameter) for parameter in self.module.parameters()}
         twin = Host.__new__(Host)
-        module = private_copy(self.module, frozenset(shared))
+        module = private_copy(
+            self.module, {id(t): t for t in self.tensors.values() if id(t) in shared}
+        )
         twin.__setstate__({**self.__getstate__(), "module": module, "state": set(self.state)})
         return twin
 
@@ -119,7 +122,7 @@ class Host:
         """A call that leaves no trace in the model, and tells which tensors are its state."""
         twin = self.clone(share_buffers=False)
         before = {name: (tensor, tensor._version) for name, tensor in twin.tensors.items()}
-        with torch.random.fork_rng([]):
+        with own_random_numbers():
             run = twin.call(args, kwargs, script=script)
         after = _named_tensors(twin.modules)
         self.learn_state(
@@ -160,6 +163,12 @@ class Host:
             vars(c).get("forward") for c in classes if not c.__module__.startswith("torch.")
         ]
         return digest(sorted(f.__code__.co_code for f in forwards if hasattr(f, "__code__")))
+
+
+def own_tensors(module: nn.Module) -> dict[str, torch.Tensor]:
+    """A module's parameters, buffers and other tensor attributes."""
+    held = [*module._parameters.items(), *module._buffers.items(), *vars(module).items()]
+    return {name: item for name, item in held if isinstance(item, torch.Tensor)}
 
 
 def _named_tensors(modules: Mapping[str, nn.Module]) -> dict[str, torch.Tensor]:

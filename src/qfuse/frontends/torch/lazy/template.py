@@ -14,9 +14,9 @@ from torch import nn
 
 from qfuse.frontends.torch.errors import NotExportable
 from qfuse.frontends.torch.export.exporting import FlatModel, export
+from qfuse.frontends.torch.isolation import isolated
 from qfuse.frontends.torch.lazy.effects import Number, number_kinds
 from qfuse.frontends.torch.lazy.tape import CallSite, Operand, Result, Tape, TapeOp
-from qfuse.frontends.torch.models import each_warning_once
 from qfuse.frontends.torch.tensors import to_array
 from qfuse.ir import Array, Dim, Graph, Guard, Size, Source, symbol
 from qfuse.ir.sizes import Call, count, symbols_in
@@ -145,7 +145,7 @@ def _role(tape: Tape, op: TapeOp, kind: str, number: Number) -> str:
 def capture_tape(tape: Tape, template: Template, *, free: bool = True) -> Graph:
     """The float graph, with `free` sizes. Raises `NotExportable` if tracing the ops fails."""
     flat = FlatModel(_Replay(tape, template), template.tensors(tape), {})
-    with each_warning_once():
+    with isolated():
         graph = _export_free(flat) if free else export(flat, flat.examples, ())
     modules = {f"ops.{i}": tape.ops[i].site.module for i in tape.needed_for(template.outputs)}
     for node in graph.walk():

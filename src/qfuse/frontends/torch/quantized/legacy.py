@@ -1,6 +1,6 @@
 """TorchScript with `quantized::` operators, run on floats that remember their grid."""
 
-import warnings
+import contextlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -8,6 +8,7 @@ import torch
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map
 
+from qfuse.errors import held_warnings
 from qfuse.frontends.torch.quantized import legacy_operators
 from qfuse.frontends.torch.quantized.grids import Grid
 from qfuse.frontends.torch.quantized.legacy_operators import grid_of, on_grid, snapped
@@ -27,10 +28,8 @@ class LegacyModel(ScriptedModule):
 
     def __init__(self, script: torch.jit.ScriptModule) -> None:
         weights = Weights()
-        with warnings.catch_warnings():
-            # Conversion leaves each quantized layer in training mode, which means nothing to it.
-            if not getattr(script, "training", False):
-                warnings.filterwarnings("ignore", "The model is in training mode")
+        # Conversion leaves each quantized layer in training mode, which means nothing to it.
+        with contextlib.nullcontext() if getattr(script, "training", False) else held_warnings():
             super().__init__(script, type("Frame", (_Frame,), {"weights": weights}))
         self.weights = weights
         self.input_grids: list[Grid | None] = []

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import sys
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -11,8 +10,8 @@ import torch
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 from torch.utils._pytree import tree_flatten, tree_map, tree_unflatten
 
-from qfuse.errors import QfuseWarning
-from qfuse.frontends.torch.borrowing import warn_of_training
+from qfuse.errors import warn
+from qfuse.frontends.torch.copying import warn_of_training
 from qfuse.frontends.torch.replay import Replay, in_module
 from qfuse.frontends.torch.script import operators
 from qfuse.frontends.torch.script.operators import NUMBERS, ScriptError, as_number, as_tensor
@@ -204,7 +203,7 @@ class Frame:
         for failing, other in (statement.bodies, statement.bodies[::-1]):
             if any(inner.kind == "prim::RaiseException" for inner in failing.statements):
                 message = "The model asserts something of its data. The quantized model does not."
-                warnings.warn(message, QfuseWarning, stacklevel=1)
+                warn(message)
                 return self.run(other)
         if _grows_container(statement.bodies):
             raise ScriptError("a branch that depends on the data changes a list or a dict")
