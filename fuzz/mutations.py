@@ -118,7 +118,7 @@ def _mutate_graph(data, rng):
 def _infer_types(body, rng):
     vague = rng.random() < 0.05  # A declared size that is not the true one must do no harm.
     for node in body.walk():
-        if node.op not in ops.CONTROL:
+        if not node.operator.is_control:
             fresh = ops.rebuild(node)
             fresh.detach()
             for old, new in zip(node.outputs, fresh.outputs, strict=True):

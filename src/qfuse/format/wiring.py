@@ -5,7 +5,6 @@ from collections.abc import Iterable, Iterator
 from qfuse.format.rules import Damaged, brief, check
 from qfuse.ir import Block, Branch, Graph, Leaf, Size, Tree, Value
 from qfuse.ir.sizes import symbols_in
-from qfuse.ops import CONTROL
 
 
 def check_symbols(graph: Graph) -> None:
@@ -23,7 +22,7 @@ def _check_block(block: Block, known: set[str]) -> None:
         _require(tuple(node.attrs.values()), known)
         for inner in node.blocks:
             _check_block(inner, known)
-        if node.op in CONTROL:
+        if node.operator.is_control:
             fresh = {node.attrs["symbol"]} if node.op == "bind" else _bound_by(node.outputs)
             own |= fresh - known
             known |= fresh

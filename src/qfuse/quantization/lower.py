@@ -3,14 +3,12 @@
 import numpy as np
 
 from qfuse.ir import Block, ChannelQuantParams, Graph, Kind, Node, QuantParams, Value, constant
-from qfuse.ops import OPERATORS, Scales, build, quant_of
+from qfuse.ops import Scales, build, quant_of
 from qfuse.ops.codes import dequantize, quantize
 from qfuse.ops.quantization import token_codes
 from qfuse.passes.kinds import is_light
 from qfuse.quantization.lookup import tabulate_chains
 from qfuse.quantization.placement import WIDE_PRODUCT
-
-CONVERSIONS = frozenset(name for name, op in OPERATORS.items() if op.is_conversion)
 
 
 def lower(graph: Graph) -> Graph:

@@ -3,6 +3,9 @@
 from collections.abc import Iterator
 
 from qfuse.ir import Block, Node, Value
+from qfuse.ir.quant import TOKEN_TYPE
+from qfuse.ops import quant_of
+from qfuse.ops.quantization import token_codes
 from qfuse.passes.kinds import behind_views
 from qfuse.quantization.lower import is_int8
 
@@ -50,3 +53,13 @@ def reason(node: Node) -> str | None:
     if node.operator.is_conversion or is_int8(node):
         return None
     return node.reason or "it was not quantized"
+
+
+def activation_bits(node: Node) -> int | None:
+    """The bits of the codes that a step computes on; for a `quantize`, of those that it writes."""
+    if token_codes(node):
+        return TOKEN_TYPE.bits
+    values = [node["x"]] if node.operator.is_layer else node.operands
+    if node.operator.is_conversion and not quant_of(node["x"]):
+        values = [node.output]
+    return max((quant.bits for value in values if (quant := quant_of(value))), default=None)

@@ -13,6 +13,7 @@ from qfuse.errors import QfuseError
 from qfuse.ir import Array, Graph, Node
 from qfuse.ops.codes import real
 from qfuse.passes import journal
+from qfuse.passes.kinds import channel_axis
 from qfuse.quantization.steps import steps
 from qfuse.runtime import Model
 from qfuse.runtime.executor import Executor
@@ -103,7 +104,7 @@ class Comparison:
         strangers = [
             node.name
             for key, node in self._steps.items()
-            if node.op in ops.WEIGHTED and _weight_shape(floats.get(key)) != _weight_shape(node)
+            if node.operator.is_layer and _weight_shape(floats.get(key)) != _weight_shape(node)
         ]
         if strangers or ours != theirs:
             cause = f"it has no layer like {strangers[0]}" if strangers else "it has other tensors"
@@ -122,14 +123,14 @@ class Comparison:
             return
         node, actual = self._steps[key], real(site.operands[0], _sample(array))
         if key in self._factors:
-            trailing = 0 if node.op == "linear" else array.ndim - 2
+            trailing = array.ndim - 1 - channel_axis(node, node.output)
             factors = np.reshape(self._factors[key], (-1, *[1] * trailing))
             actual = actual / _sample(np.broadcast_to(factors, shape))
         self.errors[node].add(expected, actual)
 
 
 def _weight_shape(node: Node | None) -> object:
-    return node.operands[1].shape if node is not None and node.op in ops.WEIGHTED else None
+    return node["weight"].shape if node is not None and node.operator.is_layer else None
 
 
 def _rows(array: Array) -> Array:

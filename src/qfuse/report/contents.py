@@ -3,8 +3,8 @@
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+from qfuse.ops import OPERATORS
 from qfuse.quantization.lint import Finding
-from qfuse.quantization.lower import CONVERSIONS
 
 
 @dataclass(frozen=True)
@@ -22,6 +22,12 @@ class Layer:
     inputs: list[int]
     snr_db: float | None = None
     seconds: float | None = None
+    activation_bits: int | None = None
+
+    @property
+    def converts(self) -> bool:
+        """Whether the step only goes to or from codes."""
+        return self.ops[0] in OPERATORS and OPERATORS[self.ops[0]].is_conversion
 
 
 @dataclass(frozen=True)
@@ -57,7 +63,7 @@ class Contents:
         """Of the multiply-adds; in a model that has none, of the steps that do its work."""
         if self.macs:
             return sum(layer.macs for layer in self.layers if not layer.reason) / self.macs
-        working = [layer for layer in self.layers if layer.ops[0] not in CONVERSIONS]
+        working = [layer for layer in self.layers if not layer.converts]
         return sum(not layer.reason for layer in working) / max(len(working), 1)
 
     def to_dict(self) -> dict[str, Any]:

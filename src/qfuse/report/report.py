@@ -14,7 +14,7 @@ from qfuse.ir import Block, ChannelQuantParams, Graph, Node, Value
 from qfuse.ir.sizes import evaluate, resolve
 from qfuse.passes import journal
 from qfuse.quantization.lint import lint
-from qfuse.quantization.steps import reason, source_ops, step_name, steps
+from qfuse.quantization.steps import activation_bits, reason, source_ops, step_name, steps
 from qfuse.report.comparison import Comparison
 from qfuse.report.contents import Contents, Layer, Range
 from qfuse.report.macs import is_uncounted, macs
@@ -82,6 +82,7 @@ def _add_layers(
             precision="float" if reason(node) else "int8",
             engine="torch" if node.op == "torch" else "native",
             reason=reason(node),
+            activation_bits=activation_bits(node),
             shape=list(resolve(node.output.shape, sizes)) if node.outputs else [],
             macs=evaluate(macs(node), sizes),
             block=places[node],

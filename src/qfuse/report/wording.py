@@ -50,6 +50,8 @@ def summary(report: Contents) -> list[Figure]:
     )
     kinds = ", ".join(f"{count} {kind}" for kind, count in counts.most_common()) or "nothing runs"
     whole = f"of {amount(report.macs)} multiply-adds" if report.macs else "of the work"
+    if wide := sum(layer.macs for layer in layers if layer.activation_bits == 16):
+        whole += f", {share(wide / report.macs)} on 16-bit activations"
     figures = [
         Figure("In int8", share(report.int8_mac_share), whole),
         Figure("Steps", str(len(layers)), kinds),
@@ -86,6 +88,7 @@ def _cells(layer: Layer) -> dict[str, str]:
         "layer": layer.name,
         "operators": "+".join(layer.ops),
         "precision": layer.precision,
+        "activations": "16 bits" if layer.activation_bits == 16 else "",
         "engine": layer.engine,
         "output": "×".join(map(str, layer.shape)),
         "multiply-adds": amount(layer.macs) if layer.macs else "",
