@@ -7,6 +7,7 @@ from qfuse.export.onnx import epilogue
 from qfuse.export.onnx.registry import translates
 from qfuse.export.onnx.scope import Scope, Tensor
 from qfuse.ir import Node, QuantParams
+from qfuse.ir.quant import TOKEN_TYPE
 from qfuse.ops.codes import real, store
 from qfuse.ops.quantization import SMALLEST_ROW_SCALE
 
@@ -57,7 +58,7 @@ def clamp(scope: Scope, node: Node, x: Tensor) -> Tensor:
     return epilogue.finish(scope, node, x)
 
 
-@translates(*ops.FUNCTIONS)
+@translates(*epilogue.FUNCTIONS)
 def function(scope: Scope, node: Node, x: Tensor) -> Tensor:
     return epilogue.FUNCTIONS[node.op](x, float(node.attrs["parameter"]))
 
@@ -73,11 +74,12 @@ def lookup(scope: Scope, node: Node) -> Tensor:
     """A table of one known function becomes that function, for which runtimes have kernels."""
     x, table = node.operands
     assert table.data is not None
-    inputs = real(x, np.arange(256, dtype=np.uint8))
+    inputs = real(x, np.arange(len(table.data), dtype=x.dtype))
     with np.errstate(all="ignore"):
-        for name, known in ops.FUNCTIONS.items():
+        for name, write in epilogue.FUNCTIONS.items():
+            known = ops.FUNCTIONS[name]
             if np.array_equal(store(node.output, known(inputs, np.float32(1))), table.data):
-                return epilogue.FUNCTIONS[name](scope.real(x), 1.0)
+                return write(scope.real(x), 1.0)
     return scope.emit("Gather", real(node.output, table.data), scope.stored(x).cast("int32"))
 
 
@@ -90,7 +92,7 @@ def quantize_rows(
     x = x if shift is None else x + shift
     low = x.reduce("ReduceMin", [-1]).combine("Min", 0)
     high = x.reduce("ReduceMax", [-1]).combine("Max", 0)
-    scale = ((high - low) / 255).combine("Max", SMALLEST_ROW_SCALE)
+    scale = ((high - low) / TOKEN_TYPE.steps).combine("Max", SMALLEST_ROW_SCALE)
     inverse = x.like(1) / scale
     zero_point = (low * inverse).apply("Neg").apply("Round")
     stretched = x * inverse.unsqueeze(-1) + zero_point.unsqueeze(-1)

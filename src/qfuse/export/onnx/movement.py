@@ -70,10 +70,13 @@ def pad_sizes(padding: Padding) -> list[Dim]:
 
 
 def padded(scope: Scope, x: Value, padding: Padding, fill: float = 0) -> Tensor:
-    """Codes are padded as such: between a DQ and a Q, OpenVINO ignores their zero point."""
+    """8-bit codes are padded as such: between a DQ and a Q, OpenVINO ignores their zero point.
+
+    ONNX Runtime cannot pad 16-bit codes.
+    """
     sizes, quant = scope.sizes(pad_sizes(padding)), quant_of(x)
-    if quant is None:
-        held = widened(scope.stored(x))
+    if quant is None or quant.bits > 8:
+        held = widened(scope.real(x))
         return held.apply("Pad", sizes, held.like(fill))
     codes = scope.stored(x).apply("Pad", sizes, quantize(np.asarray(fill), quant))
     return scope.dequantize(codes, quant)

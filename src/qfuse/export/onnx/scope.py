@@ -179,6 +179,8 @@ class Scope:
         return self._reals[stored]
 
     def quantize(self, x: Tensor, quant: QuantParams) -> Tensor:
+        if quant.bits > 8:  # OpenVINO 2026.5 does not always saturate 16-bit codes.
+            x = x.apply("Clip", *map(x.like, quant.range))
         return x.apply("QuantizeLinear", *_parameters(quant), dtype=quant.type.dtype)
 
     def dequantize(self, codes: Tensor, quant: QuantParams) -> Tensor:
