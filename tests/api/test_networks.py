@@ -1,5 +1,7 @@
 """Published architectures, unmodified, with random weights and small inputs."""
 
+import dataclasses
+
 import pytest
 import torch
 from support.checks import Net, assert_close, checked, fusions, is_all_int8, layers, noise, snr_db
@@ -50,10 +52,17 @@ def test_a_resnet_is_wholly_fused_int8_at_any_size(name, tmp_path):
 def test_a_mobile_network_passes_codes_between_all_its_steps():
     torch.manual_seed(0)
     model = pytest.importorskip("torchvision.models").mobilenet_v3_small()
-    x = noise(8, 3, 32, 32)
+    # A random network whose activations bend at zero magnifies every error; a trained one does not.
+    for norm in (module for module in model.modules() if isinstance(module, nn.BatchNorm2d)):
+        nn.init.constant_(norm.weight, 0.5)
+        nn.init.ones_(norm.bias)
+    x, unseen = noise(64, 3, 32, 32), noise(16, 3, 32, 32, seed=1)
     # Without statistics of their own, the batch norms let the signal die out.
     torch.optim.swa_utils.update_bn([x], model)
-    quantized = qfuse.quantize(model.eval(), x[:1], recipe=QUICK)
+    quantized = qfuse.quantize(model.eval(), x, recipe=dataclasses.replace(QUICK, per_token=False))
+    # Less their mean, so that logits which ignored the input would score 0 dB.
+    expected, actual = (y - y.mean(0) for y in (model(unseen), quantized(unseen)))
+    assert snr_db(expected, actual) > 13
     assert is_all_int8(quantized)
     firsts = {step["ops"][0] for step in layers(quantized)}
     assert firsts == {"conv2d", "adaptive_avg_pool2d", "mul", "linear"}

@@ -35,12 +35,19 @@ FLOAT_SUMS = {
 }  # fmt: skip
 
 
-def assert_near(expected, actual, share, what):
-    """The root mean square error is at most this share of that of each output."""
-    for index, (wanted, got) in enumerate(zip(expected, actual, strict=True)):
+def relative_error(wanted, got):
+    """The root mean square error, as a share of the root mean square."""
+    error, size = (np.sqrt(np.mean(np.square(a, dtype=float))) for a in (got - wanted, wanted))
+    return error / (size + 0.01)
+
+
+def assert_near(expected, actual, shares, what):
+    """`shares` is the most relative error, for all outputs or for each."""
+    shares = np.broadcast_to(shares, len(expected))
+    for index, (wanted, got, share) in enumerate(zip(expected, actual, shares, strict=True)):
         assert got.shape == wanted.shape, f"{what}: output {index} has another shape"
-        error, size = (np.sqrt(np.mean(np.square(a, dtype=float))) for a in (got - wanted, wanted))
-        assert error <= share * (size + 0.01), f"{what}: output {index} is {error / size:.2g} off"
+        error = relative_error(wanted, got)
+        assert error <= share, f"{what}: output {index} is {error:.2g} off, above {share:.2g}"
 
 
 def reference(graph, x):
@@ -54,8 +61,11 @@ def check(seed, *, free_sizes):
     x = model.example
     captured = capture(model, (x,)) if free_sizes else translate(torch.export.export(model, (x,)))
     prepared = PreparedModule(captured, qfuse.Recipe(**model.recipe(seed)), threads=1)
-    observed = prepared.compilation.observe([x.numpy()])
+    calibration = [torch.randn_like(x) for _ in range(32)]
+    for batch in calibration:
+        prepared(batch)
     graphs = prepared.convert(threads=1).graphs
+    observed = prepared.compilation.observe([x.numpy()])
     for graph in (*graphs.values(), prepared.graph):
         ops.verify(graph)
 
@@ -65,7 +75,10 @@ def check(seed, *, free_sizes):
     assert_near(expected, observed, 1e-4, "native float")
     lowered = graphs["lowered"]
     assert_near(reference(graphs["qdq"], x), reference(lowered, x), 0.05, "lowered against Q/DQ")
-    assert_near(expected, reference(lowered, x), 0.25, "int8 against float")
+    # Some random models magnify any rounding, so each is held to what plain rounding does to it.
+    pairs = zip(expected, model.rounded(x, calibration), strict=True)
+    shares = [0.01 + 2 * relative_error(wanted, rounded.numpy()) for wanted, rounded in pairs]
+    assert_near(expected, reference(lowered, x), shares, "int8 against float")
 
     floats = [n for n in steps(lowered.body) if not is_int8(n) and not n.operator.is_conversion]
     assert all(node.reason for node in floats)

@@ -63,20 +63,34 @@ def assert_close(model, quantized, *args, least_db=30):
 
 
 def quantize(model, *args, **settings):
-    """Calibrates on the one batch `args`, with the verifier run on every stage."""
-    recipe = qfuse.Recipe(**settings)
-    quantized = qfuse.quantize(model, [args], inputs=lambda batch: batch, recipe=recipe, threads=1)
-    for graph in quantized.graphs.values():
-        ops.verify(graph)
-    return quantized
+    """Calibrates on the one batch `args`."""
+    return _verified(model, [args], settings)
 
 
 def checked(model, *args, least_db=30, **settings):
-    """The quantized model, which gave no warning and is close to the float one."""
+    """The quantized model, which gave no warning and is close to the float one on `args`.
+
+    Calibration sees other samples from the same distribution, and never `args` itself.
+    """
+    generator = torch.Generator().manual_seed(0)
+    batches = [tuple(_resampled(x, generator) for x in args) for _ in range(8)]
     with warnings.catch_warnings():
         warnings.simplefilter("error", qfuse.QfuseWarning)
-        quantized = quantize(model, *args, **settings)
+        quantized = _verified(model, batches, settings)
     assert_close(model, quantized, *args, least_db=least_db)
+    return quantized
+
+
+def _resampled(batch, generator):
+    """New samples, whose elements each come from the same place in one of the batch's."""
+    return batch.gather(0, torch.rand(batch.shape, generator=generator).argsort(0))
+
+
+def _verified(model, batches, settings):
+    recipe = qfuse.Recipe(**settings)
+    quantized = qfuse.quantize(model, batches, inputs=lambda batch: batch, recipe=recipe, threads=1)
+    for graph in quantized.graphs.values():
+        ops.verify(graph)
     return quantized
 
 

@@ -4,6 +4,8 @@ A model is a list of steps over a growing pool of tensors. Each step is tried on
 is drawn, and kept if PyTorch accepts it and the numbers stay tame.
 """
 
+import collections
+import copy
 import math
 import random
 
@@ -142,6 +144,11 @@ MAKERS = [
 ]
 
 
+def _in_8_bits(x, low, high):
+    step = (max(high, 0) - min(low, 0)) / 255
+    return (x.clamp(min(low, 0), max(high, 0)) / step).round() * step if step else x
+
+
 class RandomModel(nn.Module):
     """`example` is its input. `steps` holds each function with its operands' places in the pool."""
 
@@ -191,14 +198,32 @@ class RandomModel(nn.Module):
         except RuntimeError:
             return False
 
-    def _run(self, x, steps):
+    def _run(self, x, steps, on_result=lambda index, result: None):
         pool = [x.clone()]
+        on_result(0, pool[0])
         for function, operands in steps:
             pool.append(function(*[pool[index] for index in operands]))
+            on_result(len(pool) - 1, pool[-1])
         return pool
 
     def forward(self, x):
         pool = self._run(x, self.steps)
+        return tuple(pool[index] for index in self.returned)
+
+    @torch.no_grad()
+    def rounded(self, x, calibration):
+        """The result with 8-bit weights and 8 bits after each step: what rounding alone costs."""
+        seen = collections.defaultdict(list)
+        for batch in calibration:
+            self._run(batch, self.steps, lambda index, y: seen[index].extend(y.aminmax()))
+        model = copy.deepcopy(self)
+        for weight in model.parameters():
+            weight.copy_(_in_8_bits(weight, *weight.aminmax()) if weight.ndim > 1 else weight)
+
+        def round_in_place(index, y):
+            y.copy_(_in_8_bits(y, min(seen[index]), max(seen[index])))
+
+        pool = self._run(x, model.steps, round_in_place)
         return tuple(pool[index] for index in self.returned)
 
     def recipe(self, seed):
