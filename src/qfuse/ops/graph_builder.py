@@ -43,6 +43,11 @@ class GraphBuilder:
         self.nodes.pop().detach()
         return constant(np.asarray(array, order="C"))
 
+    def outputs(self, name: str, *inputs: Value | None, **attrs: Any) -> list[Value]:
+        """The outputs of a new node that has several."""
+        self.nodes.append(build(name, *inputs, **attrs))
+        return list(self.nodes[-1].outputs)
+
     def cast(self, x: Operand, dtype: str) -> Value:
         """A tensor, a size or a number as a tensor of `dtype`."""
         if isinstance(x, Size):
