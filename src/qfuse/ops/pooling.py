@@ -1,4 +1,4 @@
-"""Pooling over the one or two axes after the channels, and reductions over any axes."""
+"""Pooling over the one to three axes after the channels, and reductions over any axes."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -64,7 +64,7 @@ def _pooled_size(attrs: Attrs, axis: int, size: Dim) -> Dim:
 
 
 def _pool_shape(attrs: Attrs, x: Shape) -> Shape:
-    require(len(x) in (3, 4), "pooling has 1 or 2 spatial axes")
+    require(3 <= len(x) <= 5, "pooling has 1 to 3 spatial axes")
     require(len(attrs.get("size") or attrs["kernel"]) == len(x) - 2, "the window has another rank")
     sizes = attrs.get("size") or [_pooled_size(attrs, *axis) for axis in enumerate(x[2:])]
     require(all(at_least(n, 1) for n in (*sizes, *x[2:])), "the input is smaller than the window")

@@ -20,6 +20,11 @@ def _bag_shape(attrs: Attrs, table: Shape, ids: Shape, offsets: Shape, factors: 
     return (bags, table[1])
 
 
+def ignores_spare_ids(attrs: Attrs) -> bool:
+    """PyTorch leaves out the ids past the last offset only in a plain sum. Others refuse them."""
+    return attrs["mode"] == "sum" and attrs["padding_id"] is None
+
+
 @operator(
     "embedding_bag",
     "weight:weight ids:int64 offsets:int64 factors?",
@@ -40,6 +45,8 @@ def embedding_bag(node: Node, attrs: Attrs, table: Array, ids: Array, *rest: Any
     offsets, factors = rest
     bounds = offsets if attrs["last_offset"] else np.append(offsets, len(ids))
     if (len(offsets) and offsets[0] != 0) or (np.diff(bounds) < 0).any() or bounds[-1] > len(ids):
+        raise index_error(node.name)
+    if len(bounds) > 1 and bounds[-1] < len(ids) and not ignores_spare_ids(attrs):
         raise index_error(node.name)
     quant = node["weight"].quant
     y = np.zeros((len(bounds) - 1, table.shape[1]), np.float32)

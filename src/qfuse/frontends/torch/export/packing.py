@@ -6,6 +6,8 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
+from qfuse.torch_internals import check
+
 
 class PackedSequences(TorchFunctionMode):
     """PyTorch reads a packed sequence's batch size from its data. This remembers it instead."""
@@ -29,11 +31,11 @@ class PackedSequences(TorchFunctionMode):
 
     def pack(self, x: torch.Tensor, lengths: torch.Tensor, batch_first: bool) -> Any:
         x = x.transpose(0, 1) if batch_first else x
-        torch._check(lengths.shape[0] == x.shape[1])
+        check(lengths.shape[0] == x.shape[1])
         lengths = _checked(lengths, x.shape[0])
         steps, rows = lengths.amax().item(), lengths.sum().item()
         for condition in (steps >= 1, steps <= x.shape[0], rows >= 1):
-            torch._check(condition)
+            check(condition)
         batch_sizes = (torch.arange(steps)[:, None] < lengths).sum(1)
         ends, positions = batch_sizes.cumsum(0), torch.arange(rows)
         step = torch.searchsorted(ends, positions, right=True)

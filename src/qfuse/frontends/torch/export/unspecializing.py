@@ -11,10 +11,13 @@ import torch
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
+from qfuse.torch_internals import check
+
+RECURRENT = ("gru", "lstm", "rnn_relu", "rnn_tanh")
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _MOST_TERMS = 80
 _SAMPLE_SIZES = (224, 225, 243, 299, 320, 341, 389, 448, 513, 601, 678, 757, 911, 1000)
-_POOLS = frozenset({"avg_pool1d", "avg_pool2d", "max_pool1d", "max_pool2d"})
+_POOLS = frozenset(f"{kind}_pool{rank}d" for kind in ("avg", "max") for rank in (1, 2, 3))
 
 
 class SizesTooComplex(Exception):
@@ -96,23 +99,26 @@ def _listed(sizes: Any, rank: int) -> list[Any]:
     return listed * (rank // len(listed))
 
 
-def _shapes_only(x: torch.Tensor, state: Any, *rest: Any) -> tuple[torch.Tensor, ...]:
-    *_, bidirectional, batch_first = rest
+def recurrent_shapes(x: torch.Tensor, *rest: Any) -> tuple[torch.Tensor, ...]:
+    """Results of the shapes that `torch.lstm` and its kin give, on padded or packed sequences."""
+    packed = x.dim() == 2
+    state, bidirectional = (rest[1], rest[-1]) if packed else (rest[0], rest[-2])
     states = state if isinstance(state, list | tuple) else [state]
-    for initial in states:
-        torch._check(initial.shape[1] == x.shape[0 if batch_first else 1])
+    for initial in () if packed else states:
+        check(initial.shape[1] == x.shape[0 if rest[-1] else 1])
     features = states[0].shape[-1] * (2 if bidirectional else 1)
-    return x.new_empty((*x.shape[:2], features)), *(s.new_empty(s.shape) for s in states)
+    return x.new_empty((*x.shape[:-1], features)), *(s.new_empty(s.shape) for s in states)
 
 
 @contextlib.contextmanager
 def whole_recurrent_layers() -> Iterator[None]:
     """PyTorch finds an LSTM's or a GRU's shapes by unrolling it, which fixes its length."""
-    layers = [getattr(torch.ops.aten, n).input for n in ("lstm", "gru", "rnn_tanh", "rnn_relu")]
+    packets = [getattr(torch.ops.aten, name) for name in RECURRENT]
+    layers = [overload for packet in packets for overload in (packet.input, packet.data)]
     kernels = [dict(layer.py_kernels) for layer in layers]
     try:
         for layer in layers:
-            layer.py_kernels[_COMPOSITE] = _shapes_only
+            layer.py_kernels[_COMPOSITE] = recurrent_shapes
             layer._dispatch_cache.clear()
         yield
     finally:

@@ -13,6 +13,7 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from qfuse.frontends.torch.export.unspecializing import RECURRENT, recurrent_shapes
 from qfuse.frontends.torch.isolation import one_tracer
 
 Function: TypeAlias = Callable[..., Any]
@@ -33,9 +34,7 @@ _SETTINGS = frozenset(
     }
 )
 _INTEGERS, _FLOATS, _SEQUENCES = (int, np.integer), (float, np.floating), (tuple, list)
-_PRODUCTS = frozenset(
-    {"convolution", "mm", "addmm", "bmm", "baddbmm", "embedding", "mkldnn_rnn_layer"}
-)
+_PRODUCTS = frozenset({"convolution", "mm", "addmm", "bmm", "baddbmm", "embedding"})
 
 
 class Opaque(Exception):
@@ -180,7 +179,10 @@ def effect_of(
         with one_tracer(), torch.inference_mode(False), torch.no_grad(), FakeTensorMode():
             tensors = [layout.empty() for layout in layouts]
             with spy:
-                result = call(function, form, tensors, numbers)
+                # PyTorch would unroll the layer, and read a packed sequence's sizes.
+                result = call(
+                    recurrent_shapes if name in RECURRENT else function, form, tensors, numbers
+                )
             container = None if isinstance(result, torch.Tensor) else type(result)
             results = list(result) if isinstance(result, tuple | list) else [result]
             gaps = tuple(index for index, item in enumerate(results) if item is None)
@@ -212,7 +214,7 @@ def effect_of(
         container,
         gaps,
         bool(operators & _PRODUCTS)
-        or name in ("einsum", "gru", "lstm", "matmul")
+        or name in ("einsum", "embedding_bag", "matmul", *RECURRENT)
         or "attention" in name,
         f"{name}{form}{types}",
     )

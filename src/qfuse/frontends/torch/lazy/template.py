@@ -14,6 +14,7 @@ from torch import nn
 
 from qfuse.frontends.torch.errors import NotExportable
 from qfuse.frontends.torch.export.exporting import FlatModel, export
+from qfuse.frontends.torch.export.unspecializing import RECURRENT
 from qfuse.frontends.torch.isolation import isolated
 from qfuse.frontends.torch.lazy.effects import Number, number_kinds
 from qfuse.frontends.torch.lazy.tape import CallSite, Operand, Result, Tape, TapeOp
@@ -29,7 +30,6 @@ _SIZED = _RESHAPES | {
     "avg_pool1d", "avg_pool2d", "fold", "getitem", "interpolate", "narrow", "new_empty", "new_full",
     "new_ones", "new_zeros", "pad", "repeat", "split", "split_with_sizes", "tile", "topk",
 }  # fmt: skip
-_RECURRENT = frozenset({"gru", "lstm", "rnn_relu", "rnn_tanh"})
 _ARITHMETIC = frozenset({
     "add", "div", "ge", "gt", "iadd", "idiv", "imul", "isub", "itruediv", "le", "lt", "mul", "radd",
     "rdiv", "rmul", "rsub", "rtruediv", "sub", "true_divide", "truediv",
@@ -218,7 +218,7 @@ class _OpModule(nn.Module):
 
     def forward(self, values: dict[Operand, torch.Tensor], numbers: list[Any]) -> Any:
         tensors = [values[operand] for operand in self.operands]
-        if self.effect.name in _RECURRENT:
+        if self.effect.name in RECURRENT and tensors[0].dim() == 3:
             # The operator does not check this itself, and would write past its state.
             batch = tensors[0].shape[0 if self.effect.form[0][-1] == ("fixed", True) else 1]
             for state in tensors[1 : 3 if self.effect.name == "lstm" else 2]:
