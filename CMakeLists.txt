@@ -17,5 +17,5 @@ target_link_libraries(_native PRIVATE qfuse_executor)
 
 install(TARGETS _native LIBRARY DESTINATION qfuse)
 # The C export ships these.
-install(DIRECTORY csrc/kernels DESTINATION qfuse/csrc)
-install(FILES csrc/isa/portable.h DESTINATION qfuse/csrc/isa)
+install(DIRECTORY csrc/microkernels csrc/operators DESTINATION qfuse/csrc)
+install(FILES csrc/arguments.h DESTINATION qfuse/csrc)

@@ -14,7 +14,7 @@ from benchmarks.timing import median_latencies
 from qfuse.runtime.machine import choose_isa
 
 REPEATS = 40_000
-HEADERS = Path(__file__).parents[1] / "csrc" / "isa"
+HEADERS = Path(__file__).parents[1] / "csrc" / "microkernels" / "isa"
 # Each instruction set's header, and the flags that it needs.
 BUILDS = {
     "avx2": ("avx2.h", "-mavx2 -mfma"),

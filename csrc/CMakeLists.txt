@@ -21,17 +21,19 @@ if(QFUSE_SANITIZE)
 endif()
 
 add_library(qfuse_executor STATIC
-  executor/dispatch.c executor/program.c executor/runs.c executor/threads.c)
+  executor/dispatch.c executor/formulas.c executor/int16_groups.c executor/program.c
+  platform/clock.c platform/cpu.c platform/threads.c)
 target_compile_options(qfuse_executor PUBLIC ${flags})
-target_include_directories(qfuse_executor INTERFACE .)
+target_include_directories(qfuse_executor INTERFACE . PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
 target_link_libraries(qfuse_executor PUBLIC Threads::Threads m ${CMAKE_DL_LIBS} ${sanitizers})
 
 # Compiles the kernels for one instruction set. Only these objects may use its instructions.
 function(add_isa name header)
   add_library(isa_${name} OBJECT executor/isa.c)
-  target_compile_definitions(isa_${name} PRIVATE QF_ISA=${name} QF_VECTORS="../isa/${header}")
+  target_compile_definitions(isa_${name} PRIVATE
+    QF_ISA=${name} QF_VECTORS="../microkernels/isa/${header}")
   target_compile_options(isa_${name} PRIVATE ${flags} -fno-strict-aliasing ${ARGN})
-  target_compile_definitions(qfuse_executor PRIVATE QF_HAS_${name})
+  set_property(TARGET qfuse_executor APPEND PROPERTY OFFERS "OFFER(${name})")
   target_sources(qfuse_executor PRIVATE $<TARGET_OBJECTS:isa_${name}>)
 endfunction()
 
@@ -42,7 +44,7 @@ function(try_isa name header)
   endif()
   list(JOIN ARGN " " CMAKE_REQUIRED_FLAGS)
   check_c_source_compiles("
-    #include \"${CMAKE_CURRENT_SOURCE_DIR}/isa/${header}\"
+    #include \"${CMAKE_CURRENT_SOURCE_DIR}/microkernels/isa/${header}\"
     vi sum, a, b;
     int main(void) { sum = vi_dot8(sum, a, b); }" QFUSE_COMPILES_${name})
   if(QFUSE_COMPILES_${name})
@@ -52,6 +54,7 @@ function(try_isa name header)
   endif()
 endfunction()
 
+# The table of instruction sets. Of those that a CPU can run, the last is taken.
 add_isa(portable portable.h)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
   set(avx -mavx2 -mfma)
@@ -59,7 +62,7 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
     list(APPEND avx -mno-avx256-split-unaligned-load -mno-avx256-split-unaligned-store)
   endif()
   try_isa(avx2 avx2.h ${avx})
-  set_source_files_properties(executor/runs.c PROPERTIES COMPILE_OPTIONS -mavx2)
+  set_source_files_properties(executor/int16_groups.c PROPERTIES COMPILE_OPTIONS -mavx2)
   try_isa(avxvnni avx2.h ${avx} -mavxvnni)
   try_isa(avx512vnni avx512.h ${avx} -mavx512f -mavx512bw -mavx512vl -mavx512vnni)
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
@@ -70,3 +73,8 @@ elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
   try_isa(neon neon.h ${neon} -march=armv8-a)
   try_isa(neondot neon.h ${neon} -march=armv8.2-a+dotprod)
 endif()
+
+get_target_property(offers qfuse_executor OFFERS)
+list(REVERSE offers)
+list(JOIN offers "\n" offers)
+file(CONFIGURE OUTPUT isas.inc CONTENT "${offers}\n")

@@ -1,25 +1,40 @@
 /* Every kernel, compiled once for each instruction set: QF_ISA names it, QF_VECTORS its header. */
 #include QF_VECTORS
 
-#include "../kernels/attention.h"
-#include "../kernels/copy.h"
-#include "../kernels/depthwise.h"
-#include "../kernels/embedding.h"
-#include "../kernels/exact.h"
-#include "../kernels/gemm.h"
-#include "../kernels/map.h"
-#include "../kernels/pack.h"
-#include "../kernels/pool.h"
-#include "../kernels/resize.h"
-#include "../kernels/rows.h"
-#include "../kernels/scan.h"
-#include "../kernels/winograd.h"
+#include "../microkernels/extremes.h"
+#include "../operators/attention.h"
+#include "../operators/copy.h"
+#include "../operators/depthwise.h"
+#include "../operators/embedding.h"
+#include "../operators/gemm.h"
+#include "../operators/integer.h"
+#include "../operators/map.h"
+#include "../operators/pack.h"
+#include "../operators/pool.h"
+#include "../operators/positions.h"
+#include "../operators/resize.h"
+#include "../operators/rows.h"
+#include "../operators/scan.h"
+#include "../operators/winograd.h"
+#include "../platform/cpu.h"
 #include "isa.h"
 
-#define ENTRY(name) qf_run_##name,
-#define TABLE(name)                                                                       \
-  const qf_isa qf_isa_##name = {#name,       LANES,        PANEL, TILE_ROWS, TILE_PANELS, \
-                                CODE_OFFSET, PAIR_LIMITED, RUNS,  WINOGRAD,  {QF_KERNELS(ENTRY)}}
-#define EXPANDED_TABLE(name) TABLE(name)
+static const qf_packing *packing(int type) {
+  return microkernels[type].run ? &microkernels[type].packing : 0;
+}
+
+#define PREPARER(name) qf_prepare_##name,
+#define RUNNER(name) qf_run_##name,
+#define TABLE(isa)                                                \
+  const qf_isa qf_isa_##isa = {.name = #isa,                      \
+                               .features = FEATURES,              \
+                               .lanes = LANES,                    \
+                               .panel = PANEL,                    \
+                               .code_offset = CODE_OFFSET,        \
+                               .packing = packing,                \
+                               .extremes = extremes,              \
+                               .prepare = {QF_KERNELS(PREPARER)}, \
+                               .run = {QF_KERNELS(RUNNER)}}
+#define EXPANDED_TABLE(isa) TABLE(isa)
 
 EXPANDED_TABLE(QF_ISA);

@@ -1,16 +1,20 @@
-/* The kernels of one instruction set, and what plans must know of them. */
+/* The kernels of one instruction set, and what schedules must know of them. */
 #ifndef QF_ISA_H
 #define QF_ISA_H
 
-#include "../kernels/steps.h"
+#include "../arguments.h"
 
 #define QF_KERNEL_NUMBER(name) QF_KERNEL_##name,
 enum { QF_KERNELS(QF_KERNEL_NUMBER) QF_KERNEL_COUNT };
 
 typedef struct {
   const char *name;
-  int lanes, panel, tile_rows, tile_panels, code_offset, pair_limited, runs, winograd;
-  qf_kernel *kernels[QF_KERNEL_COUNT];
+  unsigned features;
+  int lanes, panel, code_offset;
+  const qf_packing *(*packing)(int gemm_type); /* Null for a microkernel that it lacks. */
+  void (*extremes)(const float *values, qf_int count, float found[2]);
+  qf_prepare *prepare[QF_KERNEL_COUNT];
+  qf_kernel *run[QF_KERNEL_COUNT];
 } qf_isa;
 
 #define QF_MAX_ISAS 8

@@ -1,9 +1,12 @@
 #include "program.h"
-#include "threads.h"
+#include "../platform/clock.h"
+#include "../platform/threads.h"
 
 #include <fenv.h>
 #include <stdatomic.h>
 #include <string.h>
+
+#define POLL_SECONDS 0.05
 
 /* Each thread owns a range of every step's tasks, so that it tends to read what it wrote in the
  * step before. When that is done it takes from the ends of the others'. A step ends when its tasks
@@ -19,6 +22,7 @@ typedef struct {
 
 typedef struct {
   const qf_call *call;
+  double next_poll; /* The calling thread's own. */
   counter finished, failure;
   range ranges[QF_MAX_THREADS];
 } job;
@@ -35,7 +39,7 @@ static qf_int count_up(atomic_uint_least64_t *count, qf_int step, qf_int limit) 
 }
 
 static void relocate(const qf_step *step, char *const *slots, qf_arguments *arguments) {
-  memcpy(arguments, &step->arguments, (size_t)step->argument_bytes);
+  memcpy(arguments, step->arguments, (size_t)step->argument_bytes);
   for (qf_int i = 0; i < step->relocation_count; i++) {
     char *field = (char *)arguments + step->relocations[i].field;
     intptr_t offset;
@@ -45,11 +49,21 @@ static void relocate(const qf_step *step, char *const *slots, qf_arguments *argu
   }
 }
 
+static int is_interrupted(job *j) {
+  if (!j->call->interrupted) return 0;
+  const double now = qf_coarse_seconds();
+  if (now < j->next_poll) return 0;
+  const int first = j->next_poll == 0;
+  j->next_poll = now + POLL_SECONDS;
+  return !first && j->call->interrupted(j->call->context);
+}
+
 static void run_tasks(job *j, qf_int index, int thread) {
   const qf_call *call = j->call;
   const qf_step *step = &call->steps[index];
   const int threads = call->threads;
-  qf_task task = {-1, -1, call->scratch + thread * call->scratch_bytes};
+  qf_task task = {
+      .index = -1, .previous = -1, .scratch = call->scratch + thread * call->scratch_bytes};
   uint64_t done = 0;
   qf_arguments arguments;
   relocate(step, call->slots, &arguments);
@@ -61,8 +75,10 @@ static void run_tasks(job *j, qf_int index, int thread) {
     for (qf_int next = first; count_up(&r->taken, index, size) >= 0; next++, done++) {
       task.previous = task.index;
       task.index = turn ? first + size - 1 - count_up(&r->stolen, index, size) : next;
-      const int status = step->kernel(&arguments, task);
+      const int status =
+          !thread && is_interrupted(j) ? QF_INTERRUPTED : step->kernel(&arguments, task);
       if (status != QF_OK) j->failure.value = (uint64_t)(index * QF_STATUS_COUNT + status);
+      if (atomic_load_explicit(&j->failure.value, memory_order_relaxed)) return;
     }
   }
   if (done) j->finished.value += done;
@@ -90,6 +106,7 @@ static void work(void *argument, int thread) {
 qf_int qf_execute(const qf_call *call) {
   job j;
   j.call = call;
+  j.next_poll = 0;
   atomic_init(&j.finished.value, 0);
   atomic_init(&j.failure.value, 0);
   for (int thread = 0; thread < call->threads; thread++) {

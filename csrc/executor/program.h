@@ -14,13 +14,11 @@ typedef struct {
   int32_t field, slot;
 } qf_relocation;
 
-#define QF_MAX_RELOCATIONS 12
-
 typedef struct {
   qf_kernel *kernel;
   qf_int tasks, argument_bytes, relocation_count;
-  qf_relocation relocations[QF_MAX_RELOCATIONS];
-  qf_arguments arguments;
+  const qf_relocation *relocations;
+  const void *arguments;
 } qf_step;
 
 typedef struct {
@@ -31,6 +29,9 @@ typedef struct {
   qf_int scratch_bytes;
   int threads, beside_torch;
   double *seconds; /* If given, receives each step's time. */
+  /* If given, the calling thread asks this every so often whether to give up. */
+  int (*interrupted)(void *context);
+  void *context;
 } qf_call;
 
 /* Returns QF_OK, or the status of the step that failed plus QF_STATUS_COUNT times its number. */

@@ -73,8 +73,8 @@ def export(name, folder, called="model"):
 def test_the_kernels_are_the_runtime_s_own_and_only_those_in_use(tmp_path):
     export("loop_int8", tmp_path)
     shipped = {p.relative_to(tmp_path / "qfuse_kernels"): p for p in tmp_path.glob("*/*/*.h")}
-    assert Path("kernels/gemm.h") in shipped
-    assert Path("kernels/attention.h") not in shipped
+    assert Path("operators/gemm.h") in shipped
+    assert Path("operators/attention.h") not in shipped
     for name, path in shipped.items():
         assert path.read_text() == (BOARD.parents[1] / "csrc" / name).read_text()
 

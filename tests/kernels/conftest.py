@@ -10,15 +10,30 @@ from support.emulation import EMULATED, Replay, build_replay
 from support.strict_plans import native_execute, strict_executor
 
 from qfuse.errors import QfuseError
+from qfuse.ir import symbol
 from qfuse.ops import Interpreter
-from qfuse.runtime import isas
+from qfuse.runtime import isas, plan
 from qfuse.runtime.executor import Executor
 from qfuse.runtime.machine import choose_isa
-from qfuse.runtime.planning import tasks
 
-# Threads, whether each buffer is an allocation of its own, and the least work worth a task.
-# Tiny tasks make small tensors split as large ones do.
-VARIANTS = ((1, True, None), (2, False, None), (3, False, 20), (3, True, 20))
+# Threads, whether each buffer is an allocation of its own, the least work worth a task, and whether
+# the inputs' sizes are symbolic. Tiny tasks make small tensors split as large ones do.
+VARIANTS = (
+    (1, True, None, False),
+    (2, False, None, True),
+    (3, False, 20, False),
+    (3, True, 20, True),
+)
+
+
+def with_open_sizes(graph):
+    """A copy in which each size of each input is a symbol, unless it is 0 or 1."""
+    copy = graph.copy()
+    for param in copy.body.params:
+        param.shape = tuple(
+            n if n in (0, 1) or not isinstance(n, int) else symbol(f"size{n}") for n in param.shape
+        )
+    return copy
 
 
 def same_bits(array):
@@ -58,10 +73,12 @@ class Checker:
         for actual, expected in zip(first, Interpreter(graph).run(arrays), strict=True):
             assert_near(actual, expected, tolerance)
         for isa in self.isas:
-            for threads, isolate, cycles in VARIANTS:
+            for threads, isolate, cycles, symbolic in VARIANTS:
                 options = {"isa": isa, "threads": threads, "isolate": isolate}
-                executor = strict_executor(graph, self.execute, **options)
-                with mock.patch.object(tasks, "TASK_CYCLES", cycles or tasks.TASK_CYCLES):
+                executor = strict_executor(
+                    with_open_sizes(graph) if symbolic else graph, self.execute, **options
+                )
+                with mock.patch.object(plan, "TASK_CYCLES", cycles or plan.TASK_CYCLES):
                     outputs = executor.run(arrays)
                 for actual, expected in zip(outputs, first, strict=True):
                     if actual.tobytes() != expected.tobytes():

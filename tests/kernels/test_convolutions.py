@@ -7,7 +7,7 @@ import pytest
 from support.random_cases import Case, cases
 
 from qfuse.ir import QuantParams
-from qfuse.runtime.kernels import products
+from qfuse.runtime.machine import Isa
 
 KINDS = ["narrow", "full", "eighths"]
 SAME = {"stride": (1, 1), "dilation": (1, 1), "padding": ((1, 1), (1, 1))}
@@ -52,7 +52,7 @@ def test_many_narrow_groups(check):
 def test_runs_with_windows_and_groups(check):
     for c in cases(12, seed=1):
         y = draw(c, "conv", "bell", c.pick(129, 131), c.edge(), c.between(1, 3), longest=4)
-        check(c, y, kernel=lambda isa: "gemm runs" if isa.runs else None)
+        check(c, y, kernel=lambda isa: "gemm u8s8_int16" if "U8S8_INT16" in isa.gemm else None)
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -119,14 +119,14 @@ def test_float_sums_have_one_order(check):
 @pytest.fixture
 def eager_winograd(monkeypatch):
     """Makes the direct loop seem so slow that Winograd's method runs wherever it can."""
-    cycles = products.cycles
+    cycles = Isa.cycles
     monkeypatch.setattr(
-        products, "cycles", lambda isa, dot, n: cycles(isa, dot, n) * (1e4 if dot == "bytes" else 1)
+        Isa, "cycles", lambda isa, kind, n: cycles(isa, kind, n) * (1e4 if kind == "U8S8" else 1)
     )
 
 
 def winograd(isa):
-    return "winograd" if isa.winograd else "gemm bytes"
+    return "winograd" if "winograd" in isa.kernels else "gemm u8s8"
 
 
 @pytest.mark.usefixtures("eager_winograd")
@@ -180,7 +180,7 @@ def test_winograd_stops_at_its_bound(check, sign, over):
     layers = [
         c("conv", c.given(codes, QuantParams(1, z)), c.int8(weight), **SAME) for z in (0, 255)
     ]
-    check(c, *layers, kernel="gemm bytes" if over else winograd)
+    check(c, *layers, kernel="gemm u8s8" if over else winograd)
 
 
 @pytest.mark.parametrize(("channels", "size"), [(64, 28), (128, 14)])

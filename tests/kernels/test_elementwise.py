@@ -107,7 +107,7 @@ def test_exact_operators_in_any_layout(check, dtype):
         targets = [to for to in (*INTEGERS, "float32") if (dtype, to) != ("float32", "uint8")]
         casts = [c("cast", a, dtype=to) for to in targets]
         check(
-            c, *[c(op, a, b) for op in names], c("where", a, b, condition), *casts, kernel="exact"
+            c, *[c(op, a, b) for op in names], c("where", a, b, condition), *casts, kernel="integer"
         )
 
 

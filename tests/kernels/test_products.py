@@ -16,9 +16,9 @@ from qfuse.runtime.executor import Executor
 def gemm_for(weight):
     """Which loop each instruction set must take for a linear layer's weight."""
     if weight.is_float:
-        return "gemm real"
+        return "gemm f32"
     over = pair_peaks(weight.data).max() > PAIR_LIMIT
-    return lambda isa: "gemm wide" if over and isa.pair_limited else "gemm bytes"
+    return lambda isa: "gemm s16" if over and isa.gemm["U8S8"].pair_limited else "gemm u8s8"
 
 
 @pytest.mark.parametrize("kind", ["narrow", "full", "eighths"])
@@ -96,7 +96,7 @@ def test_extreme_codes_never_saturate(check, pair):
 
 
 def runs(isa):
-    return "gemm runs" if isa.runs else "gemm bytes"
+    return "gemm u8s8_int16" if "U8S8_INT16" in isa.gemm else "gemm u8s8"
 
 
 def test_runs(check):
@@ -180,7 +180,7 @@ def test_matmul(check, codes):
         )
         a, b = (c.tensor(shape, c.q() if codes else None, "eighths") for shape in shapes)
         y = c("matmul", a, b, factor=c.pick(1.0, 0.3), quant=c.any_q(), **c.activation_attrs())
-        check(c, y, kernel="gemm wide" if codes else "gemm real")
+        check(c, y, kernel="gemm s16" if codes else "gemm f32")
 
 
 def test_matmul_of_extreme_codes(check):

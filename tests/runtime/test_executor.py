@@ -4,7 +4,9 @@ import ctypes
 import ctypes.util
 import gc
 import platform
+import signal
 import weakref
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -12,11 +14,11 @@ from support import specimens
 from support.random_cases import Case
 
 from qfuse.errors import QfuseError
-from qfuse.ir import Block, Graph, constant
+from qfuse.ir import Block, Graph, constant, symbol
 from qfuse.ops import Interpreter
-from qfuse.runtime import Model
-from qfuse.runtime.executor import PLANS_PER_STRETCH, Executor
-from qfuse.runtime.plan import Plan
+from qfuse.runtime import Model, binding
+from qfuse.runtime.executor import Executor
+from qfuse.runtime.plan import Plan, Program
 
 
 @pytest.fixture
@@ -25,16 +27,16 @@ def graph():
 
 
 @pytest.fixture
-def plans(monkeypatch):
-    """A weak reference to each plan that is made."""
+def programs(monkeypatch):
+    """A weak reference to each program that is scheduled."""
     made = []
 
     def make(*args, **kwargs):
-        plan = Plan(*args, **kwargs)
-        made.append(weakref.ref(plan))
-        return plan
+        program = Program(*args, **kwargs)
+        made.append(weakref.ref(program))
+        return program
 
-    monkeypatch.setattr(Executor, "plan_type", staticmethod(make))
+    monkeypatch.setattr(Executor, "program_type", staticmethod(make))
     return made
 
 
@@ -127,21 +129,60 @@ def test_an_empty_batch_gives_an_empty_result(graph):
     assert Model(graph)(*specimens.example(graph, n=0)).shape == (0, 5)
 
 
-def test_a_shape_is_planned_once(graph, plans):
+@pytest.mark.parametrize("name", ["residual_int8", "mobile_int8", "encoder_int8", "decoder_int8"])
+def test_one_schedule_serves_every_size_with_the_bits_of_a_fixed_one(name, programs):
+    graph = specimens.build(name)
     executor = Executor(graph)
-    for n in (1, 2, 1, 2, 1):
-        executor.run(specimens.example(graph, n=n))
-    assert len(plans) == 2
+    calls = [specimens.example(graph, n=n, h=n + 8, w=15 - n) for n in (2, 1, 3)]
+    results = [executor.run(arrays) for arrays in calls]
+    assert len(programs) == 1
+    for arrays, actual in zip(calls, results, strict=True):
+        with mock.patch.object(binding.Binder, "_bind_open", return_value=None):
+            for got, expected in zip(actual, Executor(graph).run(arrays), strict=True):
+                np.testing.assert_array_equal(got, expected, strict=True)
 
 
-def test_old_plans_are_dropped(plans):
+def test_a_symbolic_size_may_be_broadcast_or_empty():
+    c = Case(0)
+    executor = Executor(c.graph([c("add", c.input(specimens.N, 3), c.input(symbol("m"), 3))]))
+    for rows, others in ((4, 4), (4, 1), (1, 5), (0, 1), (0, 0), (6, 6)):
+        a, b = c.elements((rows, 3), "eighths"), c.elements((others, 3), "eighths")
+        np.testing.assert_array_equal(executor.run([a, b])[0], a + b, strict=True)
+    with pytest.raises(QfuseError, match="do not broadcast"):
+        executor.run([a, b[:2]])
+
+
+def test_many_shapes_leave_few_plans():
     c = Case(0)
     executor = Executor(c.graph([c("abs", c.input(specimens.N))]))
-    for length in (*range(1, 3 * PLANS_PER_STRETCH), 1):
+    before = sum(isinstance(item, Plan) for item in gc.get_objects())
+    for length in range(1, 300):
         assert executor.run([np.full(length, -2, np.float32)])[0].tolist() == [2] * length
-    gc.collect()
-    assert len(plans) == 3 * PLANS_PER_STRETCH
-    assert sum(plan() is not None for plan in plans) == PLANS_PER_STRETCH
+    assert sum(isinstance(item, Plan) for item in gc.get_objects()) <= before + binding.KEPT_PLANS
+
+
+def test_a_signal_stops_a_call_and_leaves_the_model_usable():
+    """Were it seen only after the call, every step would have written its time."""
+    c = Case(0)
+    y, weight = c.input(specimens.N, 256), c.floats(256, 256)
+    for _ in range(400):
+        y = c("tanh", c("linear", y, weight))
+    executor, small = Executor(c.graph([y]), threads=2), [c.elements((2, 256), "float32")]
+    expected, seen = executor.run(small), []
+
+    def stop(number, frame):
+        seen.append(frame.f_locals.get("seconds"))
+        raise KeyboardInterrupt
+
+    previous = signal.signal(signal.SIGALRM, stop)
+    try:
+        signal.setitimer(signal.ITIMER_REAL, 0.3)
+        with pytest.raises(KeyboardInterrupt):
+            executor.profile([np.ones((8000, 256), np.float32)])
+    finally:
+        signal.signal(signal.SIGALRM, previous)
+    assert seen[0] is None or seen[0][-1] == 0
+    np.testing.assert_array_equal(executor.run(small), expected)
 
 
 def test_results_share_memory_with_nothing():

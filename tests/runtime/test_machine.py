@@ -104,7 +104,7 @@ def container(tmp_path, monkeypatch):
     monkeypatch.setattr(machine, "_CGROUPS", tmp_path)
     monkeypatch.setattr(machine, "_MEMBERSHIP", tmp_path / "membership")
     monkeypatch.setattr(machine, "_siblings", lambda cpu: str(cpu % 8))
-    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(16)), raising=False)
+    monkeypatch.setattr(machine._native, "cpus", lambda: set(range(16)), raising=False)
     return make
 
 

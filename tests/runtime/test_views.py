@@ -7,8 +7,9 @@ import numpy as np
 import pytest
 from support.random_cases import cases
 
-from qfuse.runtime.planning.arena import place
-from qfuse.runtime.planning.tasks import split
+from qfuse.ir.sizes import FUNCTIONS, call, evaluate, symbol
+from qfuse.runtime.planning.arena import place, stack
+from qfuse.runtime.planning.formulas import Formulas
 from qfuse.runtime.planning.views import Buffer, constant_view
 
 
@@ -82,10 +83,43 @@ def test_a_chain_takes_turns_in_two_buffers():
     assert total == 2 * 640
 
 
-def test_a_split_leaves_no_task_empty():
-    for rows, columns, tasks in itertools.product((1, 2, 7, 100), (1, 64, 65, 1000), (1, 3, 32)):
-        grid = split(rows, columns, tasks)
-        corners = itertools.product(
-            range(0, rows, grid.row_block), range(0, columns, grid.column_block)
-        )
-        assert len(list(corners)) == grid.tasks <= 2 * tasks
+def test_stacked_buffers_never_overlap_at_other_sizes():
+    n = symbol("n")
+    for c in cases(30):
+        starts = c.between(0, 20, c.between(1, 30))
+        sizes = [c.pick(c.between(1, 999), c.between(1, 9) * n, n * n) for _ in starts]
+        lifetimes = {
+            Buffer(s): range(i, i + c.between(1, 8)) for s, i in zip(sizes, starts, strict=True)
+        }
+        formulas = Formulas(["n"])
+        offsets, total = stack(lifetimes, 64, {"n": 10}, formulas)
+        for value in (1, 10, 500):
+            numbers = np.frombuffer(formulas.compile().evaluate([value]), np.int64)
+            spans = {
+                b: (numbers[at], numbers[at] + evaluate(b.size, {"n": value}))
+                for b, at in offsets.items()
+            }
+            assert all(start % 64 == 0 and end <= numbers[total] for start, end in spans.values())
+            for a, b in itertools.combinations(lifetimes, 2):
+                if set(lifetimes[a]) & set(lifetimes[b]):
+                    assert spans[a][1] <= spans[b][0] or spans[b][1] <= spans[a][0]
+
+
+@pytest.mark.parametrize("function", FUNCTIONS)
+def test_formulas_give_what_python_does(function):
+    size = 3 * call(function, symbol("a"), symbol("b") - 2) * symbol("a") - 7
+    formulas = Formulas(["a", "b"])
+    index, native = formulas.of(size), formulas.compile()
+    for a, b in itertools.product(range(-5, 6), repeat=2):
+        numbers = native.evaluate([a, b])
+        if b == 2 and function in ("floordiv", "mod"):
+            assert numbers is None
+        else:
+            assert np.frombuffer(numbers, np.int64)[index] == evaluate(size, {"a": a, "b": b})
+
+
+def test_a_formula_that_overflows_has_no_value():
+    formulas = Formulas(["a"])
+    formulas.of(symbol("a") * symbol("a"))
+    assert formulas.compile().evaluate([2**31]) is not None
+    assert formulas.compile().evaluate([2**32]) is None

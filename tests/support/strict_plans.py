@@ -5,17 +5,19 @@ import dataclasses
 import numpy as np
 
 from qfuse import _native
+from qfuse.runtime import plan
 from qfuse.runtime.executor import Executor
-from qfuse.runtime.plan import Plan
 from qfuse.runtime.planning.views import Buffer
 
 # As floats NaN, so that a result which depends on memory that nothing wrote is wrong.
 POISON = 0xFF
 
 
-def native_execute(isa, steps, slots, scratch, threads):
-    """Runs encoded steps on `slots`, which are arrays of bytes, and gives the status."""
-    return _native.Program(isa, steps, len(slots), scratch, threads, False).run(slots, None)
+def native_execute(isa, steps, slots, threads, task_cycles):
+    """Runs encoded steps on `slots`, arrays of bytes of which the first is the arena."""
+    program = _native.Program([(*step[:2], [], step[2]) for step in steps], len(slots))
+    bound = _native.Plan(program, b"", len(slots[0]), isa, threads, task_cycles, False)
+    return bound.run([np.full(bound.workspace_bytes, POISON, np.uint8), *slots[1:]], None)
 
 
 def _bytes(array):
@@ -25,40 +27,46 @@ def _bytes(array):
 def _with_constants_as_inputs(schedule):
     views = [view for step in schedule.arguments for _, view in step.pointers]
     constants = {view.buffer: view for view in views if view.buffer.data is not None}
-    value_map = {buffer: Buffer(buffer.size) for buffer in constants}
+    copies = {buffer: Buffer(buffer.size) for buffer in constants}
 
     def moved(view):
-        return view._replace(buffer=value_map.get(view.buffer, view.buffer))
+        return view._replace(buffer=copies.get(view.buffer, view.buffer))
 
     arguments = [
         step._replace(pointers=[(index, moved(view)) for index, view in step.pointers])
         for step in schedule.arguments
     ]
-    inputs = [*schedule.inputs, *map(moved, constants.values())]
+    inputs = [*schedule.inputs, *(moved(view)._replace(shape=()) for view in constants.values())]
     arrays = [buffer.data for buffer in constants]
     return dataclasses.replace(schedule, arguments=arguments, inputs=inputs), arrays
 
 
-class StrictProgram:
+class StrictPlan:
     """Runs on copies of exactly the slots' sizes. The inputs must come back unchanged."""
 
-    def __init__(self, execute, input_count, exact_scratch, isa, steps, _, scratch, threads, __):
-        self.execute, self.isa, self.steps = execute, isa, steps
-        self.inputs, self.exact = range(1, 1 + input_count), exact_scratch is not None
-        # Only the last thread's scratch ends where its allocation does.
-        self.scratch, self.threads = (exact_scratch, 1) if self.exact else (scratch, threads)
+    def __init__(self, program, numbers, arena):
+        self.program, self.workspace_bytes, self.steps = program, arena, []
+        for kernel, arguments, patches, relocations in program.encoded:
+            filled = bytearray(arguments)
+            for field, number in patches:
+                filled[field : field + 8] = numbers[8 * number : 8 * number + 8]
+            self.steps.append((kernel, bytes(filled), relocations))
 
     def run(self, slots, seconds):
-        slots = [_bytes(slot) for slot in slots]
-        if self.exact:
-            slots[0] = np.empty(self.scratch, np.uint8)
+        program, target = self.program, self.program.target
+        inputs = range(1, 1 + len(program.schedule.inputs))
+        given = inputs.stop - len(program.constants)
+        arena = slots[0][: self.workspace_bytes]
+        slots = [*map(_bytes, [arena, *slots[1:given], *program.constants, *slots[given:]])]
         copies = [
-            slot.copy() if index in self.inputs else np.full_like(slot, POISON)
+            slot.copy() if index in inputs else np.full_like(slot, POISON)
             for index, slot in enumerate(slots)
         ]
-        status = self.execute(self.isa, self.steps, copies, self.scratch, self.threads)
+        status = program.execute(
+            target.isa.name, self.steps, copies, target.threads, plan.TASK_CYCLES
+        )
         for index, (slot, copy) in enumerate(zip(slots, copies, strict=True)):
-            if index in self.inputs:
+            if index in inputs:
                 assert slot.tobytes() == copy.tobytes(), "A kernel wrote to what it may only read."
             else:
                 slot[:] = copy
@@ -66,19 +74,21 @@ class StrictProgram:
 
 
 def strict_executor(graph, execute=native_execute, **options):
-    """Its weights are allocations of their own too, and with `isolate` so is its scratch."""
+    """Its weights are allocations of their own too, and nothing follows its scratch."""
 
-    class StrictPlan(Plan):
-        def __init__(self, schedule, target, *, isolate, **rest):
+    class StrictProgram(plan.Program):
+        def __init__(self, schedule, *args, **kwargs):
             schedule, self.constants = _with_constants_as_inputs(schedule)
-            scratch = -(-schedule.scratch // 4) * 4 if isolate else None
-            known = (execute, len(schedule.inputs), scratch)
-            self.make_program = lambda *program: StrictProgram(*known, *program)
-            super().__init__(schedule, target, isolate=isolate, **rest)
+            self.execute = execute
+            super().__init__(schedule, *args, **kwargs)
 
-        def run(self, inputs, *rest):
-            return super().run([*inputs, *self.constants], *rest)
+        def _load(self, steps, slots):
+            self.encoded = steps
 
-    executor = Executor(graph, **options)
-    executor.plan_type = StrictPlan
-    return executor
+        def _bound(self, numbers, arena):
+            return StrictPlan(self, numbers, arena)
+
+    class StrictExecutor(Executor):
+        program_type = StrictProgram
+
+    return StrictExecutor(graph, **options)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import functools
 import math
 import operator
 from collections.abc import Callable, Iterable, Mapping
@@ -27,7 +28,7 @@ MAX_TERMS = 1_000
 
 
 @dataclass(frozen=True)
-class Call:
+class Application:
     function: str
     left: Dim
     right: Dim
@@ -36,7 +37,8 @@ class Call:
         return f"{self.function}({self.left}, {self.right})"
 
 
-Product: TypeAlias = tuple[str | Call, ...]
+Call = Application  # Its name in the first release.
+Product: TypeAlias = tuple[str | Application, ...]
 
 
 @dataclass(frozen=True)
@@ -46,14 +48,20 @@ class Size:
     terms: tuple[tuple[Product, int], ...]
 
     def __add__(self, other: Dim) -> Dim:
-        return _collect((*self.terms, *_terms(other)))
+        return _sum(self, other)
 
     def __mul__(self, other: Dim) -> Dim:
-        if len(self.terms) * len(_terms(other)) > MAX_TERMS:
-            raise QfuseError("A symbolic size is too complex. Quantize with fixed input sizes.")
-        return _collect(
-            (tuple(sorted(p + q, key=str)), a * b) for p, a in self.terms for q, b in _terms(other)
-        )
+        return _product(self, other)
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    @functools.cached_property
+    def _hash(self) -> int:
+        return hash(self.terms)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Size, (self.terms,)  # Another process hashes strings otherwise.
 
     __radd__ = __add__
     __rmul__ = __mul__
@@ -102,6 +110,25 @@ def symbol(name: str) -> Size:
     return Size((((name,), 1),))
 
 
+# A model repeats the same few sizes in every layer.
+_remembered = functools.lru_cache(maxsize=4096, typed=True)
+
+
+@_remembered
+def _sum(left: Size, right: Dim) -> Dim:
+    return _collect((*left.terms, *_terms(right)))
+
+
+@_remembered
+def _product(left: Size, right: Dim) -> Dim:
+    if len(left.terms) * len(_terms(right)) > MAX_TERMS:
+        raise QfuseError("A symbolic size is too complex. Quantize with fixed input sizes.")
+    return _collect(
+        (tuple(sorted(p + q, key=str)), a * b) for p, a in left.terms for q, b in _terms(right)
+    )
+
+
+@_remembered
 def call(function: str, left: Dim, right: Dim) -> Dim:
     """One of `FUNCTIONS`, simplified where that is plainly right."""
     if isinstance(left, int) and isinstance(right, int):
@@ -112,10 +139,10 @@ def call(function: str, left: Dim, right: Dim) -> Dim:
         return quotient if function == "floordiv" else 0
     if function == "floordiv" and isinstance(right, int) and right > 1:
         return _quotient(left, right)
-    return _atom(Call(function, left, right))
+    return _atom(Application(function, left, right))
 
 
-def _atom(atom: Call) -> Size:
+def _atom(atom: Application) -> Size:
     return Size((((atom,), 1),))
 
 
@@ -125,9 +152,9 @@ def _quotient(left: Dim, right: int) -> Dim:
     rest = left - whole * right
     for product, factor in _terms(rest):
         match product, factor:
-            case (Call("floordiv", inner, int(divisor)) as atom,), 1 if divisor > 0:
+            case (Application("floordiv", inner, int(divisor)) as atom,), 1 if divisor > 0:
                 return whole + (inner + (rest - _atom(atom)) * divisor) // (divisor * right)
-    return whole if isinstance(rest, int) else whole + _atom(Call("floordiv", rest, right))
+    return whole if isinstance(rest, int) else whole + _atom(Application("floordiv", rest, right))
 
 
 def count(shape: Iterable[Dim]) -> Dim:
@@ -145,6 +172,25 @@ def evaluate(size: Dim, symbols: Mapping[str, int]) -> int:
         factor * math.prod([_evaluate_atom(atom, symbols) for atom in product])
         for product, factor in size.terms
     )
+
+
+def ceil_div(size: Dim, divisor: Dim) -> Dim:
+    return (size + divisor - 1) // divisor
+
+
+def substitute(attribute: Any, numbers: Mapping[str, int]) -> Any:
+    """An attribute with those of its symbols replaced that `numbers` has."""
+    if isinstance(attribute, tuple):
+        return tuple([substitute(item, numbers) for item in attribute])
+    if not (numbers and isinstance(attribute, Size)):
+        return attribute
+
+    def replaced(atom: str | Application) -> Dim:
+        if isinstance(atom, str):
+            return numbers.get(atom, symbol(atom))
+        return call(atom.function, *substitute((atom.left, atom.right), numbers))
+
+    return sum(factor * count(map(replaced, product)) for product, factor in attribute.terms)
 
 
 def resolve(attribute: Any, symbols: Mapping[str, int]) -> Any:
@@ -167,7 +213,7 @@ def resolve(attribute: Any, symbols: Mapping[str, int]) -> Any:
 def symbols_in(attribute: Any) -> set[str]:
     if isinstance(attribute, Size):
         atoms = [atom for product, _ in attribute.terms for atom in product]
-        calls = tuple((atom.left, atom.right) for atom in atoms if isinstance(atom, Call))
+        calls = tuple((atom.left, atom.right) for atom in atoms if isinstance(atom, Application))
         return {atom for atom in atoms if isinstance(atom, str)} | symbols_in(calls)
     if isinstance(attribute, tuple):
         return set().union(*map(symbols_in, attribute))
@@ -193,7 +239,7 @@ def _read_sum(node: ast.expr) -> list[tuple[Product, int]]:
 
 
 def _read_product(node: ast.expr, factor: int) -> tuple[Product, int]:
-    atoms: list[str | Call] = []
+    atoms: list[str | Application] = []
     pending = [node]
     while pending:
         match pending.pop():
@@ -209,7 +255,7 @@ def _read_product(node: ast.expr, factor: int) -> tuple[Product, int]:
                 operands = _collect(_read_sum(left)), _collect(_read_sum(right))
                 if not any(isinstance(operand, Size) for operand in operands):
                     raise ValueError
-                atoms.append(Call(name, *operands))
+                atoms.append(Application(name, *operands))
             case _:
                 raise ValueError
         if abs(factor) >= 2**128:
@@ -217,7 +263,7 @@ def _read_product(node: ast.expr, factor: int) -> tuple[Product, int]:
     return tuple(sorted(atoms, key=str)), factor
 
 
-def _evaluate_atom(atom: str | Call, symbols: Mapping[str, int]) -> int:
+def _evaluate_atom(atom: str | Application, symbols: Mapping[str, int]) -> int:
     if isinstance(atom, str):
         return symbols[atom]
     return FUNCTIONS[atom.function](evaluate(atom.left, symbols), evaluate(atom.right, symbols))

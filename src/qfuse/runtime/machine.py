@@ -16,25 +16,35 @@ _CGROUPS = Path("/sys/fs/cgroup")
 _MEMBERSHIP = Path("/proc/self/cgroup")
 
 
+class Microkernel(NamedTuple):
+    """How a GEMM microkernel wants its weights, and its cost: `qf_packing` in `arguments.h`."""
+
+    mr: int
+    nr: int
+    kr: int
+    pair_limited: bool
+    cycles: float
+
+
 class Isa(NamedTuple):
-    """An instruction set's kernels, as `csrc/isa/portable.h` defines the fields."""
+    """An instruction set: its vectors, its kernels' names, and its GEMM microkernels by type."""
 
     name: str
     lanes: int
     panel: int
-    tile_rows: int
-    tile_panels: int
     code_offset: int
-    pair_limited: bool
-    runs: bool
-    winograd: bool
+    kernels: list[str]
+    gemm: dict[str, Microkernel]
 
-    @property
-    def tile_columns(self) -> int:
-        return self.tile_panels * self.panel
+    def cycles(self, gemm_type: str, macs: float) -> float:
+        """About how long a microkernel takes for so many multiply-adds."""
+        return macs / self.gemm[gemm_type].kr / self.lanes * self.gemm[gemm_type].cycles
 
 
-_ISAS = {isa.name: isa for isa in map(Isa._make, _native.isas())}
+_ISAS = {
+    fields[0]: Isa(*fields[:5], {name: Microkernel(*entry) for name, entry in fields[5].items()})
+    for fields in _native.isas()
+}
 
 
 def isas() -> list[str]:
@@ -82,10 +92,8 @@ def too_large(size: int) -> QfuseError:
 
 
 def _cores() -> int:
-    if not hasattr(os, "sched_getaffinity"):
-        return os.cpu_count() or 1
     # Two threads of one core share its vector units, so the second gains little.
-    return len({_siblings(cpu) for cpu in os.sched_getaffinity(0)})
+    return len({_siblings(cpu) for cpu in _native.cpus()}) or os.cpu_count() or 1
 
 
 @functools.cache

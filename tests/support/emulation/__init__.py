@@ -1,11 +1,12 @@
 """Runs plans on instruction sets that this CPU may lack, through the program in `replay.c`."""
 
 import fcntl
+import json
 import struct
 import subprocess
 from pathlib import Path
 
-from qfuse.runtime.machine import Isa
+from qfuse.runtime.machine import Isa, Microkernel
 
 BUILDS = {
     "arm": [
@@ -47,18 +48,22 @@ class Replay:
 
     def _start(self):
         self.process = subprocess.Popen(self.command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
-        listed = map(str.split, self.process.stdout.readline().decode().split(";")[:-1])
-        self.isas = {name: Isa(name, *map(int, numbers)) for name, *numbers in listed}
+        self.isas = {}
+        for *fields, kernels, gemm in map(
+            json.loads, self.process.stdout.readline().split(b";")[:-1]
+        ):
+            microkernels = {name: Microkernel(*entry) for name, entry in gemm[1:]}
+            self.isas[fields[0]] = Isa(*fields, kernels[1:], microkernels)
 
     def close(self):
         self.process.communicate()
 
-    def execute(self, isa, steps, slots, scratch, threads):
+    def execute(self, isa, steps, slots, threads, task_cycles):
         """Takes what `native_execute` does."""
         index = list(self.isas).index(isa)
-        request = [struct.pack("5q", index, len(steps), len(slots), scratch, threads)]
-        for kernel, tasks, arguments, relocations in steps:
-            request.append(struct.pack("4q", kernel, tasks, len(arguments), len(relocations)))
+        request = [struct.pack("5q", index, len(steps), len(slots), threads, task_cycles)]
+        for kernel, arguments, relocations in steps:
+            request.append(struct.pack("3q", kernel, len(arguments), len(relocations)))
             request += [*(struct.pack("2i", *pair) for pair in relocations), arguments]
         for slot in slots:
             request += [struct.pack("q", len(slot)), slot.tobytes()]

@@ -5,6 +5,7 @@
 
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
@@ -23,39 +24,57 @@ static qf_int number(void) {
   return value;
 }
 
-static void receive_step(const qf_isa *isa, qf_step *step) {
-  step->kernel = isa->kernels[number()];
-  step->tasks = number();
+typedef struct {
+  qf_arguments arguments;
+  qf_relocation relocations[sizeof(qf_arguments) / sizeof(void *)];
+} step_data;
+
+/* Returns the scratch that the step needs. */
+static qf_int receive_step(const qf_isa *isa, qf_team team, qf_step *step, step_data *data) {
+  const qf_int kernel = number();
+  step->kernel = isa->run[kernel];
   step->argument_bytes = number();
   step->relocation_count = number();
-  if (step->relocation_count > QF_MAX_RELOCATIONS) abort();
-  receive(step->relocations, (size_t)step->relocation_count * sizeof(qf_relocation));
-  receive(&step->arguments, (size_t)step->argument_bytes);
+  step->arguments = &data->arguments;
+  step->relocations = data->relocations;
+  receive(data->relocations, (size_t)step->relocation_count * sizeof(qf_relocation));
+  receive(&data->arguments, (size_t)step->argument_bytes);
+  const qf_work work = isa->prepare[kernel](&data->arguments, team);
+  step->tasks = work.tasks;
+  return work.scratch_bytes;
 }
 
-static char *receive_slot(allocation *a) {
+static char *allocate(allocation *a, qf_int size) {
   const size_t page = (size_t)sysconf(_SC_PAGESIZE);
-  a->size = (size_t)number();
+  a->size = (size_t)size;
   a->mapped = (a->size + page - 1) / page * page + page;
   a->mapping = mmap(0, a->mapped, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   char *const guard = a->mapping + a->mapped - page;
   if (a->mapping == MAP_FAILED || mprotect(guard, page, PROT_NONE)) abort();
-  receive(guard - a->size, a->size);
-  return guard - a->size;
+  return memset(guard - a->size, 0xFF, a->size);
 }
 
 static void serve(const qf_isa *isa) {
   const qf_int step_count = number(), slot_count = number();
-  const qf_int scratch_bytes = number(), threads = number();
+  const qf_int threads = number(), task_cycles = number();
+  const qf_team team = {.threads = threads, .task_cycles = task_cycles};
   qf_step steps[step_count + 1];
-  allocation allocations[slot_count];
+  step_data data[step_count + 1];
+  allocation allocations[slot_count], scratch;
   char *slots[slot_count];
-  for (qf_int i = 0; i < step_count; i++) receive_step(isa, &steps[i]);
-  for (qf_int i = 0; i < slot_count; i++) slots[i] = receive_slot(&allocations[i]);
+  qf_int scratch_bytes = 0;
+  for (qf_int i = 0; i < step_count; i++) {
+    const qf_int needed = (receive_step(isa, team, &steps[i], &data[i]) + 7) / 8 * 8;
+    if (needed > scratch_bytes) scratch_bytes = needed;
+  }
+  for (qf_int i = 0; i < slot_count; i++) {
+    slots[i] = allocate(&allocations[i], number());
+    receive(slots[i], allocations[i].size);
+  }
   const qf_call call = {.steps = steps,
                         .step_count = step_count,
                         .slots = slots,
-                        .scratch = slots[0],
+                        .scratch = allocate(&scratch, threads * scratch_bytes),
                         .scratch_bytes = scratch_bytes,
                         .threads = (int)threads};
   const qf_int status = qf_execute(&call);
@@ -64,15 +83,29 @@ static void serve(const qf_isa *isa) {
     fwrite(slots[i], 1, allocations[i].size, stdout);
     munmap(allocations[i].mapping, allocations[i].mapped);
   }
+  munmap(scratch.mapping, scratch.mapped);
+}
+
+/* As JSON. Each list starts with a null, so that every item can follow a comma. */
+static void describe(const qf_isa *isa) {
+  printf("[\"%s\", %d, %d, %d, [null", isa->name, isa->lanes, isa->panel, isa->code_offset);
+#define KERNEL(name) \
+  if (isa->run[QF_KERNEL_##name]) printf(", \"" #name "\"");
+  QF_KERNELS(KERNEL)
+  printf("], [null");
+  const qf_packing *p;
+#define MICROKERNEL(type)                                                                   \
+  if ((p = isa->packing(QF_##type)))                                                        \
+    printf(", [\"" #type "\", [%d, %d, %d, %d, %f]]", p->mr, p->nr, p->kr, p->pair_limited, \
+           p->cycles);
+  QF_GEMM_TYPES(MICROKERNEL)
+  printf("]];");
 }
 
 int main(void) {
   const qf_isa *isas[QF_MAX_ISAS];
   const int count = qf_supported_isas(isas);
-  for (int i = 0; i < count; i++)
-    printf("%s %d %d %d %d %d %d %d %d;", isas[i]->name, isas[i]->lanes, isas[i]->panel,
-           isas[i]->tile_rows, isas[i]->tile_panels, isas[i]->code_offset, isas[i]->pair_limited,
-           isas[i]->runs, isas[i]->winograd);
+  for (int i = 0; i < count; i++) describe(isas[i]);
   puts("");
   for (;;) {
     fflush(stdout);

@@ -68,8 +68,8 @@ def export_c(
     codes = [quantize(x, q) if q else x for x, q in zip(inputs, quants, strict=True)]
     rounded = [dequantize(x, q) if q else x for x, q in zip(codes, quants, strict=True)]
     calls = [
-        files.Call(f"{name}_run", inputs, outputs),
-        files.Call(f"{name}_run_quantized", codes, executor.run(rounded)),
+        files.EntryPoint(f"{name}_run", inputs, outputs),
+        files.EntryPoint(f"{name}_run_quantized", codes, executor.run(rounded)),
     ]
     programs = [
         Program(graph, inputs, executor.target),
@@ -87,7 +87,7 @@ def export_c(
     return footprint
 
 
-def _lay_out(calls: list[files.Call], programs: list[Program]) -> tuple[Source, Footprint]:
+def _lay_out(calls: list[files.EntryPoint], programs: list[Program]) -> tuple[Source, Footprint]:
     scratch = round_up(max(1, *(program.scratch for program in programs)), memory.ALIGNMENT)
     source, arena = Source(), 0
     for call, program in zip(calls, programs, strict=True):

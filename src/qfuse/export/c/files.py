@@ -16,7 +16,7 @@ from qfuse.runtime.planning.steps import code
 KERNELS = "qfuse_kernels"
 
 
-class Call(NamedTuple):
+class EntryPoint(NamedTuple):
     """An entry point, inputs for it, and the outputs that qfuse gives for those."""
 
     function: str
@@ -35,7 +35,7 @@ def _render(template: str, name: str, **parts: object) -> str:
 
 
 def header(
-    name: str, calls: Sequence[Call], quants: Sequence[QuantParams | None], **figures: int
+    name: str, calls: Sequence[EntryPoint], quants: Sequence[QuantParams | None], **figures: int
 ) -> str:
     def describe(
         stem: str, arrays: list[Array], quants: Sequence[QuantParams | None]
@@ -66,7 +66,11 @@ def header(
 
 
 def _headers(source: Source) -> list[str]:
-    return ["isa/portable.h", *(f"kernels/{k}.h" for k in ["common", *sorted(source.kernels)])]
+    return [
+        "microkernels/isa/portable.h",
+        "microkernels/panel.h",
+        *(f"operators/{k}.h" for k in sorted(source.kernels)),
+    ]
 
 
 def model(name: str, source: Source) -> str:
@@ -91,7 +95,7 @@ def kernels(source: Source) -> dict[str, str]:
     return {f"{KERNELS}/{path}": text for path, text in texts.items()}
 
 
-def self_test(name: str, calls: Sequence[Call]) -> str:
+def self_test(name: str, calls: Sequence[EntryPoint]) -> str:
     definitions: list[str] = []
     checks = []
 

@@ -5,7 +5,7 @@ import random
 from collections.abc import Mapping
 
 from qfuse.runtime.planning.arena import place, round_up
-from qfuse.runtime.planning.views import Buffer
+from qfuse.runtime.planning.views import Buffer, number
 
 ALIGNMENT = 8
 _ATTEMPTS = 200
@@ -14,7 +14,7 @@ _ATTEMPTS = 200
 def peak(lifetimes: Mapping[Buffer, range]) -> int:
     """The bytes of the largest set of tensors that are alive at once. No arena is smaller."""
     changes = sorted(
-        (step, sign * round_up(buffer.size, ALIGNMENT))
+        (step, sign * round_up(number(buffer.size), ALIGNMENT))
         for buffer, life in lifetimes.items()
         for step, sign in ((life.start, 1), (life.stop, -1))
     )
@@ -23,14 +23,14 @@ def peak(lifetimes: Mapping[Buffer, range]) -> int:
 
 def pack(lifetimes: Mapping[Buffer, range]) -> tuple[dict[Buffer, int], int]:
     """Each tensor's offset, and the size. Those that stick out go earlier in the next attempt."""
-    order, least = sorted(lifetimes, key=lambda buffer: -buffer.size), peak(lifetimes)
+    order, least = sorted(lifetimes, key=lambda buffer: -number(buffer.size)), peak(lifetimes)
     best = offsets, size = place(lifetimes, ALIGNMENT, order)
     rng = random.Random(0)
     for _ in range(_ATTEMPTS):
         if size == least:
             break
         for index, buffer in enumerate(list(order)):
-            if offsets[buffer] + buffer.size > least:
+            if offsets[buffer] + number(buffer.size) > least:
                 order.insert(rng.randint(0, index), order.pop(index))
         offsets, size = place(lifetimes, ALIGNMENT, order)
         if size < best[1]:

@@ -1,16 +1,16 @@
 """A whole graph, for fixed shapes, as one list of kernel calls and C's own control flow."""
 
-import dataclasses
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from qfuse.errors import QfuseError
+from qfuse.export.c.steps import PreparedStep, prepare
 from qfuse.ir import Array, Block, Graph, Node, Value
-from qfuse.ops import CONTROL, Interpreter, bind_inputs, quant_of
+from qfuse.ops import Interpreter, bind_inputs, quant_of
 from qfuse.ops.interpreter import bind_sizes
+from qfuse.runtime.planning.partition import Partition
 from qfuse.runtime.planning.planner import Planner, Target
-from qfuse.runtime.planning.steps import Fields, Step
-from qfuse.runtime.planning.stretch import Stretch
+from qfuse.runtime.planning.steps import Fields
 from qfuse.runtime.planning.views import Buffer, View, constant_view, dense, row_major
 
 
@@ -21,7 +21,7 @@ class Jump(NamedTuple):
     condition: View | None = None
 
 
-Instruction: TypeAlias = Step | Jump
+Instruction: TypeAlias = PreparedStep | Jump
 
 
 def unsupported(node: Node, problem: str, remedy: str) -> QfuseError:
@@ -35,7 +35,7 @@ def refuse_unsupported(graph: Graph) -> None:
         if node.op == "torch"
         else f"{node.name} takes a size from a tensor's value"
         for node in graph.walk()
-        if node.op in CONTROL and node.op not in ("if", "while")
+        if node.operator.is_control and node.op not in ("if", "while")
     ]
     if problems := list(dict.fromkeys(problems)):
         more = f"; and {len(problems) - 10} more" if len(problems) > 10 else ""
@@ -47,8 +47,8 @@ def refuse_unsupported(graph: Graph) -> None:
 
 def views_in(item: Instruction | Fields) -> Iterator[View]:
     fields: Any = item
-    if isinstance(item, Step | Jump):
-        fields = item.fields if isinstance(item, Step) else item._asdict()
+    if isinstance(item, PreparedStep | Jump):
+        fields = item.fields if isinstance(item, PreparedStep) else item._asdict()
     for value in fields.values():
         if isinstance(value, View):
             yield value
@@ -78,7 +78,9 @@ class Program:
 
     @property
     def scratch(self) -> int:
-        return max((step.scratch for step in self.code if isinstance(step, Step)), default=0)
+        return max(
+            (step.scratch for step in self.code if isinstance(step, PreparedStep)), default=0
+        )
 
     def _block(self, block: Block, given: Sequence[View]) -> list[View]:
         bind_sizes(block.params, given, self._symbols)
@@ -90,20 +92,20 @@ class Program:
             ]
 
         for nodes, _ in self._groups[block]:
-            if nodes[0].op in CONTROL:
+            if nodes[0].operator.is_control:
                 (node,) = nodes
                 views = (self._branch if node.op == "if" else self._loop)(node, read(node.operands))
                 bind_sizes(node.outputs, views, self._symbols)
                 known.update(zip(node.outputs, views, strict=True))
                 continue
-            stretch = Stretch(nodes)
-            inputs = read(stretch.inputs)
+            partition = Partition(nodes)
+            inputs = read(partition.inputs)
             layouts = [(view.shape, view.order) for view in inputs]
-            schedule = stretch.schedule(self._target, layouts, self._symbols)
+            schedule = partition.schedule(self._target, layouts, self._symbols)
             for theirs, ours in zip(schedule.inputs, inputs, strict=True):
                 self._aliases[theirs.buffer] = ours.buffer
-            self._code += schedule.steps
-            known.update(zip(stretch.outputs, schedule.outputs, strict=True))
+            self._code += prepare(schedule.steps)
+            known.update(zip(partition.outputs, schedule.outputs, strict=True))
         return read(block.results)
 
     def _branch(self, node: Node, operands: list[View]) -> list[View]:
@@ -149,7 +151,7 @@ class Program:
                 planner = Planner(self._target, set())
                 planner.node = node
                 planner.copy(result, place)
-                self._code += planner.steps
+                self._code += prepare(planner.steps)
 
     def _resolved(self, item: Any) -> Any:
         """An instruction, or part of one, with each buffer replaced by the one it stands for."""
@@ -159,8 +161,8 @@ class Program:
             return item
         if isinstance(item, dict):
             return {name: self._resolved(value) for name, value in item.items()}
-        if isinstance(item, Step):
-            return dataclasses.replace(item, fields=self._resolved(item.fields))
+        if isinstance(item, PreparedStep):
+            return item._replace(fields=self._resolved(item.fields))
         return Jump(item.kind, self._resolved(item.condition)) if isinstance(item, Jump) else item
 
     def _lifetimes(self) -> dict[Buffer, range]:

@@ -3,11 +3,13 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import numpy as np
+
 from qfuse import _native
 from qfuse.export.c import syntax
 from qfuse.export.c.program import Jump, Program, unsupported
+from qfuse.export.c.steps import PreparedStep
 from qfuse.ir import Array
-from qfuse.runtime.planning.steps import Step
 from qfuse.runtime.planning.views import ITEM_SIZES, Buffer, View
 
 _JUMPS = {
@@ -72,7 +74,7 @@ class Source:
         test = view and f"holds({self._address(view)}, QF_{view.dtype.upper()})"
         return _JUMPS[jump.kind].format(test)
 
-    def _call(self, step: Step) -> str:
+    def _call(self, step: PreparedStep) -> str:
         patches: list[str] = []
         key = step.kernel, self._initializer(step, step.kernel, step.fields, "step", patches)
         if key not in self._steps:
@@ -91,13 +93,13 @@ class Source:
         return call
 
     def _initializer(
-        self, step: Step, struct: str, fields: Any, path: str, patches: list[str]
+        self, step: PreparedStep, struct: str, fields: Any, path: str, patches: list[str]
     ) -> str:
         """Only the call knows where its arguments are, so `patches` sets those fields then."""
         parts = []
         for name, kind, _, _ in _native.STRUCTS[struct][1]:
-            value, text = fields.get(name), ""
-            if value is None:
+            value, text = fields[name], ""
+            if _is_zero(value):
                 continue
             if isinstance(value, View) and value.buffer in self._pointers:
                 patches.append(f"{path}.{name} = {self._address(value)};")
@@ -108,8 +110,12 @@ class Source:
             elif kind == "float":
                 text = syntax.real(value)
             elif isinstance(value, list):
-                text = "{" + ", ".join(_integer(step, item) for item in value or [0]) + "}"
-            elif value:
+                text = (
+                    "{"
+                    + ", ".join(_integer(step, item) for item in np.trim_zeros(value, "b"))
+                    + "}"
+                )
+            else:
                 text = _integer(step, value)
             if text not in ("", "{}"):
                 parts.append(f".{name}={text}")
@@ -134,7 +140,12 @@ class Source:
         return self._constants[key]
 
 
-def _integer(step: Step, number: int) -> str:
+def _is_zero(value: Any) -> bool:
+    """What an initializer may leave out."""
+    return not any(value) if isinstance(value, list) else value == 0 and repr(value) != "-0.0"
+
+
+def _integer(step: PreparedStep, number: int) -> str:
     if abs(number) >= 2**31:
         raise unsupported(step.node, f"{number} does not fit 32 bits", "Use smaller sizes.")
     return str(int(number))

@@ -14,7 +14,7 @@ import onnx
 from onnx import helper, numpy_helper
 
 from qfuse.ir import Array, Dim, QuantParams, Size, Value
-from qfuse.ir.sizes import Call
+from qfuse.ir.sizes import Application
 
 _COMPARISONS = {"eq": "Equal", "lt": "Less", "le": "LessOrEqual"}
 Operand: TypeAlias = "Tensor | Array | np.floating[Any] | float"
@@ -215,7 +215,7 @@ class Scope:
             atoms = [self._atom(atom) for atom in product]
             yield functools.reduce(operator.mul, atoms) * factor if atoms else self.size(factor)
 
-    def _atom(self, atom: str | Call) -> Tensor:
+    def _atom(self, atom: str | Application) -> Tensor:
         if isinstance(atom, str):
             tensor, axis = self.symbols[atom]
             if axis is None:

@@ -1,4 +1,4 @@
-"""For each operator, the rule that picks its kernels, packs its weights and cuts its work."""
+"""For each operator, the rule that picks its kernels and packs its weights."""
 
 from qfuse.runtime.kernels import convolution, elementwise, matrix, movement, pooling, rows
 

@@ -8,15 +8,22 @@ from typing import Any
 
 import numpy as np
 
-from qfuse.ir import Array
+from qfuse.ir import Array, Dim
+from qfuse.ir.assumptions import at_least
+from qfuse.ir.sizes import ceil_div, count
 from qfuse.ops.registry import require
-from qfuse.runtime.kernels import packing, products
-from qfuse.runtime.kernels.products import Packed
+from qfuse.runtime.kernels import gemm, packing
+from qfuse.runtime.kernels.gemm import Packed
 from qfuse.runtime.planning.arena import round_up
 from qfuse.runtime.planning.planner import Planner, plans, reals
-from qfuse.runtime.planning.steps import Fields
-from qfuse.runtime.planning.tasks import Grid, block_size, pieces
-from qfuse.runtime.planning.views import View, constant_view, dense, last
+from qfuse.runtime.planning.views import (
+    View,
+    constant_view,
+    dense,
+    last,
+    number,
+    numbers,
+)
 
 _CHANNELS_LAST = last(1, 4)
 _WINDOW_FIELDS = (
@@ -28,8 +35,7 @@ _LARGEST_SETTING = 2**20
 _WINOGRAD_LIMIT = 2**25
 _BYTES_PER_CYCLE = 4  # From the last cache or from memory, for one core.
 _WIDEST_DEPTHWISE_GAP = 64
-_DEPTHWISE_PATCH = 20 << 10
-_WINOGRAD_INPUTS = 256 << 10
+_BATCH = 4  # From so many images on, a call may get a schedule of its own.
 
 
 @dataclass(frozen=True)
@@ -40,24 +46,24 @@ class Convolution:
     weight: Array
     y: View
     residual: View | None
-    window: dict[str, int]
+    window: dict[str, Dim]
     key: Hashable = None
 
-    def fields(self, p: Planner, packed: Packed, grid: Grid) -> dict[str, Any]:
+    def fields(self, p: Planner, packed: Packed) -> dict[str, Any]:
         """What the kernels that read raw codes share."""
         x = reals(*p.rows(self.x, _CHANNELS_LAST))
-        finish = products.epilogue(p, packed, self.y, self.residual, _CHANNELS_LAST)
+        finish = gemm.epilogue(p, packed, self.y, self.residual, _CHANNELS_LAST)
         return {
             "x": x,
             "weights": packed.weights,
             "epilogue": {**finish, "code_bias": -x["zero_point"]},
             "window": self.window,
-            "grid": grid.fields,
+            "images": self.y.shape[0],
         }
 
     @property
-    def macs(self) -> int:
-        return self.y.elements * self.weight.size // len(self.weight)
+    def macs(self) -> Dim:
+        return self.y.elements * math.prod(self.weight.shape[1:])
 
 
 def _as_2d(view: View) -> View:
@@ -65,16 +71,15 @@ def _as_2d(view: View) -> View:
 
 
 def _window(x: View, weight: Array, y: View, stride: Any, dilation: Any, corner: Any) -> Any:
-    require(
-        max(*stride, *dilation, *map(abs, corner)) < _LARGEST_SETTING, "its window is too large"
-    )
+    settings = (*stride, *dilation, *corner, *(-side for side in corner))
+    require(all(at_least(_LARGEST_SETTING - 1, n) for n in settings), "its window is too large")
     sizes = (*x.shape[1:], *y.shape[2:], *weight.shape[2:], *stride, *dilation, *corner)
     return dict(zip(_WINDOW_FIELDS, sizes, strict=True))
 
 
 def _settings(p: Planner, x: View) -> tuple[Array, Any, Any, Any]:
     """The weight, strides, dilations and leading padding, with a height of 1 added to one axis."""
-    weight = products.weight_of(p, x)
+    weight = gemm.weight_of(p, x)
     stride, dilation = ((1, *p.attrs[key])[-2:] for key in ("stride", "dilation"))
     padding = (0, *(before for before, _ in p.attrs["padding"]))[-2:]
     return weight.reshape(*weight.shape[:2], -1, weight.shape[-1]), stride, dilation, padding
@@ -96,7 +101,10 @@ def conv_transpose(p: Planner, x: View, _: View, bias: Any, residual: Any, gain:
     weight, stride, dilation, padding = _settings(p, x)
     y = p.output(last(1, len(x.shape)))
     x, out = _as_2d(x), _as_2d(y)
-    counts = [min(pair) for pair in zip(stride, out.shape[2:], strict=True)]
+    padding = numbers(padding)
+    counts = [
+        s if at_least(n, s) else number(n) for s, n in zip(stride, out.shape[2:], strict=True)
+    ]
     require(math.prod(counts) <= 4096, "its stride is too large")
     for phase in itertools.product(*map(range, counts)):
         taps, place, addend, corner = weight, out, residual and _as_2d(residual), []
@@ -108,7 +116,7 @@ def conv_transpose(p: Planner, x: View, _: View, bias: Any, residual: Any, gain:
             ]
             taps = taps.take(used, axis) if used else np.zeros_like(taps.take([0], axis))
             corner.append((used[0] * d - first - pad) // s if used else 0)
-            positions = (axis, first, pieces(out.shape[axis] - first, s), s)
+            positions = (axis, first, ceil_div(out.shape[axis] - first, s), s)
             place, addend = place.slice(*positions), addend and addend.slice(*positions)
         part = dense(y.dtype, place.shape, _CHANNELS_LAST, y.quant)
         steps = [d // math.gcd(s, d) for s, d in zip(stride, dilation, strict=True)]
@@ -139,17 +147,17 @@ def _as_product(p: Planner, c: Convolution, groups: int) -> None:
     groups, inputs = groups // joined, inputs * joined
 
     def pack() -> Packed:
-        return products.pack_rows(p, packing.join_groups(c.weight, groups, joined), groups)
+        return gemm.pack_rows(p, packing.join_groups(c.weight, groups, joined), groups)
 
     packed = p.cached(("gemm", c.key), pack)
     in_place = (w["stride_y"], w["stride_x"], w["top"], w["left"]) == (1, 1, 0, 0)
-    products.gemm(
+    gemm.multiply(
         p,
         reals(*p.rows(c.x, _CHANNELS_LAST)),
         packed,
-        products.epilogue(p, packed, c.y, c.residual, _CHANNELS_LAST),
+        gemm.epilogue(p, packed, c.y, c.residual, _CHANNELS_LAST),
         {**w, "channels": inputs},
-        (groups, c.y.elements // outputs, outputs // groups),
+        (groups, c.y.shape[0] * count(c.y.shape[2:]), outputs // groups),
         direct=in_place and c.weight.shape[2:] == (1, 1) and c.x.shape[2:] == c.y.shape[2:],
         macs=c.macs,
         group_inputs=inputs,
@@ -159,48 +167,33 @@ def _as_product(p: Planner, c: Convolution, groups: int) -> None:
 
 def _depthwise(p: Planner, c: Convolution) -> None:
     def pack() -> Packed:
-        channels = products.channel_terms(p, c.weight)
+        channels = gemm.channel_terms(p, c.weight)
         weights = p.keep(packing.depthwise_panels(c.weight, p.isa.panel))
-        return Packed(weights, channels, "wide" if c.x.quant else "real")
+        return Packed(weights, channels, "S16" if c.x.quant else "F32")
 
-    w, panel_bytes = c.window, 4 * p.isa.panel
-    images, channels, lines, pixels = c.y.shape
-    taps_per_lane = 2 if c.x.quant else 1
-    reach = (pieces(w["kernel_width"], taps_per_lane) - 1) * taps_per_lane * w["dilation_x"]
-    spacing = math.gcd(w["stride_x"], taps_per_lane * w["dilation_x"])
-    halo = (w["kernel_height"] - 1) * w["dilation_y"] + 1
-    # The spread inputs of a patch should stay in the first cache, with few lines read twice.
-    span = block_size(pixels, pieces(pixels, 28 if p.isa.lanes > 1 else 8))
-    line_bytes = (((span - 1) * w["stride_x"] + reach) // spacing + 1) * panel_bytes
-    fitting = (_DEPTHWISE_PATCH // line_bytes - halo) // w["stride_y"] + 1
-    down = pieces(lines, max(fitting, halo) if p.isa.lanes > 1 else 2)
-    down = round_up(down, p.threads) if down > 1 else down
-    band = block_size(lines, down)
-    tasks = p.tasks(c.macs / 8 + c.y.elements / 2)
-    across = pieces(tasks, images * pieces(lines, band))
-    grid = Grid(lines, channels, band, block_size(channels, across, max(p.isa.panel, 64)))
-    fields = c.fields(p, p.cached(("depthwise", c.key), pack), grid)
-    scratch = band * span * panel_bytes + ((band - 1) * w["stride_y"] + halo) * line_bytes
-    fields |= {"span": span, "spacing": spacing}
-    p.emit("depthwise", images * grid.tasks, fields, scratch, macs=c.macs)
-
-
-def _winograd_tiles(c: Convolution) -> int:
-    return c.y.shape[0] * pieces(c.y.shape[2], 4) * pieces(c.y.shape[3], 4)
+    p.emit("depthwise", c.fields(p, p.cached(("depthwise", c.key), pack)), macs=c.macs)
 
 
 def _winograd_pays(p: Planner, c: Convolution) -> bool:
     w, (outputs, inputs) = c.window, c.weight.shape[:2]
     plain = (w["stride_y"], w["stride_x"], w["dilation_y"], w["dilation_x"]) == (1, 1, 1, 1)
-    fits = plain and c.weight.shape[2:] == (3, 3) and c.x.shape[1] == inputs >= 2 * p.isa.lanes
-    if not (p.isa.winograd and c.x.quant and fits and inputs % 2 == 0):
+    fits = plain and c.weight.shape[2:] == (3, 3) and p.attrs["groups"] == 1
+    able = "winograd" in p.isa.kernels and inputs >= 2 * p.isa.lanes and inputs % 2 == 0
+    if not (c.x.quant and fits and able):
         return False
-    tiles, weights = _winograd_tiles(c), 36 * inputs * round_up(outputs, p.isa.panel)
-    streaming = 2 * weights / _BYTES_PER_CYCLE
-    transforms = tiles * (56 * inputs + 100 * outputs) / p.isa.lanes
-    cost = max(products.cycles(p.isa, "wide", tiles * weights), streaming) + transforms
-    # The weights grow eightfold, which a narrow gain does not justify.
-    return bool(1.5 * cost < products.cycles(p.isa, "bytes", c.macs))
+    lines, pixels = map(p.typical, c.y.shape[2:])
+    weights = 36 * inputs * round_up(outputs, p.isa.panel)
+
+    def pays_for(images: int) -> bool:
+        tiles = images * round_up(lines, 4) * round_up(pixels, 4) // 16
+        streaming = 2 * weights / _BYTES_PER_CYCLE
+        transforms = tiles * (56 * inputs + 100 * outputs) / p.isa.lanes
+        cost = max(p.isa.cycles("S16", tiles * weights), streaming) + transforms
+        # The weights grow eightfold, which a narrow gain does not justify.
+        return bool(1.5 * cost < p.isa.cycles("U8S8", images * lines * pixels * c.weight.size))
+
+    # On a small map only a batch uses each of the larger weights often enough.
+    return pays_for(1) or (pays_for(_BATCH) and p.choose("le", _BATCH, c.y.shape[0]))
 
 
 def _winograd_is_exact(weight: Array) -> bool:
@@ -214,18 +207,11 @@ def _winograd_is_exact(weight: Array) -> bool:
 
 def _winograd(p: Planner, c: Convolution) -> None:
     def pack() -> Packed:
-        channels = products.channel_terms(p, c.weight)
-        words = p.reserve((pieces(outputs, width), 36 * inputs // 2 * width), np.int32)
+        channels = gemm.channel_terms(p, c.weight)
+        words = p.reserve((round_up(outputs, width) // width, 36 * inputs // 2 * width), np.int32)
         packing.winograd_panels(c.weight, p.isa, words.view(np.int16))
-        return Packed(constant_view(words), channels, "wide")
+        return Packed(constant_view(words), channels, "S16")
 
-    (outputs, inputs), tiles, tile = c.weight.shape[:2], _winograd_tiles(c), p.isa.tile_rows
-    width = p.isa.tile_columns
-    down = pieces(tiles, min(max(_WINOGRAD_INPUTS // (72 * inputs), 4 * tile), 5 * tile))
-    rows = min(block_size(tiles, round_up(down, p.threads) if down > 1 else 1, tile), tiles)
-    across = pieces(p.tasks(c.macs / 100), pieces(tiles, rows))
-    grid = Grid(tiles, outputs, rows, block_size(outputs, across, width))
-    panel_bytes = 4 * p.isa.panel
-    plane = (rows | 1) * 4 * width + panel_bytes + round_up(2 * rows * inputs, 2 * panel_bytes)
-    fields: Fields = c.fields(p, p.cached(("winograd", c.key), pack), grid)
-    p.emit("winograd", grid.tasks, fields, 36 * plane + 16 * panel_bytes + inputs, macs=c.macs)
+    (outputs, inputs), width = c.weight.shape[:2], p.isa.gemm["S16"].nr
+    fields = c.fields(p, p.cached(("winograd", c.key), pack))
+    p.emit("winograd", {**fields, "out_channels": outputs}, macs=c.macs)

@@ -1,4 +1,4 @@
-"""Elementwise operators: floats and codes on the `map` kernel, the rest on `exact`."""
+"""Elementwise operators: floats and codes on the `map` kernel, the rest on `integer`."""
 
 from typing import Any
 
@@ -16,10 +16,8 @@ from qfuse.runtime.planning.planner import (
     written,
 )
 from qfuse.runtime.planning.steps import code
-from qfuse.runtime.planning.tasks import walk
 from qfuse.runtime.planning.views import View, dense
-
-_CHUNK_PANELS = 16
+from qfuse.runtime.planning.walks import walk
 
 
 def map_into(
@@ -27,22 +25,21 @@ def map_into(
 ) -> View:
     attrs = attrs or {}
     views = [view.expand(y.shape) for view in operands]
-    fields, tasks = walk([y, *views], 1.5 if attrs.get("activation") else 0.6, p.threads)
     a_weight, b_weight = attrs.get("weights", (1, 1))
     arguments = {
         **dict(zip("abc", map(reals, views), strict=False)),
         "y": written(y),
-        "walk": fields,
+        "walk": walk(y, views),
         "operation": code(operation),
         "a_weight": single(a_weight),
         "b_weight": single(b_weight),
         "activation": activation(attrs),
     }
-    p.emit("map", tasks, arguments, 4 * _CHUNK_PANELS * p.isa.panel * 4)
+    p.emit("map", arguments)
     return y
 
 
-def exact(p: Planner, dtype: str, operation: str, *operands: View, **more: Any) -> View:
+def integer_op(p: Planner, dtype: str, operation: str, *operands: View, **more: Any) -> View:
     """Operands have one shape. Along an axis that all are broadcast on, so is the result."""
     shape = operands[0].shape
     for axis in range(len(shape)):
@@ -50,9 +47,8 @@ def exact(p: Planner, dtype: str, operation: str, *operands: View, **more: Any) 
             operands = tuple(view.slice(axis, 0, 1) for view in operands)
     whole = [view for view in operands if not view.is_broadcast]
     y = dense(dtype, operands[0].shape, whole[0].order if whole else tuple(range(len(shape))))
-    fields, tasks = walk([y, *operands], 8, p.threads)
     tensors = dict(zip("yabc", map(tensor, (y, *operands)), strict=False))
-    p.emit("exact", tasks, {**tensors, "walk": fields, "operation": code(operation), **more})
+    p.emit("integer", {**tensors, "walk": walk(y, operands), "operation": code(operation), **more})
     return y.expand(shape)
 
 
@@ -73,23 +69,23 @@ def arithmetic(p: Planner, a: View, b: View) -> View:
     require(p.attrs["activation"] is None and p.attrs["clamp"] is None, "integers have no epilogue")
     weights = [int(weight) for weight in p.attrs.get("weights", (1, 1))]
     require(all(abs(weight) < 2**63 for weight in weights), "a weight is too large")
-    return _exact(p, a, b, a_weight=weights[0], b_weight=weights[1])
+    return _elementwise_integers(p, a, b, a_weight=weights[0], b_weight=weights[1])
 
 
 @plans("and", "or", "floor_divide", "remainder")
 def integer_only(p: Planner, a: View, b: View) -> View:
     require(not is_real(a), "it takes integers")
-    return _exact(p, a, b)
+    return _elementwise_integers(p, a, b)
 
 
 @plans("eq", "ne", "lt", "le", "where", "cast")
-def _exact(p: Planner, *operands: View, **more: Any) -> View:
+def _elementwise_integers(p: Planner, *operands: View, **more: Any) -> View:
     require(len({view.dtype for view in operands[:2]}) == 1, "its operands' dtypes differ")
     require(all(view.dtype == "bool" for view in operands[2:]), "its condition is not boolean")
     if p.node.op == "cast" and operands[0].dtype == p.node.output.dtype:
         return operands[0]
     expanded = [view.expand(p.shapes[0]) for view in operands]
-    return exact(p, p.node.output.dtype, p.node.op, *expanded, **more)
+    return integer_op(p, p.node.output.dtype, p.node.op, *expanded, **more)
 
 
 @plans("batch_norm")
@@ -115,7 +111,7 @@ def dequantize_rows(p: Planner, x: View, scale: View, zero_point: View) -> View:
     rank = len(scale.shape)
     terms = (
         x._replace(quant=QuantParams(1, 0)),
-        exact(p, "float32", "cast", zero_point).unsqueeze(rank),
+        integer_op(p, "float32", "cast", zero_point).unsqueeze(rank),
     )
     centred = map_into(p, p.output(), "add", *terms, attrs={"weights": (1, -1)})
     return map_into(p, p.output(), "mul", centred, scale.unsqueeze(rank))

@@ -1,26 +1,33 @@
 """Operators that move elements. Most only change a view; the rest use the `copy` kernel."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from qfuse.ir import Array, ChannelQuantParams
+from qfuse.ir import ChannelQuantParams, Dim
+from qfuse.ir.assumptions import agree
+from qfuse.ir.sizes import call
 from qfuse.ops.codes import store
-from qfuse.ops.movement import PAD_MODES
 from qfuse.ops.registry import broadcast, require
-from qfuse.ops.resize import nearest_sources
-from qfuse.runtime.kernels.elementwise import exact, map_into
-from qfuse.runtime.planning.planner import Planner, check_size, plans, tensor
-from qfuse.runtime.planning.tasks import split
-from qfuse.runtime.planning.views import View, constant_view, last
+from qfuse.runtime.kernels.elementwise import integer_op, map_into
+from qfuse.runtime.kernels.pooling import sampling
+from qfuse.runtime.planning.planner import Planner, plans, tensor
+from qfuse.runtime.planning.steps import Fields, code
+from qfuse.runtime.planning.views import (
+    View,
+    constant_view,
+    dense,
+    last,
+    row_major,
+)
 
 
 @plans("reshape")
 def reshape(p: Planner, x: View) -> View:
     if view := x.reshape(p.shapes[0]):
         return view
-    if p.wants_channels_last and x.buffer.data is None:
+    if p.wants_channels_last and not x.is_static:
         y = p.output(last(1, len(p.shapes[0])))
         if seen_as_input := y.reshape(x.shape):
             p.copy(x, seen_as_input)
@@ -45,10 +52,11 @@ def slice_(p: Planner, x: View) -> View:
     return x.slice(*(p.attrs[key] for key in ("axis", "start", "length", "step")))
 
 
-@plans("cat")
+@plans("cat", takes_empty=True)
 def cat(p: Planner, *parts: View) -> View:
-    axis, y, start = p.attrs["axis"], p.cats.get(p.node) or p.output_like(*parts), 0
-    require(y.shape == p.shapes[0], "its parts do not fit together")
+    axis, y = p.attrs["axis"], p.cats.get(p.node) or p.output_like(*parts)
+    start: Dim = 0
+    require(all(map(agree, y.shape, p.shapes[0])), "its parts do not fit together")
     for part in parts:
         place = y.slice(axis, start, part.shape[axis])
         start += part.shape[axis]
@@ -61,32 +69,43 @@ def cat(p: Planner, *parts: View) -> View:
     return y
 
 
-def _pick(p: Planner, x: View, sources: Sequence[Array | None]) -> View:
-    """The output, whose position `i` along each axis comes from that axis's `sources[i]`."""
-    y, offsets, kept = p.output_like(x), np.zeros([1] * len(x.shape), np.int64), x
-    check_size(8 * y.elements)
-    for axis, positions in enumerate(sources):
-        if positions is not None:
-            along = [-1 if other == axis else 1 for other in range(len(x.shape))]
-            offsets = offsets + (positions * x.strides[axis]).reshape(along)
-            kept = kept.slice(axis, 0, 1)
-    p.copy(kept, y, constant_view(offsets))
+def _pick(p: Planner, x: View, axes: Mapping[int, tuple[str, Fields, Dim]]) -> View:
+    """The output, read along each of `axes` by an operation, its sampling, and where it starts."""
+    y, kept = p.output_like(x), x
+    offsets = constant_view(np.zeros([1] * len(x.shape), np.int64))
+    for axis, (operation, along, first) in sorted(axes.items()):
+        shape = (*offsets.shape[:axis], y.shape[axis], *offsets.shape[axis + 1 :])
+        table = dense("int64", shape, row_major(len(shape)))
+        fields = {"y": table, "outer": offsets, "rows": offsets.elements, "axis": along}
+        p.emit(
+            "positions",
+            fields | {"operation": code(operation), "first": first, "stride": x.strides[axis]},
+        )
+        offsets, kept = table, kept.slice(axis, 0, 1)
+    p.copy(kept, y, offsets)
     return y
 
 
 @plans("resize_nearest")
 def resize_nearest(p: Planner, x: View) -> View:
-    spatial = [nearest_sources(p.attrs, *axis) for axis in enumerate(x.shape[2:])]
-    return _pick(p, x, [None, None, *spatial])
+    sizes, exact = p.attrs["size"], p.attrs["exact"]
+    # PyTorch ignores the factors for a small map whose size stays or doubles.
+    integral = len(sizes) == 2 and not exact and call("le", sum(sizes), 128)
+    options = {"centred": exact, "integral": integral}
+    spatial = range(2, len(x.shape))
+    return _pick(p, x, {a: ("nearest", sampling(p, x, a) | options, 0) for a in spatial})
 
 
-@plans("pad")
+@plans("pad", takes_empty=True)
 def pad(p: Planner, x: View) -> View:
-    padding = p.attrs["padding"]
-    if p.attrs["mode"] != "constant":
-        mode: Any = PAD_MODES[p.attrs["mode"]]
-        axes = zip(x.shape, padding, strict=True)
-        return _pick(p, x, [np.pad(np.arange(n), s, mode) if any(s) else None for n, s in axes])
+    padding, mode = p.attrs["padding"], p.attrs["mode"]
+    if mode != "constant":
+        axes = {
+            axis: (mode, {"size": x.shape[axis], "outputs": p.shapes[0][axis]}, -sides[0])
+            for axis, sides in enumerate(padding)
+            if any(sides)
+        }
+        return _pick(p, x, axes)
     y = inside = p.output_like(x)
     filler = constant_view(store(p.node.output, p.attrs["value"]))
     for axis, (before, after) in enumerate(padding):
@@ -106,7 +125,7 @@ def index(p: Planner, x: View, *indices: View) -> View:
     offsets = constant_view(np.zeros((), np.int64)).expand(shape)
     for axis, view in enumerate(indices, first):
         bounds = {"limit": x.shape[axis], "b_weight": x.strides[axis]}
-        offsets = exact(p, "int64", "offset", offsets, view.expand(shape), **bounds)
+        offsets = integer_op(p, "int64", "offset", offsets, view.expand(shape), **bounds)
     rest = x.restride(x.shape[:first] + x.shape[after:], x.strides[:first] + x.strides[after:])
     y = p.output_like()
     p.copy(
@@ -122,14 +141,31 @@ def embedding(p: Planner, table: View, ids: View) -> View:
     require(scales or table.dtype == "float32", "the table is neither float32 nor int8")
     require(ids.dtype == "int64", "ids must be int64")
     y = p.output()
-    grid = split(ids.elements, table.shape[1], p.tasks(y.elements))
     fields = {
         "table": tensor(*p.rows(table)),
         "scales": scales,
         "ids": p.dense(ids),
         "y": y,
         "entries": table.shape[0],
-        "grid": grid.fields,
+        "count": ids.elements,
+        "width": table.shape[1],
     }
-    p.emit("embedding", grid.tasks, fields)
+    p.emit("embedding", fields)
+    return y
+
+
+@plans("arange")
+def arange(p: Planner) -> View:
+    return _counting(p, 0)
+
+
+@plans("size")
+def size(p: Planner) -> View:
+    return _counting(p, p.attrs["value"])
+
+
+def _counting(p: Planner, first: Dim) -> View:
+    y = p.output()
+    fields = {"y": y, "axis": {"outputs": y.elements}, "first": first, "stride": 1}
+    p.emit("positions", {**fields, "operation": code("arange")})
     return y

@@ -7,8 +7,8 @@ from qfuse.ir import Array
 from qfuse.runtime.machine import Isa
 from qfuse.runtime.planning.arena import round_up
 
-# What runs cost over the plain loop, in widenings: for each step of depth, and for each tile.
-_RUN_STEP_COST, _RUN_TILE_COST = 0.2, 8
+# The extra cost of int16 accumulation, in widenings: for each step of K, and for each tile.
+_GROUP_STEP_COST, _GROUP_TILE_COST = 0.2, 8
 
 
 def _padded(array: Array, axis: int, multiple: int) -> Array:
@@ -19,7 +19,7 @@ def _padded(array: Array, axis: int, multiple: int) -> Array:
 
 
 def panels(rows: Array, groups: int, panel: int) -> Array:
-    """One row per output channel, as [group, panel, four bytes of depth, column]."""
+    """One row per output channel, as [group, panel, four bytes of K, column]."""
     words = np.ascontiguousarray(_padded(rows, 1, 4 // rows.itemsize)).view(np.int32)
     columns = _padded(words.reshape(groups, -1, words.shape[1]), 1, panel)
     return columns.reshape(groups, -1, panel, words.shape[1]).swapaxes(2, 3)
@@ -36,16 +36,16 @@ def join_groups(weight: Array, groups: int, joined: int) -> Array:
     return blocks.reshape(len(weight), -1, *weight.shape[2:])
 
 
-def in_runs(packed: Array) -> tuple[Array, Array] | None:
-    """Panels of int8 sorted into runs, and their orders, if the runs are long enough to pay."""
-    longest, depth = _native.CONSTANTS["LONGEST_RUN"], packed.shape[2]
-    if not 2 * _RUN_TILE_COST < depth < 2**16:
+def int16_groups(packed: Array) -> tuple[Array, Array] | None:
+    """Panels of int8 grouped for int16 accumulation, and their orders, if the groups pay."""
+    longest, k = _native.CONSTANTS["INT16_STEPS"], packed.shape[2]
+    if not 2 * _GROUP_TILE_COST < k < 2**16:
         return None
     plain = np.ascontiguousarray(packed).reshape(-1, *packed.shape[2:])
-    reordered, orders = np.empty_like(plain), np.empty((len(plain), longest + depth), np.uint16)
-    _native.find_runs(plain, reordered, orders)
-    saved = depth - orders[:, :longest].sum() / len(plain)
-    return (reordered, orders) if saved > _RUN_STEP_COST * depth + _RUN_TILE_COST else None
+    reordered, orders = np.empty_like(plain), np.empty((len(plain), longest + k), np.uint16)
+    _native.find_int16_groups(plain, reordered, orders)
+    saved = k - orders[:, :longest].sum() / len(plain)
+    return (reordered, orders) if saved > _GROUP_STEP_COST * k + _GROUP_TILE_COST else None
 
 
 def depthwise_panels(weight: Array, panel: int) -> Array:
@@ -64,8 +64,9 @@ def _transform_taps(taps: Array) -> Array:
 
 def winograd_panels(weight: Array, isa: Isa, packed: Array) -> None:
     """Fills int16 [tile, 36 positions, panel, pair of input channels, column, 2], by tiles."""
-    shape = (-1, isa.tile_panels, isa.panel, weight.shape[1], 9)
-    outputs = _padded(weight, 0, isa.tile_columns).reshape(shape)
+    width = isa.gemm["S16"].nr
+    shape = (-1, width // isa.panel, isa.panel, weight.shape[1], 9)
+    outputs = _padded(weight, 0, width).reshape(shape)
     for block, place in zip(outputs, packed, strict=True):
         pairs = block.transpose(3, 0, 1, 2).astype(np.int16, order="C").view(np.int32)
         taps = np.ascontiguousarray(pairs.swapaxes(2, 3)).view(np.int16).reshape(1, 3, -1)

@@ -1,126 +1,106 @@
 """Pooling, bilinear resizing and reductions."""
 
-import math
 from collections.abc import Sequence
+from typing import Any
 
-import numpy as np
-
-from qfuse.ops.pooling import Window, windows
+from qfuse.ir import Dim, Kind, Shape
+from qfuse.ir.assumptions import at_least
+from qfuse.ir.sizes import call, count
 from qfuse.ops.registry import require
-from qfuse.ops.resize import linear_sources
 from qfuse.runtime.kernels.rows import along_rows
-from qfuse.runtime.planning.planner import Planner, is_real, plans, reals, tensor, written
-from qfuse.runtime.planning.steps import code
-from qfuse.runtime.planning.tasks import split
-from qfuse.runtime.planning.views import Ints, View, constant_view, last
+from qfuse.runtime.planning.planner import Planner, is_real, plans, reals, single, tensor, written
+from qfuse.runtime.planning.steps import Fields, code
+from qfuse.runtime.planning.views import Ints, View, last
 
-_SINGLE = [Window(range(1), 1)]
-_MOST_POSITIONS = 2**24
+_SINGLE = {"size": 1, "outputs": 1, "kernel": 1, "stride": 1, "dilation": 1}
+_MOST_POSITIONS = 2**24 - 1
 # Up to here a sum of codes is exact in float32, and up to there in int32.
 _EXACT_IN_FLOAT, _EXACT_IN_INT = 2**24 // 255, 2**31 // 255
 
 
 def _pool(
-    p: Planner,
-    x: View,
-    pitch: int,
-    y: View,
-    shape: Ints,
-    axes: Sequence[Sequence[Window]],
-    largest: bool,
+    p: Planner, x: View, pitch: Dim, y: View, sizes: Shape, axes: Sequence[Fields], largest: bool
 ) -> None:
-    """`shape` is the input's images, height, width and channels."""
-    images, height, width, channels = shape
-    down, across = axes
-    taps = max(len(w.taps) for w in down) * max(len(w.taps) for w in across)
-    require(
-        largest or not x.quant or taps <= _EXACT_IN_INT, "its sum would overflow: keep it float"
-    )
-    require(all(abs(w.divisor) < 2**31 for w in (*down, *across)), "a divisor is too large")
-    tables = [
-        constant_view(np.array([(w.taps.start, len(w.taps), w.divisor) for w in axis], np.int32))
-        for axis in axes
-    ]
-    cycles = y.elements * (taps / (32 if largest and x.quant else 8) + 0.3)
-    grid = split(images * len(down) * len(across), channels, p.tasks(cycles))
-    window = {
-        "height": height,
-        "width": width,
-        "out_height": len(down),
-        "out_width": len(across),
-        "dilation_y": down[0].taps.step,
-        "dilation_x": across[0].taps.step,
-    }
+    """`sizes` are the images and the channels, and `axes` the windows down and across."""
+    if x.quant and not largest:
+        taps = count(
+            call("min", a.get("kernel", a["size"] // a["outputs"] + 2), a["size"]) for a in axes
+        )
+        require(at_least(_EXACT_IN_INT, taps), "its sum would overflow: keep it float")
     fields = {
         "x": reals(x, pitch),
-        "y": written(y, channels),
-        "row_windows": tables[0],
-        "column_windows": tables[1],
-        "window": window,
+        "y": written(y, sizes[1]),
+        **dict(zip(("images", "channels", "down", "across"), (*sizes, *axes), strict=True)),
         "operation": code("amax" if largest else "sum"),
-        "grid": grid.fields,
     }
-    p.emit("pool", grid.tasks, fields)
+    p.emit("pool", fields)
 
 
-def _as_map(p: Planner, x: View) -> tuple[View, int, View, Ints]:
-    """The input as pixels and their pitch, a like output, and the sizes that `_pool` takes."""
-    require(max(*x.shape[2:], *p.shapes[0][2:]) < _MOST_POSITIONS, "an axis is too long")
+def _as_map(p: Planner, x: View) -> tuple[View, Dim, View]:
+    """The input as pixels, their pitch, and a like output."""
+    lengths = (*x.shape[2:], *p.shapes[0][2:])
+    require(all(at_least(_MOST_POSITIONS, n) for n in lengths), "an axis is too long")
     order = last(1, len(x.shape))
-    height, width = (1, *x.shape[2:])[-2:]
-    return *p.rows(x, order), p.output(order), (x.shape[0], height, width, x.shape[1])
+    return *p.rows(x, order), p.output(order)
+
+
+def _windows(p: Planner, x: View, axis: int) -> Fields:
+    fields = {"size": x.shape[axis], "outputs": p.shapes[0][axis], "dilation": 1}
+    for name in ("kernel", "stride", "padding", "dilation"):
+        if name in p.attrs:
+            fields[name] = p.attrs[name][axis - 2]
+            require(at_least(_MOST_POSITIONS, fields[name]), "the window is too large")
+    if (divisor := p.attrs.get("divisor")) is not None:
+        fields["divisor"] = divisor if axis == 2 else 1
+    return {**fields, "count_padding": p.attrs.get("count_padding")}
 
 
 @plans("max_pool", "avg_pool", "adaptive_max_pool", "adaptive_avg_pool")
 def pool(p: Planner, x: View) -> View:
-    settings = [n for key in ("kernel", "dilation") for n in p.attrs.get(key, ())]
-    require(max(settings, default=0) < _MOST_POSITIONS, "the window is too large")
-    x, pitch, y, shape = _as_map(p, x)
-    axes = [windows(p.attrs, *axis) for axis in enumerate(x.shape[2:])]
-    _pool(p, x, pitch, y, shape, [_SINGLE, *axes][-2:], "max" in p.node.op)
+    x, pitch, y = _as_map(p, x)
+    axes = [_SINGLE, *(_windows(p, x, axis) for axis in range(2, len(x.shape)))][-2:]
+    _pool(p, x, pitch, y, x.shape[:2], axes, p.node.operator.kind is Kind.EXTREME)
     return y
+
+
+def sampling(p: Planner, x: View, axis: int) -> dict[str, Any]:
+    """Where a resizing operator takes its outputs from, along one spatial axis."""
+    factors = p.attrs["factors"]
+    step = {"has_step": True, "step": single(1 / factors[axis - 2])} if factors else {}
+    sizes = {"size": x.shape[axis], "outputs": p.shapes[0][axis]}
+    return {**sizes, **step, "align_corners": p.attrs.get("align_corners")}
 
 
 @plans("resize_linear")
 def resize_linear(p: Planner, x: View) -> View:
-    x, pitch, y, (images, height, width, channels) = _as_map(p, x)
-    tables = [np.zeros((1, 3), np.int32)]
-    for axis in enumerate(x.shape[2:]):
-        first, second, weight = linear_sources(p.attrs, *axis)
-        tables.append(np.stack([first, second, weight.view(np.int32)], 1).astype(np.int32))
-    down, across = tables[-2:]
-    grid = split(images * len(down), channels, p.tasks(2 * y.elements))
-    sizes = {"height": height, "width": width, "out_height": len(down), "out_width": len(across)}
+    x, pitch, y = _as_map(p, x)
+    axes = [{"size": 1, "outputs": 1}, *(sampling(p, x, axis) for axis in range(2, len(x.shape)))]
     fields = {
         "x": reals(x, pitch),
-        "y": written(y, channels),
-        "row_sources": constant_view(down),
-        "column_sources": constant_view(across),
-        "window": sizes,
-        "grid": grid.fields,
+        "y": written(y, x.shape[1]),
+        "down": axes[-2],
+        "across": axes[-1],
     }
-    p.emit("resize", grid.tasks, fields)
+    p.emit("resize", {**fields, "images": x.shape[0], "channels": x.shape[1]})
     return y
 
 
-def _around(p: Planner, x: View, axes: Ints) -> tuple[View, Ints, Ints]:
+def _around(p: Planner, x: View, axes: Ints) -> tuple[View, Ints, Shape]:
     """The tensor dense as [outer, the axes, inner], its order, and those three sizes."""
-    order = [axis for axis in x.order if x.shape[axis] > 1 or axis in axes]
+    order = [axis for axis in x.order if x.shape[axis] != 1 or axis in axes]
     start = next(
-        (i for i, axis in enumerate(order) if axis in axes and x.shape[axis] > 1), len(order)
+        (i for i, axis in enumerate(order) if axis in axes and x.shape[axis] != 1), len(order)
     )
     inner = [axis for axis in order[start:] if axis not in axes]
     outer = [axis for axis in x.order if axis not in axes and axis not in inner]
     parts = (outer, [axis for axis in order if axis in axes], inner)
     full = tuple(axis for part in parts for axis in part)
-    return p.dense(x, full), full, tuple(math.prod(x.shape[a] for a in part) for part in parts)
+    return p.dense(x, full), full, tuple(count(x.shape[a] for a in part) for part in parts)
 
 
-def _scan(p: Planner, x: View, y: View, sizes: Ints) -> View:
-    outer, length, inner = sizes
-    grid = split(outer, inner, p.tasks(6 * x.elements))
-    fields = {"x": tensor(x), "y": tensor(y), "operation": code(p.node.op), "length": length}
-    p.emit("scan", grid.tasks, {**fields, "grid": grid.fields})
+def _scan(p: Planner, x: View, y: View, sizes: Shape) -> View:
+    fields = {"x": tensor(x), "y": tensor(y), "operation": code(p.node.op)}
+    p.emit("scan", fields | dict(zip(("outer", "length", "inner"), sizes, strict=True)))
     return y
 
 
@@ -138,13 +118,17 @@ def reduce(p: Planner, x: View) -> View:
     y = p.output(tuple(kept.index(axis) for axis in order if axis in kept))
     sums = op == "mean" or (op == "sum" and is_real(x))
     divisor = length if op == "mean" else 1
-    if sums and inner == 1 and (x.quant is None or length <= _EXACT_IN_FLOAT):
+    # The two kernels add floats in different orders, so each size must always get the same one.
+    if (
+        sums
+        and p.choose("eq", inner, 1)
+        and (not x.quant or p.choose("le", length, _EXACT_IN_FLOAT))
+    ):
         rows = x.restride((outer, length), (length, 1))
-        along_rows(p, rows, None, "sum", y=written(y, 1), divisor=float(divisor))
-    elif sums or (op == "amax" and is_real(x) and inner > 1):
-        require(length < 2**31, "an axis is too long")
-        whole = [Window(range(length), divisor)]
-        _pool(p, x, inner, y, (outer, 1, length, inner), [_SINGLE, whole], not sums)
+        along_rows(p, rows, None, "sum", y=written(y, 1), divisor=divisor)
+    elif sums or (op == "amax" and is_real(x) and inner != 1):
+        whole = {**_SINGLE, "size": length, "kernel": length, "divisor": divisor}
+        _pool(p, x, inner, y, (outer, inner), [_SINGLE, whole], not sums)
     else:
         _scan(p, x, y, (outer, length, inner))
     return y

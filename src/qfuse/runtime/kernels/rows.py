@@ -1,26 +1,21 @@
-"""Norms, softmax, quantization by rows, and attention."""
+"""Norms, softmax, dynamic per-token quantization, and attention."""
 
-import math
 from typing import Any
 
+from qfuse.ir import Shape
+from qfuse.ir.sizes import count
 from qfuse.ops.registry import require
-from qfuse.runtime.planning.arena import round_up
 from qfuse.runtime.planning.planner import Planner, plans, reals, single, written
 from qfuse.runtime.planning.steps import code
-from qfuse.runtime.planning.tasks import Grid, block_size, pieces
 from qfuse.runtime.planning.views import Ints, View, last
-
-_STRANDS = 32
 
 
 def along_rows(p: Planner, x: View, order: Ints | None, operation: str, **fields: Any) -> None:
     """A step of the `rows` kernel along the last axis of `order`."""
     x, pitch = p.rows(x, order)
-    columns = x.shape[order[-1] if order else -1]
-    rows = x.elements // columns
-    grid = Grid(rows, columns, block_size(rows, p.tasks(x.elements + 100 * rows)), columns)
-    fields = {**fields, "x": reals(x, pitch), "operation": code(operation), "grid": grid.fields}
-    p.emit("rows", grid.tasks, fields, 2 * 4 * round_up(columns, _STRANDS))
+    *outer, inner = order or range(len(x.shape))
+    sizes = {"rows": count(x.shape[axis] for axis in outer), "columns": x.shape[inner]}
+    p.emit("rows", {**fields, **sizes, "x": reals(x, pitch), "operation": code(operation)})
 
 
 def _norm(p: Planner, x: View, weight: View | None, bias: View | None, **fields: Any) -> None:
@@ -68,7 +63,7 @@ def softmax(p: Planner, x: View) -> View:
     return y
 
 
-def _mask(p: Planner, mask: View, scores: Ints) -> View:
+def _mask(p: Planner, mask: View, scores: Shape) -> View:
     """The mask for every score, with neighbouring queries side by side unless they share it."""
     require(mask.dtype == "float32", "the mask is not float32")
     mask = mask.expand(scores)
@@ -82,13 +77,11 @@ def _mask(p: Planner, mask: View, scores: Ints) -> View:
 @plans("attention")
 def attention(p: Planner, query: View, key: View, value: View, mask: View | None) -> View:
     batch, heads, queries, key_size = query.shape
-    keys, value_size, panel, width = key.shape[2], value.shape[3], p.isa.panel, p.isa.tile_columns
+    keys, value_size = key.shape[2], value.shape[3]
     query, key, value = (v if v.strides[3] == 1 else p.dense(v) for v in (query, key, value))
     mask = mask and _mask(p, mask, (batch, heads, queries, keys))
     y = p.output((0, 2, 1, 3))  # Models go on to join the heads of each token.
-    macs = math.prod(query.shape[:3]) * keys * (key_size + value_size)
-    cuts = pieces(p.tasks(macs / 10), batch * heads)
-    grid = Grid(1, queries, 1, block_size(queries, cuts, width))
+    macs = count(query.shape[:3]) * keys * (key_size + value_size)
     tensors = (query, key, value, mask, y)
     fields = {
         "query": reals(query, query.strides[2]),
@@ -98,18 +91,15 @@ def attention(p: Planner, query: View, key: View, value: View, mask: View | None
         "y": written(y, y.strides[2]),
         "batch_strides": [view.strides[0] if view else 0 for view in tensors],
         "head_strides": [view.strides[1] if view else 0 for view in tensors],
-        "mask_step": bool(mask and queries > 1 and mask.strides[2]),
+        "mask_step": bool(mask and queries != 1 and mask.strides[2]),
+        "batch": batch,
         "heads": heads,
+        "queries": queries,
         "keys": keys,
         "key_size": key_size,
         "value_size": value_size,
         "causal": p.attrs["causal"],
         "scale": single(p.attrs["scale"]),
-        "grid": grid.fields,
     }
-    sizes = [round_up(size, panel) for size in (key_size, value_size)]
-    floats = (
-        keys * (sum((pieces(size, 16) | 1) * 16 for size in sizes) + width) + sum(sizes) * width
-    )
-    p.emit("attention", batch * heads * grid.tasks, fields, 4 * floats, macs=macs)
+    p.emit("attention", fields, macs=macs)
     return y

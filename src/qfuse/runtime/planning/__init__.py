@@ -1,1 +1,1 @@
-"""From a stretch of the graph and its inputs' shapes to kernel steps at fixed addresses."""
+"""From a partition of the graph to kernel steps, with its sizes left open as symbols."""

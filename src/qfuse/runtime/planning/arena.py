@@ -2,6 +2,8 @@
 
 from collections.abc import Mapping, Sequence
 
+from qfuse.ir.sizes import ceil_div, evaluate
+from qfuse.runtime.planning.formulas import Formulas
 from qfuse.runtime.planning.views import Buffer
 
 
@@ -10,15 +12,17 @@ def round_up(size: int, multiple: int) -> int:
 
 
 def place(
-    lifetimes: Mapping[Buffer, range], alignment: int, order: Sequence[Buffer] = ()
+    lifetimes: Mapping[Buffer, range],
+    alignment: int,
+    order: Sequence[Buffer] = (),
+    symbols: Mapping[str, int] | None = None,
 ) -> tuple[dict[Buffer, int], int]:
     """Offsets, and the arena's size. In `order`, or largest first, each goes as low as it can."""
-    taken: list[list[tuple[int, int]]] = [
-        [] for _ in range(max((steps.stop for steps in lifetimes.values()), default=0))
-    ]
+    taken: list[list[tuple[int, int]]] = [[] for _ in range(_step_count(lifetimes))]
+    sizes = {buffer: evaluate(buffer.size, symbols or {}) for buffer in lifetimes}
     offsets, total = {}, 0
-    for buffer in order or sorted(lifetimes, key=lambda buffer: -buffer.size):
-        size, steps, offset = round_up(buffer.size, alignment), lifetimes[buffer], 0
+    for buffer in order or sorted(lifetimes, key=lambda buffer: -sizes[buffer]):
+        size, steps, offset = round_up(sizes[buffer], alignment), lifetimes[buffer], 0
         neighbours = taken[steps.start : steps.stop]
         for start, end in sorted(set().union(*neighbours)):
             if offset + size <= start:
@@ -28,3 +32,29 @@ def place(
             spans.append((offset, offset + size))
         offsets[buffer], total = offset, max(total, offset + size)
     return offsets, total
+
+
+def stack(
+    lifetimes: Mapping[Buffer, range],
+    alignment: int,
+    typical: Mapping[str, int],
+    formulas: Formulas,
+) -> tuple[dict[Buffer, int], int]:
+    """The formulas of the offsets and of the arena's size, which hold for any sizes.
+
+    Buffers keep the order from low to high that `place` finds for the typical sizes. Each lies on
+    top of those below it that are alive with it.
+    """
+    placed, _ = place(lifetimes, alignment, symbols=typical)
+    tops = [formulas.of(0)] * max(_step_count(lifetimes), 1)
+    offsets = {}
+    for buffer in sorted(placed, key=placed.__getitem__):
+        life = lifetimes[buffer]
+        offsets[buffer] = formulas.fold("max", sorted(set(tops[life.start : life.stop])))
+        size = formulas.of(ceil_div(buffer.size, alignment) * alignment)
+        tops[life.start : life.stop] = [formulas.apply("add", offsets[buffer], size)] * len(life)
+    return offsets, formulas.fold("max", sorted(set(tops)))
+
+
+def _step_count(lifetimes: Mapping[Buffer, range]) -> int:
+    return max((steps.stop for steps in lifetimes.values()), default=0)

@@ -1,22 +1,36 @@
 """What the rule for each operator works with: new tensors, changes of layout, and steps."""
 
+import contextlib
 import math
-from collections.abc import Callable, Hashable
+import os
+import threading
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
 from qfuse import _native
-from qfuse.ir import Array, Node, Value
+from qfuse.ir import Array, Dim, Node, Shape, Size, Value
+from qfuse.ir.assumptions import at_least
+from qfuse.ir.sizes import call, evaluate
 from qfuse.ops import Attrs, quant_of
 from qfuse.ops.codes import inverse
 from qfuse.ops.registry import require
 from qfuse.runtime.machine import Isa, memory_limit, too_large
 from qfuse.runtime.planning.arena import round_up
 from qfuse.runtime.planning.steps import Fields, Step, code
-from qfuse.runtime.planning.tasks import walk, wanted_tasks
-from qfuse.runtime.planning.views import Ints, View, constant_view, dense, last, row_major
+from qfuse.runtime.planning.views import (
+    Ints,
+    View,
+    constant_view,
+    dense,
+    last,
+    magnitude,
+    number,
+    row_major,
+)
+from qfuse.runtime.planning.walks import walk
 
 T = TypeVar("T")
 CACHE_LINE = 64
@@ -25,11 +39,19 @@ _LARGEST_SLAB = 64 << 20
 
 @dataclass(frozen=True)
 class Target:
-    """What plans are made for. They share what is in `cache`: packed weights, above all."""
+    """What schedules are made for. They share what is in `cache`: packed weights, above all."""
 
     isa: Isa
     threads: int
     cache: dict[Hashable, Any] = field(default_factory=dict)
+
+    def scheduling(self) -> contextlib.AbstractContextManager[Any]:
+        """Keeps threads that make their first calls at once from each packing all the weights."""
+        # A forked child may have inherited its parent's lock held.
+        lock: contextlib.AbstractContextManager[Any] = self.cache.setdefault(
+            ("lock", os.getpid()), threading.RLock()
+        )
+        return lock
 
 
 def aligned_bytes(size: int) -> Array:
@@ -38,25 +60,46 @@ def aligned_bytes(size: int) -> Array:
 
 
 class Planner:
-    """`node`, `attrs` and `shapes` describe the operator whose turn it is."""
+    """`node`, `attrs` and `shapes` describe the operator whose turn it is.
+
+    Sizes may be symbolic. A rule does arithmetic on them, puts them in fields, and bounds them with
+    `require(at_least(...))`, which is checked at each call. To branch on one it calls `choose`.
+    """
 
     node: Node
     attrs: Attrs
-    shapes: list[Ints]
+    shapes: list[Shape]
 
-    def __init__(self, target: Target, channels_last: set[Value]) -> None:
-        self.isa, self.threads, self._cache = target.isa, target.threads, target.cache
+    def __init__(
+        self,
+        target: Target,
+        channels_last: set[Value],
+        example: Mapping[str, int] | None = None,
+        typical: Mapping[str, int] | None = None,
+    ) -> None:
+        self.isa, self._cache = target.isa, target.cache
         self.steps: list[Step] = []
+        self.choices: dict[Dim, None] = {}
         self.cats: dict[Node, View] = {}  # Outputs that some parts are already written to.
         self._channels_last = channels_last
+        self._example, self._typical = example or {}, typical or {}
         self._copies: dict[tuple[View, Ints], View] = {}
         self._slab, self._stored = aligned_bytes(0), 0
 
-    def emit(self, kernel: str, tasks: int, fields: Fields, *rest: Any, **more: Any) -> None:
-        self.steps.append(Step(self.node, kernel, tasks, fields, *rest, **more))
+    def emit(self, kernel: str, fields: Fields, variant: str = "", macs: Dim = 0) -> None:
+        self.steps.append(Step(self.node, kernel, fields, variant, macs))
 
-    def tasks(self, cycles: float) -> int:
-        return wanted_tasks(cycles, self.threads)
+    def choose(self, comparison: str, left: Dim, right: Dim) -> bool:
+        """Compares at the present call's sizes. Sizes that differ in it get another schedule."""
+        condition = call(comparison, left, right)
+        outcome = bool(evaluate(condition, self._example))
+        if isinstance(condition, Size):
+            self.choices[condition if outcome else 1 - condition] = None
+        return outcome
+
+    def typical(self, size: Dim) -> int:
+        """A usual value of the size, for a choice that only speed depends on."""
+        return evaluate(size, self._typical)
 
     def cached(self, key: Hashable, make: Callable[[], T]) -> T:
         """Something of this node's that does not depend on the inputs' shapes."""
@@ -92,7 +135,9 @@ class Planner:
         if self.wants_channels_last:
             return self.place_in_cat() or self.output(last(1, rank))
         whole = [view for view in operands if len(view.shape) == rank and not view.is_broadcast]
-        return self.output(max(whole, key=lambda view: view.elements).order if whole else None)
+        return self.output(
+            max(whole, key=lambda view: magnitude(view.elements)).order if whole else None
+        )
 
     def place_in_cat(self) -> View | None:
         """The output's place among the channels of a concatenation, which then copies nothing."""
@@ -121,12 +166,9 @@ class Planner:
         if not to.elements:
             return
         require(to.dtype == (table or source).dtype, "it would change a dtype")
-        views = [to, source.expand(to.shape), offsets and offsets.expand(to.shape)]
-        fields, tasks = walk(
-            views, 0.2 if source.order == to.order and not table else 1, self.threads
-        )
+        fields = walk(to, [source.expand(to.shape), offsets and offsets.expand(to.shape)])
         tensors = {"y": tensor(to), "a": tensor(source), "b": offsets and tensor(offsets)}
-        self.emit("copy", tasks, {**tensors, "walk": fields, "table": table})
+        self.emit("copy", {**tensors, "walk": fields, "table": table})
 
     def dense(self, view: View, order: Ints | None = None) -> View:
         """The tensor without gaps in this order, copied once however many ask."""
@@ -136,18 +178,18 @@ class Planner:
         if (view, order) not in self._copies:
             copy = dense(view.dtype, view.shape, order, view.quant)
             check_size(copy.buffer.size)
-            if view.buffer.data is None:
-                self.copy(view, copy)
-            else:
+            if view.is_static:
                 copy.buffer.data = np.ascontiguousarray(view.array().transpose(order))
+            else:
+                self.copy(view, copy)
             self._copies[view, order] = copy
         return self._copies[view, order]
 
-    def rows(self, view: View, order: Ints | None = None) -> tuple[View, int]:
+    def rows(self, view: View, order: Ints | None = None) -> tuple[View, Dim]:
         """The tensor as dense rows along the last axis of `order`, and their pitch."""
         order = order or row_major(len(view.shape))
         pitch = view.pitch(order)
-        if pitch is None or pitch < 0:
+        if pitch is None or magnitude(pitch) < 0:
             return self.dense(view, order), view.shape[order[-1]]
         return view, pitch
 
@@ -158,30 +200,37 @@ class Planner:
 
 # Takes the planner and each operand's view (or None). Gives the output's view, or a list of them.
 PlanRule: TypeAlias = Callable[..., View | list[View]]
-RULES: dict[str, PlanRule] = {}
 
 
+class Registered(NamedTuple):
+    """Unless it `takes_empty` operands, the reference computes a result that has one."""
+
+    plan: PlanRule
+    takes_empty: bool
+
+
+RULES: dict[str, Registered] = {}
 R = TypeVar("R", bound=PlanRule)
 
 
-def plans(*ops: str) -> Callable[[R], R]:
+def plans(*ops: str, takes_empty: bool = False) -> Callable[[R], R]:
     def register(rule: R) -> R:
-        RULES.update(dict.fromkeys(ops, rule))
+        RULES.update(dict.fromkeys(ops, Registered(rule, takes_empty)))
         return rule
 
     return register
 
 
-def check_size(size: int) -> None:
-    if size > memory_limit():
-        raise too_large(size)
+def check_size(size: Dim) -> None:
+    if not at_least(memory_limit(), size):
+        raise too_large(number(size))
 
 
 def is_real(view: View) -> bool:
     return view.dtype == "float32" or view.quant is not None
 
 
-def tensor(view: View, pitch: int = 0) -> dict[str, Any]:
+def tensor(view: View, pitch: Dim = 0) -> dict[str, Any]:
     """The fields of a tensor that a kernel reads."""
     scale, zero_point = (view.quant.scale, view.quant.zero_point) if view.quant else (1.0, 0)
     return {
@@ -193,20 +242,20 @@ def tensor(view: View, pitch: int = 0) -> dict[str, Any]:
     }
 
 
-def reals(view: View, pitch: int = 0) -> dict[str, Any]:
+def reals(view: View, pitch: Dim = 0) -> dict[str, Any]:
     """Those of a tensor that must be floats or codes."""
     require(is_real(view), f"it takes floats, not {view.dtype}")
     return tensor(view, pitch)
 
 
-def written(view: View, pitch: int = 0) -> dict[str, Any]:
+def written(view: View, pitch: Dim = 0) -> dict[str, Any]:
     """Those of floats or codes that a kernel writes."""
     return {**reals(view, pitch), "scale": float(inverse(view.quant)) if view.quant else 1.0}
 
 
-def single(number: float) -> float:
+def single(real: float) -> float:
     """The nearest float32, which may be an infinity."""
-    return float(np.float32(number))
+    return float(np.float32(real))
 
 
 def activation(attrs: Attrs) -> Fields:

@@ -1,4 +1,4 @@
-"""A kernel call, and its arguments as the bytes of the struct that `steps.h` declares."""
+"""A kernel call, and its arguments as the bytes of the struct that `arguments.h` declares."""
 
 import struct
 from collections.abc import Mapping
@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
 from qfuse import _native
-from qfuse.ir import Node
+from qfuse.ir import Dim, Node
 from qfuse.runtime.planning.views import View
 
-# By a struct's field names: numbers, lists of integers, views for pointers, and nested structs.
+# By a struct's field names: numbers, sizes, lists of those, views for pointers, and nested structs.
 # A field that is absent, or None, is zero.
 Fields: TypeAlias = Mapping[str, Any]
 
@@ -21,15 +21,13 @@ def code(name: str) -> int:
 
 @dataclass(frozen=True, slots=True)
 class Step:
-    """`scratch` is the bytes that each thread needs. `variant` names the kernel in profiles."""
+    """`variant` names the kernel in profiles."""
 
     node: Node
     kernel: str
-    tasks: int
     fields: Fields
-    scratch: int = 0
     variant: str = ""
-    macs: int = 0
+    macs: Dim = 0
 
 
 class Arguments(NamedTuple):
@@ -46,7 +44,8 @@ class Layout:
         self.offsets: list[int] = []
         self._format = "="
         self._places = self._describe(kernel, 0)
-        self.pack = struct.Struct(self._padded_to(_native.STRUCTS[kernel][0])).pack
+        self.number = _native.CONSTANTS[f"KERNEL_{kernel}"]
+        self.struct = struct.Struct(self._padded_to(_native.STRUCTS[kernel][0]))
 
     def flatten(self, fields: Fields) -> Arguments:
         arguments = Arguments([0] * len(self.offsets), [])

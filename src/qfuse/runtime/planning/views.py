@@ -1,15 +1,20 @@
-"""Tensors as plans see them: strided views of buffers that have no address yet."""
+"""Tensors as schedules see them: strided views of buffers that have no address yet.
+
+Sizes may be symbolic. Two that are spelled differently count as different, and a symbolic one as
+larger than 1. That can cost a copy that numbers would have spared, but is never wrong.
+"""
 
 from __future__ import annotations
 
-import math
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from qfuse.ir import Array, QuantParams
+from qfuse.ir import Array, Dim, QuantParams, Shape, Size
+from qfuse.ir.sizes import count, evaluate, symbols_in
 
 Ints: TypeAlias = tuple[int, ...]
 
@@ -21,7 +26,7 @@ _NAMES = {np.dtype(name): name for name in ITEM_SIZES}
 class Buffer:
     """`size` bytes: a constant's `data`, a call's input or output, or else part of the arena."""
 
-    size: int
+    size: Dim
     data: Array | None = None
 
 
@@ -30,32 +35,41 @@ class View(NamedTuple):
 
     buffer: Buffer
     dtype: str
-    shape: Ints
-    strides: Ints
-    offset: int = 0
+    shape: Shape
+    strides: Shape
+    offset: Dim = 0
     quant: QuantParams | None = None
 
     @property
-    def elements(self) -> int:
-        return math.prod(self.shape)
+    def elements(self) -> Dim:
+        return count(self.shape)
 
     @property
     def order(self) -> Ints:
         return order_of(self.shape, self.strides)
 
     @property
+    def is_static(self) -> bool:
+        """Whether its elements are known without a call's sizes."""
+        parts = (*self.shape, *self.strides, self.offset)
+        return self.buffer.data is not None and not any(isinstance(n, Size) for n in parts)
+
+    @property
     def is_broadcast(self) -> bool:
-        return any(n > 1 and not stride for n, stride in zip(self.shape, self.strides, strict=True))
+        return any(
+            n not in (0, 1) and not stride
+            for n, stride in zip(self.shape, self.strides, strict=True)
+        )
 
     def is_dense(self, order: Ints) -> bool:
-        step = 1
+        step: Dim = 1
         for axis in reversed(order):
             if self.shape[axis] != 1 and self.strides[axis] != step:
                 return False
             step *= self.shape[axis]
         return True
 
-    def pitch(self, order: Ints) -> int | None:
+    def pitch(self, order: Ints) -> Dim | None:
         """The distance between rows, if in this order the view is evenly spaced dense rows."""
         *outer, inner = order
         if self.shape[inner] != 1 and self.strides[inner] != 1:
@@ -68,19 +82,19 @@ class View(NamedTuple):
             step *= self.shape[axis]
         return pitch
 
-    def restride(self, shape: Ints, strides: Ints, shift: int = 0) -> View:
+    def restride(self, shape: Shape, strides: Shape, shift: Dim = 0) -> View:
         return View(self.buffer, self.dtype, shape, strides, self.offset + shift, self.quant)
 
     def permute(self, axes: Sequence[int]) -> View:
         shape, strides = self.shape, self.strides
         return self.restride(tuple([shape[a] for a in axes]), tuple([strides[a] for a in axes]))
 
-    def slice(self, axis: int, start: int, length: int, step: int = 1) -> View:
+    def slice(self, axis: int, start: Dim, length: Dim, step: int = 1) -> View:
         shape, strides = list(self.shape), list(self.strides)
-        shape[axis], strides[axis] = length, strides[axis] * (step if length > 1 else 1)
+        shape[axis], strides[axis] = length, strides[axis] * (1 if length in (0, 1) else step)
         return self.restride(tuple(shape), tuple(strides), start * self.strides[axis])
 
-    def expand(self, shape: Ints) -> View:
+    def expand(self, shape: Shape) -> View:
         if shape == self.shape:
             return self
         kept = [0 if n == 1 else stride for n, stride in zip(self.shape, self.strides, strict=True)]
@@ -91,47 +105,67 @@ class View(NamedTuple):
         shape[axis:axis], strides[axis:axis] = [1] * times, [0] * times
         return self.restride(tuple(shape), tuple(strides))
 
-    def reshape(self, shape: Ints) -> View | None:
+    def reshape(self, shape: Shape) -> View | None:
         """The same elements in another shape, if that needs no copy."""
-        runs: list[list[int]] = []  # Evenly spaced stretches of axes, as [size, stride].
+        runs: list[list[Dim]] = []  # Evenly spaced groups of axes, as [size, stride].
         for size, stride in zip(self.shape, self.strides, strict=True):
-            if runs and runs[-1][1] == size * stride:
+            if runs and size != 1 and runs[-1][1] == size * stride:
                 runs[-1] = [runs[-1][0] * size, stride]
             elif size != 1:
                 runs.append([size, stride])
-        strides = []
+        strides: list[Dim] = []
+        taken: Dim = 1  # The elements of the last run that the axes so far span.
         for size in reversed(shape):
-            if size == 1:
-                strides.append(1)
-                continue
-            left, stride = runs.pop()
-            if left % size:
-                return None
-            strides.append(stride)
-            if left > size:
-                runs.append([left // size, stride * size])
+            strides.append(1 if size == 1 or not runs else runs[-1][1] * taken)
+            taken *= size
+            if len(runs) > 1 and taken == runs[-1][0]:
+                taken = 1
+                runs.pop()
+        if len(runs) > 1:
+            return None
         return self.restride(shape, tuple(reversed(strides)))
 
     def array(self) -> Array:
-        """The elements of a constant."""
+        """The elements of a static view."""
         assert self.buffer.data is not None
         size = ITEM_SIZES[self.dtype]
-        strides = [stride * size for stride in self.strides]
-        return np.ndarray(self.shape, self.dtype, self.buffer.data, self.offset * size, strides)
+        strides, start = [n * size for n in numbers(self.strides)], number(self.offset) * size
+        return np.ndarray(numbers(self.shape), self.dtype, self.buffer.data, start, strides)
 
 
-def dense_strides(shape: Ints, order: Ints) -> Ints:
-    strides, step = [0] * len(shape), 1
+class NeedsNumbers(Exception):
+    """A rule cannot leave a size open, so its partition is scheduled anew for each value."""
+
+
+def number(size: Dim) -> int:
+    if isinstance(size, Size):
+        raise NeedsNumbers
+    return size
+
+
+def numbers(sizes: Sequence[Dim]) -> Ints:
+    return tuple(map(number, sizes))
+
+
+@functools.lru_cache(maxsize=4096)
+def magnitude(size: Dim) -> int:
+    """Its value for large symbols, by which strides and sizes can be put in order."""
+    return evaluate(size, dict.fromkeys(symbols_in(size), 4096))
+
+
+def dense_strides(shape: Shape, order: Ints) -> Shape:
+    strides: list[Dim] = [0] * len(shape)
+    step: Dim = 1
     for axis in reversed(order):
         strides[axis] = step
         step *= shape[axis]
     return tuple(strides)
 
 
-def order_of(shape: Ints, strides: Ints) -> Ints:
+def order_of(shape: Shape, strides: Shape) -> Ints:
     """Axes of one element, whose strides mean nothing, keep their places."""
     long = [axis for axis, size in enumerate(shape) if size != 1]
-    by_stride = iter(sorted(long, key=lambda axis: -abs(strides[axis])))
+    by_stride = iter(sorted(long, key=lambda axis: -abs(magnitude(strides[axis]))))
     return tuple([axis if size == 1 else next(by_stride) for axis, size in enumerate(shape)])
 
 
@@ -144,9 +178,9 @@ def last(axis: int, rank: int) -> Ints:
     return (*range(axis), *range(axis + 1, rank), axis)
 
 
-def dense(dtype: str, shape: Ints, order: Ints, quant: QuantParams | None = None) -> View:
+def dense(dtype: str, shape: Shape, order: Ints, quant: QuantParams | None = None) -> View:
     """A view of a new buffer."""
-    buffer = Buffer(math.prod(shape) * ITEM_SIZES[dtype])
+    buffer = Buffer(count(shape) * ITEM_SIZES[dtype])
     return View(buffer, dtype, shape, dense_strides(shape, order), 0, quant)
 
 

@@ -1,0 +1,190 @@
+/* What each kernel is told. A step is one kernel, its arguments, and a number of tasks that may
+ * run in any order. The lists below declare the structs and also describe them to Python.
+ * Sizes and strides count elements unless a name says bytes. Python leaves a kernel's `grid`, and
+ * the fields after it, for the kernel's own `prepare` to fill. */
+#ifndef QF_ARGUMENTS_H
+#define QF_ARGUMENTS_H
+
+#include <stddef.h>
+#include <stdint.h>
+
+typedef ptrdiff_t qf_int;
+
+#define QF_RANK 8
+#define QF_INT16_STEPS 4 /* See microkernels/gemm_int16.h. */
+#define QF_INT16_MR 3
+
+/* clang-format off */
+#define QF_TYPES(X) X(FLOAT32) X(UINT8) X(INT8) X(BOOL) X(INT32) X(INT64)
+
+/* The GEMM microkernels, by what they multiply: uint8 codes by int8 weights, the same with int16
+ * accumulation, int16 by int16, or floats. */
+#define QF_GEMM_TYPES(X) X(U8S8) X(U8S8_INT16) X(S16) X(F32)
+
+#define QF_FUNCTIONS(X) \
+  X(IDENTITY) X(ABS) X(COS) X(ELU) X(ERF) X(EXP) X(GELU) X(GELU_TANH) X(HARDSIGMOID) \
+  X(HARDSWISH) X(LEAKY_RELU) X(LOG) X(MISH) X(RSQRT) X(SIGMOID) X(SILU) X(SIN) X(SOFTPLUS) \
+  X(SQRT) X(TANH)
+
+#define QF_OPERATIONS(X) \
+  X(CAST) X(ADD) X(MUL) X(DIV) X(MAXIMUM) X(MINIMUM) X(BATCH_NORM) X(EQ) X(NE) X(LT) X(LE) \
+  X(AND) X(OR) X(FLOOR_DIVIDE) X(REMAINDER) X(WHERE) X(OFFSET) X(SUM) X(AMAX) X(AMIN) X(ARGMAX) \
+  X(CUMSUM) X(LAYER_NORM) X(RMS_NORM) X(SOFTMAX) X(LOG_SOFTMAX) X(ARANGE) X(NEAREST) \
+  X(REFLECT) X(REPLICATE) X(CIRCULAR)
+
+#define QF_STATUSES(X) X(OK) X(BAD_INDEX) X(ZERO_DIVISOR) X(INTERRUPTED)
+
+/* Rows `pitch` apart. Codes are read as (code - zero_point) * scale and written as
+ * round(real * scale) + zero_point, so an output holds the inverse of its scale. */
+#define QF_FIELDS_tensor(PTR, INT, INTS, REAL, PART) \
+  PTR(data) INT(type) INT(pitch) INT(zero_point) REAL(scale)
+
+#define QF_FIELDS_activation(PTR, INT, INTS, REAL, PART) \
+  INT(function) INT(clamped) REAL(parameter) REAL(low) REAL(high)
+
+/* Turns sums into outputs. For each panel of columns, `channels` holds four panels: the weights'
+ * sums, the scales, the biases and the gains. `code_bias` times the first starts every sum.
+ * With `bounded`, all tensors hold codes, there is no function, and the plan has proved that no
+ * result is 2^31 steps from zero, or NaN. */
+#define QF_FIELDS_epilogue(PTR, INT, INTS, REAL, PART) \
+  PART(tensor, y) PART(tensor, residual) PART(activation, activation) PTR(channels) \
+  PTR(row_scales) PTR(row_zero_points) INT(gemm_type) INT(code_bias) INT(bounded)
+
+#define QF_FIELDS_window(PTR, INT, INTS, REAL, PART) \
+  INT(height) INT(width) INT(channels) INT(out_height) INT(out_width) INT(kernel_height) \
+  INT(kernel_width) INT(stride_y) INT(stride_x) INT(dilation_y) INT(dilation_x) INT(top) INT(left)
+
+/* The windows along one axis. Without a `kernel` they are adaptive. Without a `divisor`, an average
+ * divides by the number of taps, which includes the padding if `count_padding`. */
+#define QF_FIELDS_pooling(PTR, INT, INTS, REAL, PART) \
+  INT(size) INT(outputs) INT(kernel) INT(stride) INT(padding) INT(dilation) INT(count_padding) \
+  INT(divisor)
+
+/* Where the outputs along one axis are taken from. They lie `step` apart if `has_step`, and else
+ * span the input. With `integral`, an axis that keeps or doubles its size ignores the step. */
+#define QF_FIELDS_sampling(PTR, INT, INTS, REAL, PART) \
+  INT(size) INT(outputs) INT(has_step) REAL(step) INT(centred) INT(align_corners) INT(integral)
+
+/* Cuts rows by columns into blocks, one for each task. */
+#define QF_FIELDS_grid(PTR, INT, INTS, REAL, PART) \
+  INT(rows) INT(columns) INT(row_block) INT(column_block) INT(columns_first)
+
+/* Visits up to four strided tensors. The grid's columns are the innermost axis, which comes
+ * first in `shape` and in the strides. */
+#define QF_FIELDS_walk(PTR, INT, INTS, REAL, PART) \
+  INT(rank) INTS(shape, QF_RANK) INTS(strides, 4 * QF_RANK) PART(grid, grid)
+
+#define QF_FIELDS_gemm(PTR, INT, INTS, REAL, PART) \
+  PART(tensor, x) PTR(weights) PART(epilogue, epilogue) PART(window, window) INT(groups) \
+  INT(group_inputs) INT(group_rows) INT(group_columns) PTR(order) INT(rows) INT(columns) \
+  INT(direct) PART(grid, grid) INT(k) INT(im2col_bytes)
+
+#define QF_FIELDS_depthwise(PTR, INT, INTS, REAL, PART) \
+  PART(tensor, x) PTR(weights) PART(epilogue, epilogue) PART(window, window) INT(images) \
+  PART(grid, grid) INT(span) INT(spacing)
+
+#define QF_FIELDS_winograd(PTR, INT, INTS, REAL, PART) \
+  PART(tensor, x) PTR(weights) PART(epilogue, epilogue) PART(window, window) INT(images) \
+  INT(out_channels) PART(grid, grid)
+
+#define QF_FIELDS_pack(PTR, INT, INTS, REAL, PART) \
+  PART(tensor, x) PTR(packed) INT(matrices) INT(k) INT(columns) INT(column_stride) \
+  INT(matrix_stride)
+
+#define QF_FIELDS_attention(PTR, INT, INTS, REAL, PART) \
+  PART(tensor, query) PART(tensor, key) PART(tensor, value) PART(tensor, mask) PART(tensor, y) \
+  INTS(batch_strides, 5) INTS(head_strides, 5) INT(mask_step) INT(batch) INT(heads) \
+  INT(queries) INT(keys) INT(key_size) INT(value_size) INT(causal) REAL(scale) PART(grid, grid)
+
+#define QF_FIELDS_rows(PTR, INT, INTS, REAL, PART) \
+  PART(tensor, x) PART(tensor, y) PTR(weight) PTR(bias) PTR(gain) PTR(shift) PTR(codes) \
+  PTR(scales) PTR(zero_points) INT(operation) REAL(epsilon) INT(divisor) INT(rows) INT(columns) \
+  PART(grid, grid)
+
+#define QF_FIELDS_pool(PTR, INT, INTS, REAL, PART) \
+  PART(tensor, x) PART(tensor, y) INT(images) INT(channels) PART(pooling, down) \
+  PART(pooling, across) INT(operation) PART(grid, grid)
+
+#define QF_FIELDS_resize(PTR, INT, INTS, REAL, PART) \
+  PART(tensor, x) PART(tensor, y) INT(images) INT(channels) PART(sampling, down) \
+  PART(sampling, across) PART(grid, grid)
+
+#define QF_FIELDS_positions(PTR, INT, INTS, REAL, PART) \
+  PTR(y) PTR(outer) INT(rows) INT(operation) PART(sampling, axis) INT(first) INT(stride)
+
+#define QF_FIELDS_map(PTR, INT, INTS, REAL, PART) \
+  PART(tensor, y) PART(tensor, a) PART(tensor, b) PART(tensor, c) PART(walk, walk) \
+  INT(operation) REAL(a_weight) REAL(b_weight) PART(activation, activation)
+
+#define QF_FIELDS_integer(PTR, INT, INTS, REAL, PART) \
+  PART(tensor, y) PART(tensor, a) PART(tensor, b) PART(tensor, c) PART(walk, walk) \
+  INT(operation) INT(a_weight) INT(b_weight) INT(limit)
+
+#define QF_FIELDS_copy(PTR, INT, INTS, REAL, PART) \
+  PART(tensor, y) PART(tensor, a) PART(tensor, b) PART(walk, walk) PTR(table)
+
+#define QF_FIELDS_scan(PTR, INT, INTS, REAL, PART) \
+  PART(tensor, x) PART(tensor, y) INT(operation) INT(outer) INT(length) INT(inner) \
+  PART(grid, grid)
+
+#define QF_FIELDS_embedding(PTR, INT, INTS, REAL, PART) \
+  PART(tensor, table) PTR(scales) PTR(ids) PTR(y) INT(entries) INT(count) INT(width) \
+  PART(grid, grid)
+
+#define QF_PARTS(X) X(tensor) X(activation) X(epilogue) X(window) X(pooling) X(sampling) X(grid) X(walk)
+
+/* Each is the functions qf_prepare_<name> and qf_run_<name> in operators/<name>.h. */
+#define QF_KERNELS(X) \
+  X(gemm) X(depthwise) X(winograd) X(pack) X(attention) X(rows) X(pool) X(resize) X(map) \
+  X(integer) X(copy) X(scan) X(embedding) X(positions)
+
+#define QF_ENUMERATOR(name) QF_##name,
+enum { QF_TYPES(QF_ENUMERATOR) QF_TYPE_COUNT };
+enum { QF_GEMM_TYPES(QF_ENUMERATOR) QF_GEMM_TYPE_COUNT };
+enum { QF_FUNCTIONS(QF_ENUMERATOR) QF_FUNCTION_COUNT };
+enum { QF_OPERATIONS(QF_ENUMERATOR) QF_OPERATION_COUNT };
+enum { QF_STATUSES(QF_ENUMERATOR) QF_STATUS_COUNT };
+
+#define QF_PTR(name) void *name;
+#define QF_INT(name) qf_int name;
+#define QF_INTS(name, count) qf_int name[count];
+#define QF_REAL_FIELD(name) float name;
+#define QF_PART(type, name) qf_##type name;
+#define QF_STRUCT(name) \
+  typedef struct { QF_FIELDS_##name(QF_PTR, QF_INT, QF_INTS, QF_REAL_FIELD, QF_PART) } qf_##name;
+QF_PARTS(QF_STRUCT)
+QF_KERNELS(QF_STRUCT)
+/* clang-format on */
+
+/* `scratch` is the thread's own memory, as the thread's `previous` task of this step left it.
+ * That is -1 if there was none. */
+typedef struct {
+  qf_int index, previous;
+  char *scratch;
+} qf_task;
+
+/* A GEMM microkernel computes `mr` rows by `nr` columns at a time. Each column of its packed
+ * weights has `kr` terms side by side, and a vector of those takes `cycles` to multiply and add. If
+ * it is `pair_limited`, neighbouring weights must not add up to more than 128. */
+typedef struct {
+  int mr, nr, kr, pair_limited;
+  float cycles;
+} qf_packing;
+
+/* The threads that share a step, and the least work that is worth a task of its own. */
+typedef struct {
+  qf_int threads, task_cycles;
+} qf_team;
+
+/* A step's number of tasks, and the memory that each thread needs for them. */
+typedef struct {
+  qf_int tasks, scratch_bytes;
+} qf_work;
+
+/* Cuts a step into tasks once its sizes are known, and completes its arguments. */
+typedef qf_work qf_prepare(void *arguments, qf_team team);
+
+/* Runs one task, and returns a status. */
+typedef int qf_kernel(const void *arguments, qf_task task);
+
+#endif

@@ -1,0 +1,159 @@
+/* From a panel of sums, still in the first-level cache, to outputs. */
+#ifndef QF_EPILOGUE_H
+#define QF_EPILOGUE_H
+
+#include "requantize.h"
+
+/* `lines` runs of `rows` rows of one panel. The runs follow each other in `sums`, and start
+ * `line_pitch` rows apart in the output. */
+typedef struct {
+  char *sums;
+  const char *channels;
+  qf_int row, rows, lines, line_pitch, column, width;
+} patch;
+
+enum { NONE, FLOATS, CODES }; /* What a residual or an output is. */
+
+INLINE const char *channels_of(const qf_epilogue *e, qf_int panel_index) {
+  return (const char *)e->channels + panel_index * CHANNEL_PANELS * PANEL_BYTES;
+}
+
+/* What every sum starts from: it takes the input's zero point out. */
+INLINE void starting_sums(const qf_epilogue *e, const char *channels, vi start[VECTORS]) {
+  EACH_VECTOR (v)
+    start[v] = vi_mul(vi_load(channels + v * VECTOR_BYTES), vi_set((int32_t)e->code_bias));
+}
+
+/* The patch's requantizer, which is open if its layer and its width allow. */
+INLINE requantizer requantizer_of(const qf_epilogue *e, const patch *at) {
+  requantizer o = {0, 0, at->channels, e, at->width};
+  if (!e->bounded || at->width != written_width(at->width)) return o;
+  o.codes = (char *)e->y.data + at->row * e->y.pitch + at->column;
+  if (e->residual.data)
+    o.residual = (const char *)e->residual.data + at->row * e->residual.pitch + at->column;
+  return o;
+}
+
+/* Which stages a pass over a patch has. With constants here, each call becomes its own loop. */
+typedef struct {
+  int reads_sums, integer, per_row, residual, clamped, output;
+  qf_int width;
+} stages;
+
+INLINE int kind_of(const qf_tensor *t) { return t->type == QF_FLOAT32 ? FLOATS : CODES; }
+
+INLINE int same_stages(const stages a, const stages b) {
+  return a.reads_sums == b.reads_sums && a.integer == b.integer && a.per_row == b.per_row &&
+         a.residual == b.residual && a.clamped == b.clamped && a.output == b.output &&
+         a.width == b.width;
+}
+
+/* One row's results, as far as the pass takes them. */
+INLINE panel finished_row(const qf_epilogue *e, const stages s, const panel terms[CHANNEL_PANELS],
+                          const char *sums, qf_int row, qf_int column) {
+  panel p = load_panel(sums);
+  if (s.reads_sums)
+    EACH_VECTOR (v) {
+      vi sum = vf_bits(p.v[v]);
+      if (s.per_row) {
+        const vi zero_point = vi_splat((const int32_t *)e->row_zero_points + row);
+        sum = vi_sub(sum, vi_mul(zero_point, vf_bits(terms[WEIGHT_SUMS].v[v])));
+      }
+      vf x = vf_mul(s.integer ? vf_from_int(sum) : p.v[v], terms[SCALES].v[v]);
+      if (s.per_row) x = vf_mul(x, vf_set(((const float *)e->row_scales)[row]));
+      p.v[v] = vf_add(x, terms[BIASES].v[v]);
+    }
+  if (s.residual != NONE) {
+    qf_tensor residual = e->residual;
+    residual.type = s.residual == FLOATS ? QF_FLOAT32 : QF_UINT8;
+    const panel r = load_reals(&residual, row * residual.pitch + column, s.width);
+    EACH_VECTOR (v) p.v[v] = vf_add(p.v[v], r.v[v]);
+  }
+  if (s.clamped) p = apply_clamp(&e->activation, p);
+  if (s.output != NONE)
+    EACH_VECTOR (v) p.v[v] = vf_mul(p.v[v], terms[GAINS].v[v]);
+  return p;
+}
+
+INLINE void finish_pass(const qf_epilogue *epilogue, const patch *at, const stages s) {
+  /* Copies, since any store through a char pointer could change the originals. */
+  const qf_epilogue e = *epilogue;
+  const patch b = *at;
+  panel terms[CHANNEL_PANELS];
+  UNROLLED (i, CHANNEL_PANELS) terms[i] = load_panel(b.channels + i * PANEL_BYTES);
+  char *sums = b.sums;
+  for (qf_int line = 0; line < b.lines; line++) {
+    const qf_int first = b.row + line * b.line_pitch;
+    for (qf_int row = first; row < first + b.rows; row++, sums += PANEL_BYTES) {
+      const panel p = finished_row(&e, s, terms, sums, row, b.column);
+      const qf_int index = row * e.y.pitch + b.column;
+      if (s.output == NONE)
+        store_panel(sums, p);
+      else if (s.output == FLOATS)
+        store_floats((float *)e.y.data + index, s.width, p);
+      else
+        store_codes((char *)e.y.data + index, s.width, p, e.y.zero_point);
+    }
+  }
+}
+
+/* A loop of its own for each combination that takes much of some common model's time. */
+#define SPECIAL(...)                                                  \
+  do {                                                                \
+    const stages fixed = {.integer = 1, .width = PANEL, __VA_ARGS__}; \
+    if (LANES > 1 && same_stages(s, fixed)) {                         \
+      finish_pass(e, at, fixed);                                      \
+      return;                                                         \
+    }                                                                 \
+  } while (0)
+
+OUTLINED void finish_stages(const qf_epilogue *e, const patch *at, int reads_sums, int writes) {
+  const stages s = {.reads_sums = reads_sums,
+                    .integer = e->gemm_type != QF_F32,
+                    .per_row = reads_sums && e->row_scales,
+                    .residual = reads_sums && e->residual.data ? kind_of(&e->residual) : NONE,
+                    .clamped = writes && e->activation.clamped,
+                    .output = writes ? kind_of(&e->y) : NONE,
+                    .width = at->width};
+  SPECIAL(.reads_sums = 1, .output = FLOATS, .per_row = 1);
+  SPECIAL(.reads_sums = 1, .output = FLOATS, .per_row = 1, .residual = FLOATS);
+  SPECIAL(.reads_sums = 1, .per_row = 1);
+  SPECIAL(.reads_sums = 1);
+  SPECIAL(.output = CODES);
+  SPECIAL(.output = FLOATS);
+  finish_pass(e, at, s);
+}
+
+#undef SPECIAL
+
+/* For sums that could not stay in registers. */
+INLINE void drain(const requantizer *o, const patch *at) {
+  const char *from = at->sums;
+  vi sums[2][VECTORS];
+  for (qf_int line = 0; line < at->lines; line++)
+    for (qf_int row = 0; row < at->rows; row += 2) {
+      const int pair = row + 1 < at->rows;
+      EACH_VECTOR (v) sums[0][v] = vi_load(from + v * VECTOR_BYTES);
+      EACH_VECTOR (v) sums[1][v] = vi_load(from + pair * PANEL_BYTES + v * VECTOR_BYTES);
+      if (pair)
+        write_tile(o, line * at->line_pitch + row, 2, sums);
+      else
+        write_tile(o, line * at->line_pitch + row, 1, sums);
+      from += (1 + pair) * PANEL_BYTES;
+    }
+}
+
+OUTLINED void finish(const qf_epilogue *e, const patch *at) {
+  const requantizer o = requantizer_of(e, at);
+  if (is_open(&o)) {
+    drain(&o, at);
+    return;
+  }
+  const int plain = e->activation.function == QF_IDENTITY;
+  finish_stages(e, at, 1, plain);
+  if (plain) return;
+  apply_function(&e->activation, (float *)at->sums, at->lines * at->rows * PANEL);
+  finish_stages(e, at, 0, 1);
+}
+
+#endif

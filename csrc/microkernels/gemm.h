@@ -1,0 +1,112 @@
+/* The GEMM microkernels: MR rows at a time times packed panels.
+ * A packed panel is `k` steps of four bytes for each of its columns. */
+#ifndef QF_GEMM_H
+#define QF_GEMM_H
+
+#include "requantize.h"
+
+/* AVX2's loops are limited by their number of instructions, so two steps share the loop's own. */
+#define STEPS_A_TURN (LANES == 8 ? 2 : 1)
+
+/* What one panel's sums start from, and where they go. */
+typedef struct {
+  vi start[VECTORS];
+  char *sums;
+  requantizer requantizer; /* For U8S8 only. */
+} target;
+
+/* Floats that the epilogue will read or write, and that have probably left the core's caches. */
+typedef struct {
+  uintptr_t first;
+  qf_int pitch_bytes;
+} cold_rows;
+
+/* `weights` are up to TILE_PANELS packed `panels`, one after the other. */
+typedef struct {
+  const char *rows, *weights;
+  qf_int count, pitch_bytes, step_bytes, k, panels, cold_count;
+  const uint16_t *order; /* For int16 accumulation only. */
+  cold_rows cold[2];     /* For U8S8 only. */
+  target to[TILE_PANELS];
+} gemm_block;
+
+INLINE vi multiply_add(int type, vi sum, vi a, vi b) {
+  if (type == QF_U8S8) return vi_dot8(sum, a, b);
+  if (type == QF_S16) return vi_dot16(sum, a, b);
+  return vf_bits(vf_fma(vf_from_bits(a), vf_from_bits(b), vf_from_bits(sum)));
+}
+
+INLINE void gemm_step(const gemm_block *p, int type, int panels, int rows, const char *a,
+                      const char *b, vi sums[][MR][VECTORS]) {
+  vi weights[TILE_PANELS][VECTORS];
+  UNROLLED (j, panels)
+    EACH_VECTOR (v) weights[j][v] = vi_load(b + j * p->k * PANEL_BYTES + v * VECTOR_BYTES);
+  UNROLLED (r, rows) {
+    const char *from = a + r * p->pitch_bytes;
+    const vi x = type == QF_U8S8 ? vi_splat_codes(from) : vi_splat(from);
+    UNROLLED (j, panels)
+      EACH_VECTOR (v) sums[j][r][v] = multiply_add(type, sums[j][r][v], x, weights[j][v]);
+  }
+}
+
+INLINE void end_tile(const target *to, int type, qf_int first, int rows, vi sums[][VECTORS]) {
+  if (type == QF_U8S8 && is_open(&to->requantizer))
+    write_tile(&to->requantizer, first, rows, sums);
+  else
+    store_tile(to->sums + first * PANEL_BYTES, rows, sums);
+}
+
+INLINE void fetch_cold_rows(const gemm_block *p, int panels, qf_int first, int rows) {
+  for (const cold_rows *c = p->cold; c != p->cold + p->cold_count; c++)
+    for (qf_int row = first; row < first + rows; row++)
+      for (qf_int i = 0; i < panels * PANEL_BYTES; i += 64)
+        PREFETCH(c->first + (uintptr_t)(row * c->pitch_bytes + i));
+}
+
+INLINE void gemm_tile(const gemm_block *p, int type, int panels, int rows, qf_int first,
+                      uintptr_t ahead, qf_int ahead_step) {
+  const qf_int step = type == QF_F32 ? p->step_bytes : 4;
+  const char *a = p->rows + first * p->pitch_bytes, *b = p->weights;
+  const char *const end = b + p->k * PANEL_BYTES;
+  vi sums[TILE_PANELS][MR][VECTORS];
+  if (LANES > 1 && type == QF_U8S8 && p->cold_count) fetch_cold_rows(p, panels, first, rows);
+  UNROLLED (j, panels)
+    UNROLLED (r, MR)
+      EACH_VECTOR (v) sums[j][r][v] = p->to[j].start[v];
+  if (p->k % STEPS_A_TURN)
+    gemm_step(p, type, panels, rows, a, b, sums), a += step, b += PANEL_BYTES;
+  for (; b != end; a += STEPS_A_TURN * step, b += STEPS_A_TURN * PANEL_BYTES) {
+    PREFETCH(ahead);
+    ahead += (uintptr_t)(STEPS_A_TURN * ahead_step);
+    UNROLLED (k, STEPS_A_TURN)
+      gemm_step(p, type, panels, rows, a + k * step, b + k * PANEL_BYTES, sums);
+  }
+  UNROLLED (j, panels) end_tile(&p->to[j], type, first, rows, sums[j]);
+}
+
+/* Panels are used in the order of their addresses, so each tile fetches its share of the next. */
+INLINE void gemm_tiles(const gemm_block *p, int type, int panels) {
+  const qf_int width = panels * PANEL_BYTES;
+  const qf_int step = (int)(width * MR + p->count - 1) / (int)p->count;
+  uintptr_t ahead = (uintptr_t)p->weights + (uintptr_t)(p->k * width);
+  qf_int row = 0;
+  for (; row + MR <= p->count; row += MR, ahead += (uintptr_t)(step * p->k))
+    gemm_tile(p, type, panels, MR, row, ahead, step);
+  UNROLLED (rest, MR)
+    if (rest && rest == p->count - row)
+      gemm_tile(p, type, panels, rest, row, ahead, min(step * rest / MR + 1, width));
+}
+
+INLINE void multiply(const gemm_block *given, int type) {
+  const gemm_block p = *given; /* The stores of sums cannot change a copy. */
+  if (TILE_PANELS == 1 || p.panels == TILE_PANELS)
+    gemm_tiles(&p, type, TILE_PANELS);
+  else
+    gemm_tiles(&p, type, 1);
+}
+
+OUTLINED void gemm_u8s8(const gemm_block *p) { multiply(p, QF_U8S8); }
+OUTLINED void gemm_s16(const gemm_block *p) { multiply(p, QF_S16); }
+OUTLINED void gemm_f32(const gemm_block *p) { multiply(p, QF_F32); }
+
+#endif

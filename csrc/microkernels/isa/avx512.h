@@ -1,0 +1,121 @@
+/* The vector layer on AVX-512 with VNNI. portable.h says what each operation means. */
+#include <immintrin.h>
+#include <stdint.h>
+#include <string.h>
+
+#define LANES 16
+#define VECTORS 2
+#define MR 6
+#define TILE_PANELS 2 /* With one, loads hold the multiplications up. */
+#define CODE_OFFSET 0
+#define PAIR_LIMITED 0
+#define INT16_SUMS 0
+#define WINOGRAD 1
+#define FEATURES (QF_CPU_AVX2 | QF_CPU_AVX512_VNNI)
+#define U8S8_CYCLES 0.5
+#define S16_CYCLES 0.5
+#define F32_CYCLES 0.5
+#define INLINE static inline __attribute__((always_inline))
+
+typedef __m512i vi;
+typedef __m512 vf;
+typedef __mmask16 vmask;
+
+INLINE vi vi_load(const void *p) { return _mm512_loadu_si512(p); }
+INLINE void vi_store(void *p, vi a) { _mm512_storeu_si512(p, a); }
+INLINE vi vi_load_u8(const void *p) { return _mm512_cvtepu8_epi32(_mm_loadu_si128(p)); }
+INLINE vi vi_set(int32_t a) { return _mm512_set1_epi32(a); }
+INLINE vi vi_splat(const void *p) {
+  int32_t word;
+  memcpy(&word, p, 4);
+  return vi_set(word);
+}
+INLINE vi vi_splat_codes(const void *p) { return vi_splat(p); }
+INLINE vi vi_add(vi a, vi b) { return _mm512_add_epi32(a, b); }
+INLINE vi vi_sub(vi a, vi b) { return _mm512_sub_epi32(a, b); }
+INLINE vi vi_mul(vi a, vi b) { return _mm512_mullo_epi32(a, b); }
+INLINE vi vi_and(vi a, vi b) { return _mm512_and_si512(a, b); }
+INLINE vi vi_or(vi a, vi b) { return _mm512_or_si512(a, b); }
+INLINE vi vi_left(vi a, int n) { return _mm512_slli_epi32(a, n); }
+INLINE vi vi_right(vi a, int n) { return _mm512_srai_epi32(a, n); }
+INLINE vi vi_dot8(vi sum, vi a, vi b) { return _mm512_dpbusd_epi32(sum, a, b); }
+INLINE vi vi_dot16(vi sum, vi a, vi b) { return _mm512_dpwssd_epi32(sum, a, b); }
+
+INLINE void vi_store_codes(void *p, const vi a[VECTORS], int32_t zero_point) {
+  const vi halves =
+      _mm512_adds_epi16(_mm512_packs_epi32(a[0], a[1]), _mm512_set1_epi16((int16_t)zero_point));
+  const vi order = _mm512_setr_epi32(0, 4, 8, 12, 1, 5, 9, 13, 0, 0, 0, 0, 0, 0, 0, 0);
+  const vi bytes = _mm512_permutexvar_epi32(order, _mm512_packus_epi16(halves, halves));
+  _mm256_storeu_si256(p, _mm512_castsi512_si256(bytes));
+}
+
+/* Masks make part of a panel as quick to read and write as all of it. */
+#define MASKS
+
+/* The first `n` bytes, then zeros. */
+INLINE vi vi_load_part(const void *p, int64_t n) {
+  return _mm512_maskz_loadu_epi8(n >= 64 ? UINT64_MAX : (UINT64_C(1) << n) - 1, p);
+}
+
+/* vi_store_codes for the first `n` columns of two panels at once, which fills the vectors. */
+INLINE void vi_store_two_parts(void *p, void *q, int64_t n, const vi a[VECTORS],
+                               const vi b[VECTORS], int32_t zero_point) {
+  const vi zero = _mm512_set1_epi16((int16_t)zero_point);
+  const vi bytes = _mm512_packus_epi16(_mm512_adds_epi16(_mm512_packs_epi32(a[0], a[1]), zero),
+                                       _mm512_adds_epi16(_mm512_packs_epi32(b[0], b[1]), zero));
+  const vi order = _mm512_setr_epi32(0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15);
+  const vi rows = _mm512_permutexvar_epi32(order, bytes);
+  const uint32_t mask = UINT32_MAX >> (32 - n);
+  _mm256_mask_storeu_epi8(p, mask, _mm512_castsi512_si256(rows));
+  _mm256_mask_storeu_epi8(q, mask, _mm512_extracti64x4_epi64(rows, 1));
+}
+
+/* A quicker way to a panel of lanes that each hold two codes as int16, for depthwise.h. */
+#define PAIRS_CODES
+INLINE void vi_pair_codes(char *to, const void *first, const void *second) {
+  const vi a = _mm512_castsi256_si512(_mm256_loadu_si256(first));
+  const vi b = _mm512_castsi256_si512(_mm256_loadu_si256(second));
+  /* Each 16 bytes get four codes of `a` and four of `b` for the first vector, and for the second.
+   */
+  const vi order = _mm512_setr_epi32(0, 16, 4, 20, 1, 17, 5, 21, 2, 18, 6, 22, 3, 19, 7, 23);
+  const vi mixed = _mm512_permutex2var_epi32(a, order, b);
+  const vi pairs =
+      _mm512_set4_epi32((int)0x80078003, (int)0x80068002, (int)0x80058001, (int)0x80048000);
+  vi_store(to, _mm512_shuffle_epi8(mixed, pairs));
+  vi_store(to + sizeof(vi), _mm512_shuffle_epi8(mixed, vi_or(pairs, vi_set(0x80008))));
+}
+
+INLINE vi vs_load_u8(const void *p) { return _mm512_cvtepu8_epi16(_mm256_loadu_si256(p)); }
+INLINE vi vs_add(vi a, vi b) { return _mm512_add_epi16(a, b); }
+INLINE vi vs_sub(vi a, vi b) { return _mm512_sub_epi16(a, b); }
+INLINE vi vs_left(vi a, int n) { return _mm512_slli_epi16(a, n); }
+
+INLINE vi vf_bits(vf a) { return _mm512_castps_si512(a); }
+INLINE vf vf_from_bits(vi a) { return _mm512_castsi512_ps(a); }
+INLINE vf vf_set(float a) { return _mm512_set1_ps(a); }
+INLINE vf vf_from_int(vi a) { return _mm512_cvtepi32_ps(a); }
+INLINE vf vf_add(vf a, vf b) { return _mm512_add_ps(a, b); }
+INLINE vf vf_sub(vf a, vf b) { return _mm512_sub_ps(a, b); }
+INLINE vf vf_mul(vf a, vf b) { return _mm512_mul_ps(a, b); }
+INLINE vf vf_div(vf a, vf b) { return _mm512_div_ps(a, b); }
+INLINE vf vf_min(vf a, vf b) { return _mm512_min_ps(a, b); }
+INLINE vf vf_max(vf a, vf b) { return _mm512_max_ps(a, b); }
+INLINE vmask vf_less(vf a, vf b) { return _mm512_cmp_ps_mask(a, b, _CMP_LT_OQ); }
+INLINE vf vf_select(vmask mask, vf a, vf b) { return _mm512_mask_blend_ps(mask, b, a); }
+INLINE vi vf_round(vf a) { return _mm512_cvtps_epi32(a); }
+INLINE vf vf_fma(vf a, vf b, vf c) { return _mm512_fmadd_ps(a, b, c); }
+INLINE vf vf_sqrt(vf a) { return _mm512_sqrt_ps(a); }
+
+/* Interleaving the two halves moves one bit of the row's number into the column's. */
+INLINE void vf_transpose(vf square[LANES]) {
+  const vi low = _mm512_setr_epi32(0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23);
+  const vi high = vi_add(low, vi_set(8));
+  for (int bit = 0; bit < 4; bit++) {
+    vf mixed[16];
+    for (int i = 0; i < 8; i++) {
+      mixed[2 * i] = _mm512_permutex2var_ps(square[i], low, square[i + 8]);
+      mixed[2 * i + 1] = _mm512_permutex2var_ps(square[i], high, square[i + 8]);
+    }
+    for (int i = 0; i < 16; i++) square[i] = mixed[i];
+  }
+}

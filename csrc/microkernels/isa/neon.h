@@ -1,0 +1,120 @@
+/* The vector layer on 64-bit Arm, with the dot-product extension where the compiler is told of it.
+ * portable.h says what each operation means. */
+#include <arm_neon.h>
+#include <stdint.h>
+#include <string.h>
+
+#define LANES 4
+#define VECTORS 4
+#define MR 5
+#define TILE_PANELS 1
+#define CODE_OFFSET 128 /* Both factors of a product must be signed. */
+#define INT16_SUMS 0
+/* The costs are not timed, but counted from the loops for a core with two vector units. */
+#define S16_CYCLES 1.6
+#define F32_CYCLES 0.5
+#define INLINE static inline __attribute__((always_inline))
+
+typedef uint32x4_t vi; /* Unsigned, so that it may wrap. */
+typedef float32x4_t vf;
+typedef uint32x4_t vmask;
+
+INLINE vi vi_load(const void *p) { return (vi)vld1q_u8(p); }
+INLINE void vi_store(void *p, vi a) { vst1q_u8(p, (uint8x16_t)a); }
+INLINE vi vi_set(int32_t a) { return (vi)vdupq_n_s32(a); }
+INLINE vi vi_splat(const void *p) {
+  int32_t word;
+  memcpy(&word, p, 4);
+  return vi_set(word);
+}
+INLINE vi vi_load_u8(const void *p) {
+  /* An index outside the table gives zero. */
+  const vi spread = {0xFFFFFF00, 0xFFFFFF01, 0xFFFFFF02, 0xFFFFFF03};
+  return (vi)vqtbl1q_u8((uint8x16_t)vi_splat(p), (uint8x16_t)spread);
+}
+INLINE vi vi_splat_codes(const void *p) {
+  return (vi)veorq_u8((uint8x16_t)vi_splat(p), vdupq_n_u8(CODE_OFFSET));
+}
+INLINE vi vi_add(vi a, vi b) { return a + b; }
+INLINE vi vi_sub(vi a, vi b) { return a - b; }
+INLINE vi vi_mul(vi a, vi b) { return a * b; }
+INLINE vi vi_and(vi a, vi b) { return a & b; }
+INLINE vi vi_or(vi a, vi b) { return a | b; }
+INLINE vi vi_left(vi a, int n) { return a << n; }
+INLINE vi vi_right(vi a, int n) { return (vi)((int32x4_t)a >> n); }
+
+#ifdef __ARM_FEATURE_DOTPROD
+#define FEATURES QF_CPU_DOT_PRODUCT
+#define U8S8_CYCLES 0.7
+#define PAIR_LIMITED 0
+#define WINOGRAD 0 /* Its int16 products cost all that it saves. */
+INLINE vi vi_dot8(vi sum, vi a, vi b) {
+  return (vi)vdotq_s32((int32x4_t)sum, (int8x16_t)a, (int8x16_t)b);
+}
+#else
+#define FEATURES 0
+#define U8S8_CYCLES 2.2
+#define PAIR_LIMITED 1
+#define WINOGRAD 1
+INLINE vi vi_dot8(vi sum, vi a, vi b) {
+  const int16x8_t low = vmull_s8(vget_low_s8((int8x16_t)a), vget_low_s8((int8x16_t)b));
+  const int16x8_t high = vmull_high_s8((int8x16_t)a, (int8x16_t)b);
+  return (vi)vpadalq_s16((int32x4_t)sum, vpaddq_s16(low, high));
+}
+#endif
+
+/* A tile narrows each factor once, and then pays two instructions for each sum. */
+INLINE vi vi_dot16(vi sum, vi a, vi b) {
+  const int32x4_t even =
+      vmlal_s16((int32x4_t)sum, (int16x4_t)vmovn_u32(a), (int16x4_t)vmovn_u32(b));
+  return (vi)vmlal_s16(even, (int16x4_t)vshrn_n_u32(a, 16), (int16x4_t)vshrn_n_u32(b, 16));
+}
+
+INLINE int16x8_t shifted_halves(vi a, vi b, int32_t zero_point) {
+  const int16x8_t halves = vqmovn_high_s32(vqmovn_s32((int32x4_t)a), (int32x4_t)b);
+  return vqaddq_s16(halves, vdupq_n_s16((int16_t)zero_point));
+}
+INLINE void vi_store_codes(void *p, const vi a[VECTORS], int32_t zero_point) {
+  const uint8x8_t low = vqmovun_s16(shifted_halves(a[0], a[1], zero_point));
+  vst1q_u8(p, vqmovun_high_s16(low, shifted_halves(a[2], a[3], zero_point)));
+}
+
+#define PAIRS_CODES
+INLINE void vi_pair_codes(void *to, const void *first, const void *second) {
+  const uint8x16x2_t pairs = vzipq_u8(vld1q_u8(first), vld1q_u8(second));
+  for (int half = 0; half < 2; half++) {
+    vi_store((char *)to + 32 * half, (vi)vmovl_u8(vget_low_u8(pairs.val[half])));
+    vi_store((char *)to + 32 * half + 16, (vi)vmovl_high_u8(pairs.val[half]));
+  }
+}
+
+INLINE vi vs_load_u8(const void *p) { return (vi)vmovl_u8(vld1_u8(p)); }
+INLINE vi vs_add(vi a, vi b) { return (vi)((uint16x8_t)a + (uint16x8_t)b); }
+INLINE vi vs_sub(vi a, vi b) { return (vi)((uint16x8_t)a - (uint16x8_t)b); }
+INLINE vi vs_left(vi a, int n) { return (vi)((uint16x8_t)a << (uint16_t)n); }
+
+INLINE vi vf_bits(vf a) { return (vi)a; }
+INLINE vf vf_from_bits(vi a) { return (vf)a; }
+INLINE vf vf_set(float a) { return vdupq_n_f32(a); }
+INLINE vf vf_from_int(vi a) { return vcvtq_f32_s32((int32x4_t)a); }
+INLINE vf vf_add(vf a, vf b) { return a + b; }
+INLINE vf vf_sub(vf a, vf b) { return a - b; }
+INLINE vf vf_mul(vf a, vf b) { return a * b; }
+INLINE vf vf_div(vf a, vf b) { return a / b; }
+INLINE vmask vf_less(vf a, vf b) { return vcltq_f32(a, b); }
+INLINE vf vf_select(vmask mask, vf a, vf b) { return vbslq_f32(mask, a, b); }
+/* Arm's own minimum and maximum treat NaN and signed zeros otherwise. */
+INLINE vf vf_min(vf a, vf b) { return vf_select(vf_less(a, b), a, b); }
+INLINE vf vf_max(vf a, vf b) { return vf_select(vf_less(b, a), a, b); }
+INLINE vi vf_round(vf a) { return (vi)vcvtnq_s32_f32(a); }
+INLINE vf vf_fma(vf a, vf b, vf c) { return vfmaq_f32(c, a, b); }
+INLINE vf vf_sqrt(vf a) { return vsqrtq_f32(a); }
+
+INLINE void vf_transpose(vf square[LANES]) {
+  const vf a = vzip1q_f32(square[0], square[2]), b = vzip2q_f32(square[0], square[2]);
+  const vf c = vzip1q_f32(square[1], square[3]), d = vzip2q_f32(square[1], square[3]);
+  square[0] = vzip1q_f32(a, c);
+  square[1] = vzip2q_f32(a, c);
+  square[2] = vzip1q_f32(b, d);
+  square[3] = vzip2q_f32(b, d);
+}

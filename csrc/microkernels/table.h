@@ -1,0 +1,34 @@
+/* This instruction set's GEMM microkernels by type: how each wants its weights, and its cost. */
+#ifndef QF_TABLE_H
+#define QF_TABLE_H
+
+#include "gemm_int16.h"
+
+#define MICROKERNEL(function, rows, terms, limited, cost)   \
+  {                                                         \
+    .run = function, .packing = {.mr = rows,                \
+                                 .nr = TILE_PANELS * PANEL, \
+                                 .kr = terms,               \
+                                 .pair_limited = limited,   \
+                                 .cycles = cost}            \
+  }
+
+/* Without `run`, the instruction set has no such microkernel. */
+static const struct {
+  void (*run)(const gemm_block *);
+  qf_packing packing;
+} microkernels[QF_GEMM_TYPE_COUNT] = {
+    [QF_U8S8] = MICROKERNEL(gemm_u8s8, MR, 4, PAIR_LIMITED, U8S8_CYCLES),
+    [QF_U8S8_INT16] = MICROKERNEL(gemm_u8s8_int16, QF_INT16_MR, 4, 1, U8S8_CYCLES),
+    [QF_S16] = MICROKERNEL(gemm_s16, MR, 2, 0, S16_CYCLES),
+    [QF_F32] = MICROKERNEL(gemm_f32, MR, 1, 0, F32_CYCLES),
+};
+
+#undef MICROKERNEL
+
+INLINE double gemm_cycles(qf_int type, double multiply_adds) {
+  const qf_packing *packing = &microkernels[type].packing;
+  return multiply_adds / (packing->kr * LANES) * packing->cycles;
+}
+
+#endif

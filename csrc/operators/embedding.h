@@ -1,0 +1,27 @@
+/* Rows of a table, float or int8 with a scale each. The grid is ids by a row's elements. */
+#include "tasks.h"
+
+PREPARE qf_prepare_embedding(void *arguments, qf_team team) {
+  qf_embedding *p = (qf_embedding *)arguments;
+  p->grid = split(p->count, p->width, wanted_tasks(team, (double)(p->count * p->width)));
+  return (qf_work){.tasks = blocks_in(&p->grid)};
+}
+
+static int qf_run_embedding(const void *arguments, qf_task task) {
+  const qf_embedding p = *(const qf_embedding *)arguments;
+  const block b = block_of(&p.grid, task.index);
+  for (qf_int row = b.row; row < b.row + b.rows; row++) {
+    const int64_t id = ((const int64_t *)p.ids)[row];
+    if (id < 0 || id >= p.entries) return QF_BAD_INDEX;
+    const int8_t *restrict from =
+        (int8_t *)element(&p.table, (qf_int)id * p.table.pitch + b.column);
+    float *restrict to = (float *)p.y + row * p.grid.columns + b.column;
+    if (p.table.type == QF_FLOAT32) {
+      copy_bytes(to, from, 4 * b.columns);
+      continue;
+    }
+    const float scale = ((const float *)p.scales)[id];
+    for (qf_int i = 0; i < b.columns; i++) to[i] = (float)from[i] * scale;
+  }
+  return QF_OK;
+}

@@ -1,0 +1,128 @@
+/* Maximum and average over windows. The grid is output pixels by channels. */
+#include "tasks.h"
+
+/* Along one axis: the first input, how many there are, and a factor of the divisor. */
+typedef struct {
+  qf_int start, taps, divisor;
+} pool_window;
+
+INLINE pool_window window_of(const qf_pooling *axis, qf_int output) {
+  pool_window w;
+  if (!axis->kernel) {
+    w.start = output * axis->size / axis->outputs;
+    w.taps = w.divisor = ceil_div((output + 1) * axis->size, axis->outputs) - w.start;
+  } else {
+    const qf_int step = axis->dilation, first = output * axis->stride - axis->padding;
+    const qf_int end = first + (axis->kernel - 1) * step + 1;
+    w.start = first >= 0 ? first : first + round_up(-first, step);
+    w.taps = max(min(end, axis->size) - w.start, 0);
+    if (step > 1) w.taps = ceil_div(w.taps, step);
+    w.divisor = axis->count_padding ? min(end, axis->size + axis->padding) - first : w.taps;
+  }
+  if (axis->divisor) w.divisor = axis->divisor;
+  return w;
+}
+
+typedef struct {
+  qf_int first, lines, line_stride, pixels, pixel_stride;
+} pool_area;
+
+#define EACH_TAP(at, area)                                                      \
+  for (qf_int i = 0; i < area.lines; i++)                                       \
+    for (qf_int j = 0, at = area.first + i * area.line_stride; j < area.pixels; \
+         j++, at += area.pixel_stride)
+
+/* With a constant `n`, compilers turn this into vectors of bytes. */
+INLINE void largest_codes(const uint8_t *x, const pool_area area, uint8_t *y, int n) {
+  uint8_t largest[64];
+  for (int c = 0; c < n; c++) largest[c] = 0;
+  EACH_TAP(at, area)
+  for (int c = 0; c < n; c++) largest[c] = x[at + c] > largest[c] ? x[at + c] : largest[c];
+  for (int c = 0; c < n; c++) y[c] = largest[c];
+}
+
+INLINE panel largest_reals(const float *x, const pool_area area, qf_int n) {
+  panel largest = panel_of(MINUS_INFINITE);
+  EACH_TAP(at, area) {
+    const panel next = load_floats(x + at, n);
+    EACH_VECTOR (v) largest.v[v] = vf_larger(largest.v[v], next.v[v]);
+  }
+  return largest;
+}
+
+INLINE panel summed(const qf_tensor *x, const pool_area area, qf_int n) {
+  panel sum = panel_of(vf_set(0));
+  if (x->type == QF_FLOAT32) {
+    EACH_TAP(at, area) {
+      const panel next = load_floats((const float *)x->data + at, n);
+      EACH_VECTOR (v) sum.v[v] = vf_add(sum.v[v], next.v[v]);
+    }
+    return sum;
+  }
+  vi totals[VECTORS];
+  float spare[PANEL];
+  EACH_VECTOR (v) totals[v] = vi_set((int32_t)(-x->zero_point * area.lines * area.pixels));
+  EACH_TAP(at, area) {
+    const char *codes = whole((const char *)x->data + at, n, 1, spare);
+    EACH_VECTOR (v) totals[v] = vi_add(totals[v], vi_load_u8(codes + v * LANES));
+  }
+  EACH_VECTOR (v) sum.v[v] = vf_from_int(totals[v]);
+  return sum;
+}
+
+INLINE double most_taps(const qf_pooling *axis) {
+  return (double)(axis->kernel ? min(axis->kernel, axis->size)
+                               : ceil_div(axis->size, axis->outputs));
+}
+
+PREPARE qf_prepare_pool(void *arguments, qf_team team) {
+  qf_pool *p = (qf_pool *)arguments;
+  const qf_int pixels = p->images * p->down.outputs * p->across.outputs;
+  const double taps_a_cycle = p->operation == QF_AMAX && p->x.type == QF_UINT8 ? 32 : 8;
+  const double cycles = most_taps(&p->down) * most_taps(&p->across) / taps_a_cycle + 0.3;
+  p->grid = split(pixels, p->channels, wanted_tasks(team, (double)(pixels * p->channels) * cycles));
+  return (qf_work){.tasks = blocks_in(&p->grid)};
+}
+
+static int qf_run_pool(const void *arguments, qf_task task) {
+  const qf_pool p = *(const qf_pool *)arguments;
+  const block b = block_of(&p.grid, task.index);
+  qf_int x = b.row % p.across.outputs, y = b.row / p.across.outputs % p.down.outputs;
+  qf_int image = b.row / p.across.outputs / p.down.outputs;
+  for (qf_int pixel = b.row; pixel < b.row + b.rows; pixel++) {
+    const pool_window down = window_of(&p.down, y);
+    const pool_window across = window_of(&p.across, x);
+    const qf_int corner = (image * p.down.size + down.start) * p.across.size + across.start;
+    pool_area area = {.first = corner * p.x.pitch + b.column,
+                      .lines = down.taps,
+                      .line_stride = p.down.dilation * p.across.size * p.x.pitch,
+                      .pixels = across.taps,
+                      .pixel_stride = p.across.dilation * p.x.pitch};
+    const vf divisor = vf_set((float)(down.divisor * across.divisor));
+    qf_int out = pixel * p.y.pitch + b.column;
+    for (qf_int left = b.columns, n; left > 0; left -= n, area.first += n, out += n) {
+      n = min(left, PANEL);
+      if (p.operation == QF_SUM) {
+        panel mean = summed(&p.x, area, n);
+        EACH_VECTOR (v) mean.v[v] = vf_div(vf_mul(mean.v[v], vf_set(p.x.scale)), divisor);
+        store_reals(&p.y, out, n, mean);
+      } else if (p.x.type == QF_FLOAT32) {
+        store_floats((float *)p.y.data + out, n, largest_reals((const float *)p.x.data, area, n));
+      } else if (left >= 64) {
+        largest_codes((const uint8_t *)p.x.data, area, (uint8_t *)p.y.data + out, 64), n = 64;
+      } else if (left >= 16) {
+        largest_codes((const uint8_t *)p.x.data, area, (uint8_t *)p.y.data + out, 16), n = 16;
+      } else {
+        largest_codes((const uint8_t *)p.x.data, area, (uint8_t *)p.y.data + out, (int)n);
+      }
+    }
+    if (++x == p.across.outputs) {
+      x = 0;
+      if (++y == p.down.outputs) {
+        y = 0;
+        image++;
+      }
+    }
+  }
+  return QF_OK;
+}

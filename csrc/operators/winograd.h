@@ -1,0 +1,201 @@
+/* Exact integer Winograd F(4x4, 3x3): 36 products for 16 outputs instead of 144. The grid is tiles
+ * of 4x4 outputs by output channels. docs/arithmetic.md derives it.
+ * Scratch: 36 planes of sums for each of TILE_PANELS, 36 of transformed inputs, a tile's outputs,
+ * and a padding pixel.
+ * Planes are a panel longer than they need be, so that they fall into different cache sets. */
+#include "../microkernels/epilogue.h"
+#include "../microkernels/gemm.h"
+#include "tasks.h"
+
+#if WINOGRAD
+
+#define INVERSE_OF_9 0x38E38E39 /* modulo 2^32 */
+#define WINOGRAD_INPUT_BYTES (256 * 1024L)
+
+typedef struct {
+  qf_int image, y, x;
+} corner;
+
+INLINE corner corner_of(const qf_window *w, qf_int tile) {
+  const qf_int across = ceil_div(w->out_width, 4), down = ceil_div(w->out_height, 4);
+  const corner c = {tile / across / down, tile / across % down * 4, tile % across * 4};
+  return c;
+}
+
+INLINE void next_corner(const qf_window *w, corner *c) {
+  if ((c->x += 4) < w->out_width) return;
+  c->x = 0;
+  if ((c->y += 4) >= w->out_height) {
+    c->y = 0;
+    c->image++;
+  }
+}
+
+INLINE void transform_inputs(const vi d[6], vi t[6]) {
+  const vi a = vs_sub(d[4], vs_left(d[2], 2)), b = vs_sub(d[3], vs_left(d[1], 2));
+  const vi c = vs_sub(d[4], d[2]), e = vs_sub(d[3], d[1]), twice = vs_add(e, e);
+  t[0] = vs_add(vs_left(vs_sub(d[0], d[2]), 2), c);
+  t[1] = vs_add(a, b);
+  t[2] = vs_sub(a, b);
+  t[3] = vs_add(c, twice);
+  t[4] = vs_sub(c, twice);
+  t[5] = vs_sub(vs_sub(d[5], d[3]), vs_add(twice, twice));
+}
+
+INLINE void transform_sums(const vi m[6], vi t[4]) {
+  const vi a = vi_add(m[1], m[2]), b = vi_sub(m[1], m[2]);
+  const vi c = vi_add(m[3], m[4]), d = vi_sub(m[3], m[4]), twice = vi_add(d, d);
+  t[0] = vi_add(vi_add(m[0], a), c);
+  t[1] = vi_add(b, twice);
+  t[2] = vi_add(a, vi_left(c, 2));
+  t[3] = vi_add(b, vi_left(vi_add(twice, m[5]), 2));
+}
+
+OUTLINED void winograd_inputs(const qf_winograd *p, corner c, const char *padding, char *to,
+                              qf_int plane) {
+  const qf_window w = p->window;
+  const char *pixels[6][6];
+  for (qf_int i = 0, y = c.y - w.top; i < 6; i++, y++)
+    for (qf_int j = 0, x = c.x - w.left; j < 6; j++, x++)
+      pixels[i][j] =
+          y < 0 || y >= w.height || x < 0 || x >= w.width
+              ? padding
+              : (char *)p->x.data + ((c.image * w.height + y) * w.width + x) * p->x.pitch;
+  for (qf_int next = 0; next < w.channels; next += 2 * LANES) {
+    const qf_int channel = min(next, w.channels - 2 * LANES);
+    vi halfway[6][6], d[6], t[6];
+    for (int j = 0; j < 6; j++) {
+      UNROLLED (i, 6) d[i] = vs_load_u8(pixels[i][j] + channel);
+      transform_inputs(d, t);
+      UNROLLED (i, 6) halfway[i][j] = t[i];
+    }
+    char *out = to + 2 * channel;
+    for (int i = 0; i < 6; i++) {
+      transform_inputs(halfway[i], t);
+      UNROLLED (j, 6) vi_store(out, t[j]), out += plane;
+    }
+  }
+}
+
+/* The transforms leave 576 times the sum, modulo 2^32. */
+OUTLINED void winograd_outputs(const qf_epilogue *e, const char *sums, qf_int plane,
+                               const vi start[VECTORS], const patch *given) {
+  const patch at = *given;
+  const requantizer o = requantizer_of(e, &at);
+  const int direct = is_open(&o) && at.rows == 4;
+  vi halfway[4][VECTORS][6], m[6], t[4], line[4][VECTORS];
+  for (int j = 0; j < 6; j++)
+    EACH_VECTOR (v) {
+      UNROLLED (i, 6) m[i] = vi_load(sums + (6 * i + j) * plane + v * VECTOR_BYTES);
+      transform_sums(m, t);
+      UNROLLED (i, 4) halfway[i][v][j] = t[i];
+    }
+  for (qf_int i = 0; i < at.lines; i++) {
+    EACH_VECTOR (v) {
+      transform_sums(halfway[i][v], t);
+      UNROLLED (j, 4)
+        line[j][v] = vi_add(vi_right(vi_mul(t[j], vi_set(INVERSE_OF_9)), 6), start[v]);
+    }
+    if (direct)
+      write_tile(&o, i * at.line_pitch, 4, line);
+    else /* The next line overwrites the pixels past the image. */
+      store_tile(at.sums + i * at.rows * PANEL_BYTES, 4, line);
+  }
+  if (!direct) finish(e, given);
+}
+
+/* One panel of a block, from its planes of sums to the output. */
+INLINE void finish_tiles(const qf_winograd *p, const block *b, qf_int column, const char *sums,
+                         qf_int plane, char *outputs) {
+  const qf_window *w = &p->window;
+  const char *channels = channels_of(&p->epilogue, column / PANEL);
+  vi start[VECTORS];
+  starting_sums(&p->epilogue, channels, start);
+  corner c = corner_of(w, b->row);
+  for (qf_int tile = 0; tile < b->rows; tile++, next_corner(w, &c)) {
+    const patch at = {outputs,
+                      channels,
+                      (c.image * w->out_height + c.y) * w->out_width + c.x,
+                      min(4, w->out_width - c.x),
+                      min(4, w->out_height - c.y),
+                      w->out_width,
+                      column,
+                      min(PANEL, p->grid.columns - column)};
+    winograd_outputs(&p->epilogue, sums + tile * PANEL_BYTES, plane, start, &at);
+  }
+}
+
+/* In bytes: the size of each plane, and where each part of the scratch starts. */
+typedef struct {
+  qf_int sum_plane, input_plane, inputs, outputs, padding, end;
+} winograd_scratch;
+
+INLINE winograd_scratch winograd_scratch_of(const qf_window *w, qf_int tiles) {
+  winograd_scratch s;
+  s.sum_plane = (tiles | 1) * PANEL_BYTES;
+  s.input_plane = round_up(tiles * 2 * w->channels, 2 * PANEL_BYTES) + PANEL_BYTES;
+  s.inputs = TILE_PANELS * 36 * s.sum_plane;
+  s.outputs = s.inputs + 36 * s.input_plane;
+  s.padding = s.outputs + 16 * PANEL_BYTES;
+  s.end = s.padding + w->channels;
+  return s;
+}
+
+PREPARE qf_prepare_winograd(void *arguments, qf_team team) {
+  qf_winograd *p = (qf_winograd *)arguments;
+  const qf_window *w = &p->window;
+  const qf_int tiles = p->images * ceil_div(w->out_height, 4) * ceil_div(w->out_width, 4);
+  const qf_int fitting = WINOGRAD_INPUT_BYTES / (72 * w->channels);
+  const qf_int down = ceil_div(tiles, min(max(fitting, 4 * MR), 5 * MR));
+  const qf_int rows =
+      min(block_size(tiles, down > 1 ? round_up(down, team.threads) : 1, MR), tiles);
+  const double cycles = 1.44 * (double)(tiles * p->out_channels) * (double)w->channels;
+  const qf_int across = ceil_div(wanted_tasks(team, cycles), ceil_div(tiles, rows));
+  p->grid = (qf_grid){.rows = tiles,
+                      .columns = p->out_channels,
+                      .row_block = rows,
+                      .column_block = block_size(p->out_channels, across, TILE_PANELS * PANEL)};
+  return (qf_work){.tasks = blocks_in(&p->grid), .scratch_bytes = winograd_scratch_of(w, rows).end};
+}
+
+static int qf_run_winograd(const void *arguments, qf_task task) {
+  const qf_winograd *p = (const qf_winograd *)arguments;
+  const qf_window *w = &p->window;
+  const block b = block_of(&p->grid, task.index);
+  const winograd_scratch s = winograd_scratch_of(w, b.rows);
+  const qf_int sum_plane = s.sum_plane, input_plane = s.input_plane;
+  char *const inputs = task.scratch + s.inputs, *const outputs = task.scratch + s.outputs;
+  char *const padding = task.scratch + s.padding;
+  if (!has_rows(&p->grid, task, &b)) {
+    corner c = corner_of(w, b.row);
+    fill_bytes(padding, p->x.zero_point, w->channels);
+    for (qf_int tile = 0; tile < b.rows; tile++, next_corner(w, &c))
+      winograd_inputs(p, c, padding, inputs + tile * 2 * w->channels, input_plane);
+  }
+
+  gemm_block m;
+  m.count = b.rows;
+  m.pitch_bytes = 2 * w->channels;
+  m.step_bytes = 4;
+  m.k = w->channels / 2;
+  UNROLLED (j, TILE_PANELS)
+    EACH_VECTOR (v) m.to[j].start[v] = vi_set(0);
+  m.weights = (const char *)p->weights + b.column / PANEL * 36 * m.k * PANEL_BYTES;
+  for (qf_int column = b.column; column < b.column + b.columns; column += TILE_PANELS * PANEL) {
+    m.panels = min(TILE_PANELS, ceil_div(b.column + b.columns - column, PANEL));
+    for (int i = 0; i < 36; i++, m.weights += TILE_PANELS * m.k * PANEL_BYTES) {
+      m.rows = inputs + i * input_plane;
+      UNROLLED (j, TILE_PANELS) m.to[j].sums = task.scratch + (36 * j + i) * sum_plane;
+      gemm_s16(&m);
+    }
+    for (qf_int j = 0; j < m.panels; j++)
+      finish_tiles(p, &b, column + j * PANEL, task.scratch + 36 * j * sum_plane, sum_plane,
+                   outputs);
+  }
+  return QF_OK;
+}
+
+#else
+#define qf_prepare_winograd 0
+#define qf_run_winograd 0
+#endif

@@ -1,0 +1,154 @@
+"""What convolutions, linear layers and matrix products share: weights, epilogue, `gemm` step."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from qfuse.ir import Array, Dim, Node, Shape
+from qfuse.ir.sizes import count
+from qfuse.ops import operand, quant_of
+from qfuse.ops.matrix import output_gain, sum_scales
+from qfuse.ops.registry import require
+from qfuse.ops.weights import PAIR_LIMIT, as_rows, largest_sum, pair_peaks
+from qfuse.runtime.kernels import packing
+from qfuse.runtime.planning.planner import Planner, activation, reals, written
+from qfuse.runtime.planning.steps import Fields, code
+from qfuse.runtime.planning.views import Ints, View, constant_view
+
+
+@dataclass(frozen=True)
+class Packed:
+    """A node's weights for one kernel. `gemm_type` names the microkernel that reads them.
+
+    With `order`, they are grouped for int16 accumulation: see `csrc/microkernels/gemm_int16.h`.
+    """
+
+    weights: View
+    channels: View
+    gemm_type: str
+    order: View | None = None
+
+
+def _float_terms(node: Node) -> list[Array]:
+    """Each output channel's scale, bias and last factor."""
+    terms = [operand(node, "bias"), operand(node, "gain")]
+    constant = all(term is None or (term.data is not None and term.is_float) for term in terms)
+    require(constant, "its bias or gain is no constant")
+    bias, gain = (None if term is None else term.data for term in terms)
+    x, weight = node.operands[:2]
+    channels: Any = weight.shape[0]
+    given = (sum_scales(x, weight), bias, output_gain(node.output, gain))
+    return [
+        np.full(channels, neutral if term is None else term, np.float32)
+        for term, neutral in zip(given, (1, 0, 1), strict=True)
+    ]
+
+
+def channel_terms(p: Planner, weight: Array, groups: int = 1) -> View:
+    """What the epilogue reads for each output channel of the planner's node."""
+    sums = np.zeros(len(weight), np.int32)
+    if weight.dtype == np.int8:
+        short = 255 * 128 * weight[0].size < 2**31
+        require(short or largest_sum(weight) < 2**31, "its sums could overflow: keep it float")
+        sums = weight.reshape(len(weight), -1).sum(1, dtype=np.int32)
+    return p.keep(packing.channel_panels([sums, *_float_terms(p.node)], groups, p.isa.panel))
+
+
+def weight_of(p: Planner, x: View) -> Array:
+    weight = p.node.operands[1]
+    require(weight.data is not None, "its weight is no constant")
+    valid = (x.dtype, weight.dtype) in (("float32", "float32"), ("uint8", "int8"))
+    require(valid and (weight.is_float or weight.quant), "its factors have the wrong dtypes")
+    assert weight.data is not None
+    return weight.data
+
+
+def pack_rows(p: Planner, weight: Array, groups: int) -> Packed:
+    """Weights for `gemm`. Those that could saturate the U8S8 microkernel go to the S16 one."""
+    rows, gemm_type = as_rows(weight), "F32" if weight.dtype == np.float32 else "U8S8"
+    if p.isa.gemm[gemm_type].pair_limited and pair_peaks(rows).max() > PAIR_LIMIT:
+        rows, gemm_type = rows.astype(np.int16), "S16"
+    channels, panels = channel_terms(p, weight, groups), packing.panels(rows, groups, p.isa.panel)
+    groupable = gemm_type == "U8S8" and "U8S8_INT16" in p.isa.gemm
+    if groupable and (grouped := packing.int16_groups(panels)):
+        order = constant_view(grouped[1].view(np.uint8))
+        return Packed(p.keep(grouped[0]), channels, "U8S8_INT16", order)
+    return Packed(p.keep(panels), channels, gemm_type)
+
+
+def epilogue(
+    p: Planner, packed: Packed, y: View, residual: View | None, order: Ints
+) -> dict[str, Any]:
+    """The fields that turn sums into `y`, whose channels are the last axis of `order`."""
+    return {
+        "y": written(y, y.pitch(order) or 0),
+        "residual": residual and reals(*p.rows(residual, order)),
+        "activation": activation(p.attrs),
+        "channels": packed.channels,
+        "gemm_type": code(packed.gemm_type),
+        "bounded": p.cached("bounded", lambda: _is_bounded(p.node)),
+    }
+
+
+def _is_bounded(node: Node) -> bool:
+    """Whether every result lies within an int32's worth of the output's steps."""
+    (x, weight), residual = node.operands[:2], operand(node, "residual")
+    codes = all(value is None or value.quant for value in (x, residual, node.output))
+    if (
+        not codes
+        or not node.operator.is_layer
+        or node.attrs["activation"]
+        or operand(node, "row_scale")
+    ):
+        return False
+    scale, bias, gain = _float_terms(node)
+    terms: Any = count(weight.shape[1:])
+    added = 255 * quant.scale if (quant := quant_of(residual)) else 0
+    low, high = node.attrs["clamp"] or (0, 0)
+    largest = np.maximum(255.0 * 128 * terms * scale + np.abs(bias) + added, max(low, -high))
+    return bool((largest * np.abs(gain) < 2**30).all())
+
+
+def pointwise(rows: Dim, channels: Dim) -> dict[str, Dim]:
+    """The window of a product that reads each row once."""
+    ones = ("height", "out_height", "kernel_height", "kernel_width")
+    steps = ("stride_y", "stride_x", "dilation_y", "dilation_x")
+    sizes: dict[str, Dim] = {
+        "width": rows,
+        "out_width": rows,
+        "channels": channels,
+        "top": 0,
+        "left": 0,
+    }
+    return {**dict.fromkeys(ones + steps, 1), **sizes}
+
+
+def multiply(
+    p: Planner,
+    x: Fields,
+    packed: Packed,
+    finish: dict[str, Any],
+    window: Mapping[str, Dim],
+    shape: Shape,
+    *,
+    direct: bool,
+    macs: Dim | None = None,
+    **strides: Dim,
+) -> None:
+    """`shape` is groups, rows and columns. With `direct`, the input's rows are the windows."""
+    if packed.gemm_type in ("U8S8", "U8S8_INT16"):
+        finish["code_bias"] = p.isa.code_offset - x["zero_point"]
+    fields = {
+        "x": x,
+        "weights": packed.weights,
+        "order": packed.order,
+        "epilogue": finish,
+        "window": dict(window),
+        "direct": direct,
+        **dict(zip(("groups", "rows", "columns"), shape, strict=True)),
+        **strides,
+    }
+    terms = window["kernel_height"] * window["kernel_width"] * window["channels"]
+    p.emit("gemm", fields, f"gemm {packed.gemm_type.lower()}", macs or count(shape) * terms)
