@@ -104,7 +104,8 @@ def measure(name: str) -> Row:
     with torch.no_grad():
         expected = model(x)
         float_snr = snr_db(expected, fused(x.numpy()))
-        row = {"int8_snr_db": snr_db(expected, quantized(x)), "free_size": False}
+        quantized(x)
+        row: Row = {"free_size": False}
         if not fixed:
             x = photos(1, OTHER_SIZE, seed=3)
             try:
@@ -130,13 +131,12 @@ def measure(name: str) -> Row:
 
 def table(rows: Mapping[str, Row]) -> str:
     lines = [
-        "| Model | Multiply-adds in int8 | Steps in PyTorch | Other image size | "
-        "Float graph, dB | int8, dB |",
-        "| --- | --: | --- | --- | --: | --: |",
+        "| Model | Multiply-adds in int8 | Steps in PyTorch | Other image size | Float graph, dB |",
+        "| --- | --: | --- | --- | --: |",
     ]
     for name, row in rows.items():
         if "error" in row:
-            lines.append(f"| `{name}` | failed: {row['error']} | | | | |")
+            lines.append(f"| `{name}` | failed: {row['error']} | | | |")
             continue
         fallbacks = ", ".join(f"{n} × {op}" for op, n in row["fallbacks"].items()) or "none"
         other = (
@@ -144,7 +144,7 @@ def table(rows: Mapping[str, Row]) -> str:
         )
         lines.append(
             f"| `{name}` | {row['int8_mac_share']:.1%} | {fallbacks} | {other} | "
-            f"{row['float_snr_db']:.0f} | {row['int8_snr_db']:.1f} |"
+            f"{row['float_snr_db']:.0f} |"
         )
     failed = sum("error" in row for row in rows.values())
     native = sum(row.get("int8_mac_share", 0) >= 0.95 for row in rows.values())

@@ -14,23 +14,23 @@ from qfuse.passes.rules.common import affine, floats, has_epilogue, reshaped, sa
 _FILL = -1e30
 
 
-class Step(NamedTuple):
+class Link(NamedTuple):
     """A node between the product and the softmax, and which of its operands holds the scores."""
 
     node: Node
     scores: int
 
 
-def _steps(value: Value) -> list[Step] | None:
+def _chain(value: Value) -> list[Link] | None:
     """The way from a matrix product, which comes first, to the value."""
     node = value.producer
     if node is None or len(value.users) != 1 or has_epilogue(node):
         return None
     if node.op == "matmul":
-        return [Step(node, 0)]
+        return [Link(node, 0)]
     for index, source in enumerate(node.operands[:2]):
-        if _keeps_scores(node, index) and (before := _steps(source)):
-            return [*before, Step(node, index)]
+        if _keeps_scores(node, index) and (before := _chain(source)):
+            return [*before, Link(node, index)]
     return None
 
 
@@ -55,10 +55,10 @@ def _scaled(mask: Value, factor: float) -> Value:
     return mask if factor == 1 else build("mul", mask, floats(factor)).output
 
 
-def _scale_and_mask(steps: list[Step], shape: Shape) -> tuple[float, Value | None]:
+def _scale_and_mask(chain: list[Link], shape: Shape) -> tuple[float, Value | None]:
     """The one factor and the one additive mask that do the same to scores of this shape."""
     factor, total = 1.0, None
-    for node, index in reversed(steps[1:]):
+    for node, index in reversed(chain[1:]):
         mask = None
         if node.op == "add":
             mask = _scaled(node.operands[1 - index], factor * node.attrs["weights"][1 - index])
@@ -74,7 +74,7 @@ def _scale_and_mask(steps: list[Step], shape: Shape) -> tuple[float, Value | Non
         if mask is not None:
             mask = _regrouped(mask, node.output.shape, shape)
             total = mask if total is None else build("add", mask, total).output
-    return factor * steps[0].node.attrs["factor"], total
+    return factor * chain[0].node.attrs["factor"], total
 
 
 def _regrouped(mask: Value, old: Shape, new: Shape) -> Value:
@@ -89,9 +89,9 @@ def _regrouped(mask: Value, old: Shape, new: Shape) -> Value:
 
 def _attention(match: Match) -> Value:
     softmax = match.node("softmax")
-    steps = _steps(softmax.operands[0])
-    assert steps is not None
-    query, transposed = steps[0].node.operands
+    chain = _chain(softmax.operands[0])
+    assert chain is not None
+    query, transposed = chain[0].node.operands
     scores = softmax.output.shape
     leading = scores[:-2]
     heads = (count(leading[:-1]), count(leading[-1:])) if leading[1:] else (1, count(leading))
@@ -102,8 +102,8 @@ def _attention(match: Match) -> Value:
         return x if x.rank == 4 else reshaped(x, (*heads, *x.shape[-2:]))
 
     key = build("permute", by_head(transposed), axes=(0, 1, 3, 2)).output
-    scale, mask = _scale_and_mask(steps, scores if len(scores) == 4 else (*heads, *scores[-2:]))
-    nodes = [*(step.node for step in steps), softmax, match.root]
+    scale, mask = _scale_and_mask(chain, scores if len(scores) == 4 else (*heads, *scores[-2:]))
+    nodes = [*(step.node for step in chain), softmax, match.root]
     sources = [source for node in nodes for source in node.sources]
     operands = by_head(query), key, by_head(match["v"]), mask
     result = build("attention", *operands, scale=scale, sources=sources).output
@@ -112,14 +112,14 @@ def _attention(match: Match) -> Value:
 
 def _is_no_attention(match: Match) -> str | None:
     softmax, mix = match.node("softmax"), match.root
-    shape, steps = softmax.output.shape, _steps(softmax.operands[0])
+    shape, chain = softmax.output.shape, _chain(softmax.operands[0])
     if softmax.attrs != {"axis": len(shape) - 1, "log": False}:
         return "the softmax is not over the keys"
-    if steps is None:
+    if chain is None:
         return "the scores are not a scaled and masked product that only the softmax reads"
     fits = (
         same_shape(mix.output.shape[:-1], shape[:-1])
-        and (steps[0].node.output.shape == shape or "reshape" not in [s.node.op for s in steps])
+        and (chain[0].node.output.shape == shape or "reshape" not in [s.node.op for s in chain])
         and mix.attrs["factor"] == 1
     )
     return unless(fits and not has_epilogue(mix), "the products have different shapes")
