@@ -1,5 +1,6 @@
 """Operators that run in PyTorch."""
 
+import operator
 import sys
 
 import numpy as np
@@ -40,6 +41,8 @@ def test_random_operators_are_not_folded():
 
 def test_every_listed_operator_exists_and_no_allowed_form_writes():
     for name in PURE_OPERATORS:
+        if torch.__version__ < "2.14" and not hasattr(torch.ops.aten, name):
+            continue
         packet = getattr(torch.ops.aten, name)
         for overload in packet.overloads():
             target = f"aten.{name}.{overload}"
@@ -91,6 +94,35 @@ def test_an_lstm_checks_its_state(options):
     arrays = [randn(6, 7, 3).numpy(), *(s.numpy() for s in state)]
     with pytest.raises(QfuseError, match="do not fit the input"):
         fallback.run(node, node.attrs, arrays + [value.data for value in node.operands[3:]])
+
+
+SQUARE, PIVOTS = np.eye(3, dtype=np.float32), np.int32([1, 2, 3])
+X, Y = ("tensor", 0), ("tensor", 1)
+TRUSTING = {
+    "native_batch_norm.default": (
+        (X, None, None, Y, Y, False, 0.1, 1e-5), [SQUARE, SQUARE[0]], SQUARE[0, :1]
+    ),
+    "lu_unpack.default": ((X, Y), [SQUARE, PIVOTS], PIVOTS * 100),
+    "linalg_lu_solve.default": ((X, Y, X), [SQUARE, PIVOTS], PIVOTS - 1),
+    "linalg_ldl_solve.default": ((X, Y, X), [SQUARE, PIVOTS], np.int32([1, 2, -3])),
+    "segment_reduce.default": ((X, "sum"), [SQUARE, np.int64([0, 1, 3])], np.int64([0, 1, 300])),
+    "fractional_max_pool2d.default": (
+        (X, ("list", 2, 2), ("list", 2, 2), Y),
+        [SQUARE[None], np.float32([[[0.5, 0.5]]])],
+        np.float32([[[0.5, 1e6]]]),
+    ),
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("name", TRUSTING)
+def test_what_an_operator_would_take_on_trust_is_checked(name):
+    args, (x, good), bad = TRUSTING[name]
+    attrs = {"args": args, "kwargs": (("offsets", Y),) if "segment" in name else ()}
+    op = operator.attrgetter(name)(torch.ops.aten)
+    assert is_allowed(f"aten.{name}")
+    fallback.call(op, attrs, [x, good])
+    with pytest.raises(ValueError, match="do not fit together"):
+        fallback.call(op, attrs, [x, bad])
 
 
 def test_without_pytorch_the_error_says_how_to_install_it(monkeypatch):

@@ -16,16 +16,12 @@ from qfuse.errors import QfuseError
 from qfuse.extras import require
 from qfuse.ir import Array, Node
 from qfuse.ops import Attrs
+from qfuse.runtime import preconditions
 
-_DTYPES = frozenset({"bool", "uint8", "int8", "int16", "int32", "int64", "float32", "complex64"})
+_INTEGERS = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
+_DTYPES = frozenset({"bool", "float32", "complex64", *_INTEGERS})
 
 _ENUMERATIONS = ("ScalarType", "Layout", "MemoryFormat")
-_GATES = {
-    "aten.lstm.input": 4,
-    "aten.gru.input": 3,
-    "aten.rnn_relu.input": 1,
-    "aten.rnn_tanh.input": 1,
-}
 
 
 def run(node: Node, attrs: Attrs, arrays: Sequence[Array]) -> list[Array]:
@@ -52,37 +48,15 @@ def call(op: Any, attrs: Attrs, arrays: Sequence[Array]) -> Any:
     args = [_decode(item, arrays, torch) for item in attrs["args"]]
     kwargs = {name: _decode(item, arrays, torch) for name, item in attrs["kwargs"]}
     declared = {argument.name: str(argument.real_type) for argument in op._schema.arguments}
-    for name, item in [*zip(declared, args, strict=False), *kwargs.items()]:
+    given = dict(zip(declared, args, strict=False)) | kwargs
+    for name, item in given.items():
         # PyTorch would take any number for one of these, unchecked.
         if isinstance(item, int) and any(kind in declared[name] for kind in _ENUMERATIONS):
             raise ValueError(f"{name} is a number")
-    if str(op) in _GATES:
-        _check_recurrent(_GATES[str(op)], *args, **kwargs)
+    if op.namespace == "aten":
+        preconditions.check(op.overloadpacket.__name__, given)
     with torch.no_grad(), torch.autocast("cpu", enabled=False):
         return op(*args, **kwargs)
-
-
-def _check_recurrent(gates: int, x: Any, state: Any, weights: list[Any], *options: Any) -> None:
-    """Only PyTorch's modules check these shapes. Its operators would write past their buffers."""
-    biased, layers, _, _, bidirectional, batch_first = options
-    states = list(state) if gates == 4 else [state]
-    directions, narrow, hidden = 1 + bool(bidirectional), states[0].shape[-1], states[-1].shape[-1]
-    leading = (layers * directions, x.shape[0 if batch_first else 1])
-    fits = x.dim() == 3 and 0 < layers <= len(weights) and len(states) == 1 + (gates == 4)
-    expected: list[tuple[int, ...]] = [(*leading, size) for size in (narrow, hidden)[: len(states)]]
-    for index in range(layers * directions if fits else 0):
-        features = x.shape[2] if index < directions else narrow * directions
-        expected += [(gates * hidden, features), (gates * hidden, narrow)]
-        expected += [(gates * hidden,)] * (2 * bool(biased)) + [(narrow, hidden)] * (
-            narrow != hidden
-        )
-    tensors = [*states, *weights]
-    if (
-        not fits
-        or [t.shape for t in tensors] != expected
-        or {t.dtype for t in tensors} != {x.dtype}
-    ):
-        raise ValueError("the state or the weights do not fit the input")
 
 
 @functools.cache
