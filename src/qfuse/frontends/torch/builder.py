@@ -24,11 +24,11 @@ _Function = TypeVar("_Function", bound=Translation)
 TRANSLATIONS: dict[str, Translation] = {}
 
 
-def translates(names: str) -> Callable[[_Function], _Function]:
-    """Registers a translation for every overload of these ATen operators."""
+def translates(names: str, namespace: str = "aten") -> Callable[[_Function], _Function]:
+    """Registers a translation for every overload of these operators."""
 
     def register(function: _Function) -> _Function:
-        TRANSLATIONS.update({f"aten.{name}": function for name in names.split()})
+        TRANSLATIONS.update({f"{namespace}.{name}": function for name in names.split()})
         return function
 
     return register
@@ -49,8 +49,9 @@ class Builder(GraphBuilder):
 
     @property
     def dtype(self) -> str:
-        """The dtype of the (first) result."""
-        return dtype_name(self.traced.dtype) if torch.is_tensor(self.traced) else "float32"
+        """The dtype of the (first) result, or of its parts if it is complex."""
+        is_real_tensor = torch.is_tensor(self.traced) and not self.traced.is_complex()
+        return dtype_name(self.traced.dtype) if is_real_tensor else "float32"
 
     @property
     def shape(self) -> Shape:
@@ -59,6 +60,10 @@ class Builder(GraphBuilder):
 
     def shape_of(self, traced: torch.Tensor) -> Shape:
         return tuple(map(self.symbols.dim, traced.shape))
+
+    def new_symbol(self) -> str:
+        """A name for a size that depends on the data."""
+        return self.symbols.fresh("count")
 
 
 def per_axis(sizes: Any, rank: int, name: str) -> tuple[int, ...]:

@@ -20,7 +20,7 @@ from qfuse.ops.registry import ShapeError, agree
 from qfuse.runtime import fallback
 
 # They only arrange operands for the node that does the work, so reports do not list them.
-_HELPERS = frozenset({"arange", "cast", "expand", "permute", "reshape", "size", "slice"})
+_HELPERS = frozenset({"arange", "bind", "cast", "expand", "permute", "reshape", "size", "slice"})
 _PLAIN_NAMES = {"numpy_T": "permute", "_to_copy": "to", "_unsafe_view": "view"}
 
 
@@ -112,6 +112,7 @@ def _checked(call: OpCall, builder: Builder, result: Any) -> Any:
     need(all(index < len(values) for index in call.used), "only its first result is native")
     for value, traced in zip(values, call.expected if several else [call.expected], strict=False):
         if torch.is_tensor(traced) and value.quant is None:
+            builder.symbols.adopt(traced.shape, value.shape)
             shape = builder.shape_of(traced)
             fits = value.rank == len(shape) and all(map(agree, value.shape, shape))
             need(fits and value.dtype == dtype_name(traced.dtype), "this form of it is not native")

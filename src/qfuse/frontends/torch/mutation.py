@@ -1,4 +1,4 @@
-"""Tells when in-place operators can simply be read as their pure value_map.
+"""Tells when in-place operators can simply be read as their pure twins.
 
 That holds for nearly every model, and spares tracing it a second time to make it functional.
 """
@@ -29,11 +29,15 @@ def pure_twin(op: Any) -> Any:
         return None
     name = op.overloadpacket.__name__
     name = name.replace("__i", "__") if name.startswith("__i") else name.removesuffix("_")
-    twin = getattr(getattr(getattr(torch.ops, op.namespace), name, None), op._overloadname, None)
-    if twin is None or twin._schema.is_mutable:
-        return None
-    ours, theirs = ([argument.name for argument in o._schema.arguments] for o in (op, twin))
-    return twin if ours == theirs else None
+    packet = getattr(getattr(torch.ops, op.namespace), name, None)
+    # Overloads' names do not pair up: `pow_.Scalar` is `pow.Tensor_Scalar`.
+    forms = [getattr(packet, form) for form in packet.overloads()] if packet is not None else []
+    twins = (f for f in forms if not f._schema.is_mutable and _arguments(f) == _arguments(op))
+    return next(twins, None)
+
+
+def _arguments(op: Any) -> list[tuple[str, str]]:
+    return [(argument.name, str(argument.type)) for argument in op._schema.arguments]
 
 
 def mutates_visibly(module: fx.GraphModule) -> bool:

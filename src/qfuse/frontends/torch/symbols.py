@@ -60,7 +60,7 @@ class Symbols:
         for index, axis, node in sorted(free, key=lambda entry: not entry[2].expr.is_Symbol):
             self.environment = node.shape_env
             if node.expr.free_symbols - self.dims.keys():
-                name = self._fresh(_axis_name(*inputs[index], axis))
+                name = self.fresh(_axis_name(*inputs[index], axis))
                 self._solve(node.expr, symbol(name), node.hint)
                 derived[index, axis] = symbol(name)
                 if node.hint is not None:
@@ -105,11 +105,17 @@ class Symbols:
         try:
             return self.dim(size)
         except Unbound:
-            fresh = symbol(self._fresh("count"))
+            fresh = symbol(self.fresh("count"))
             unknown = size.node.expr.free_symbols - self.dims.keys()
             if size.node.expr.is_Symbol or isinstance(size, torch.SymBool):
                 self.dims[unknown.pop()] = fresh
             return fresh
+
+    def adopt(self, traced: Sequence[Any], shape: Shape) -> None:
+        """Takes our sizes for those that tracing could not know, since they depend on data."""
+        for theirs, ours in zip(traced, shape, strict=False):
+            if isinstance(theirs, torch.SymInt) and theirs.node.expr.is_Symbol:
+                self.dims.setdefault(theirs.node.expr, ours)
 
     @contextlib.contextmanager
     def scope(self) -> Iterator[None]:
@@ -120,7 +126,7 @@ class Symbols:
         finally:
             self.dims = outer
 
-    def _fresh(self, stem: str) -> str:
+    def fresh(self, stem: str) -> str:
         names = (
             f"{stem}{number if number > 1 else ''}" for number in range(1, len(self.names) + 2)
         )

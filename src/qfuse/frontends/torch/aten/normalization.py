@@ -13,7 +13,7 @@ from qfuse.ir.sizes import count
 
 def _standardize(b: Builder, x: Value, kept: Shape, eps: float) -> Value:
     """Zero mean and unit variance over all but the leading sizes `kept`."""
-    rows = b.reshape(x, (*kept, count(x.shape) // count(kept)))
+    rows = b.reshape(x, (*kept, count(x.shape) // (count(kept) or 1)))
     return b.reshape(b.op("layer_norm", rows, eps=float(eps)), x.shape)
 
 

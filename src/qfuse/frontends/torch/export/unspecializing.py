@@ -2,7 +2,10 @@
 
 import contextlib
 import functools
+import inspect
+import itertools
 import math
+import traceback
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -16,6 +19,7 @@ from qfuse.torch_internals import check
 RECURRENT = ("gru", "lstm", "rnn_relu", "rnn_tanh")
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _MOST_TERMS = 80
+_NEAREST_FRAMES, _TORCHVISION_BOXES = 6, "torchvision.ops.boxes"
 _SAMPLE_SIZES = (224, 225, 243, 299, 320, 341, 389, 448, 513, 601, 678, 757, 911, 1000)
 _POOLS = frozenset(f"{kind}_pool{rank}d" for kind in ("avg", "max") for rank in (1, 2, 3))
 
@@ -37,12 +41,24 @@ class PlainSizes(TorchFunctionMode):
             return getattr(functional, f"adaptive_{name}")(args[0], 1)
         if name == "pad" and len(args) > 1:
             args = (args[0], _plain_padding(args[0].shape, list(args[1])), *args[2:])
+        if name in ("numel", "max") and _in_batched_nms():
+            # Its branches on the number of boxes agree, but for the largest of no coordinates.
+            return 1 if name == "numel" else functional.pad(args[0].flatten(), (0, 1)).max()
         result = func(*args, **kwargs)
         if isinstance(result, torch.Tensor):
             for size in result.shape:
                 if isinstance(size, torch.SymInt) and _terms(size.node.expr) > _MOST_TERMS:
                     raise SizesTooComplex
         return result
+
+
+def _in_batched_nms() -> bool:
+    """torchvision's `batched_nms` is plain Python, so it is known only by its frame."""
+    frames = itertools.islice(traceback.walk_stack(inspect.currentframe()), _NEAREST_FRAMES)
+    return any(
+        "batched_nms" in frame.f_code.co_name and frame.f_globals["__name__"] == _TORCHVISION_BOXES
+        for frame, _ in frames
+    )
 
 
 @functools.lru_cache(maxsize=1024)
