@@ -29,3 +29,18 @@ def test_a_sentence_through_distilbert(cli):
     assert summary["torch_steps"] == 0
     results = cli("run", "m.qf", "I loved every minute.", "What a waste of an evening.", "--json")
     assert [result["classes"][0]["name"] for result in results] == ["POSITIVE", "NEGATIVE"]
+
+
+def test_sentence_embeddings_are_those_of_the_authors_library(cli):
+    library = pytest.importorskip("sentence_transformers")
+    name, texts = "sentence-transformers/all-MiniLM-L6-v2", ["A cat sleeps.", "rain " * 300 + "sun"]
+    Path("a.txt").write_text(
+        "the train is late again\nwho wrote this book?\nprices fell in March\n"
+    )
+    assert cli("quantize", f"hf:{name}", "-c", "a.txt", "-o", "m.qf", "--json")["torch_steps"] == 0
+    results = cli("run", "m.qf", *texts, "--json")
+    for result, theirs in zip(
+        results, library.SentenceTransformer(name).encode(texts), strict=True
+    ):
+        assert len(result["outputs"]["last_hidden_state"]) <= 256
+        assert theirs @ result["outputs"]["sentence_embedding"] == pytest.approx(1, abs=0.02)

@@ -19,6 +19,8 @@ SAVED_AS = {
     "utf-16 big-endian": lambda text: codecs.BOM_UTF16_BE + text.encode("utf-16-be"),
     "utf-16 without a mark": lambda text: text.encode("utf-16-le"),
     "utf-32": lambda text: text.encode("utf-32"),
+    "cp1252": lambda text: text.encode("cp1252"),
+    "utf-16 big-endian without a mark": lambda text: text.encode("utf-16-be"),
     "crlf": lambda text: text.replace("\n", "\r\n").encode(),
     "cr": lambda text: text.replace("\n", "\r").encode(),
     "empty lines": lambda text: ("\n" + text.replace("\n", "\n \n")).encode(),
@@ -85,14 +87,23 @@ def test_chosen_columns(read):
 
 
 def test_a_named_encoding(read):
-    assert read("a.csv", CSV.encode("cp1252"), encoding="cp1252") == SENTENCES
+    assert read("a.txt", "да\nнет".encode("cp1251"), encoding="cp1251") == ["да", "нет"]
+    assert read("a.txt", "да".encode("utf-16"), encoding="cp1251") == ["да"]
+
+
+def test_only_a_guess_at_an_encoding_is_noted(read, capsys):
+    assert read("a.txt", "✓ ½ €") == ["✓ ½ €"]
+    assert not capsys.readouterr().err
+    assert read("a.txt", "“½ price” for €5".encode("cp1252")) == ["“½ price” for €5"]
+    assert "--encoding" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("a.csv", CSV.encode("cp1252"), r"line 2, is not UTF-8.*--encoding"),
+        ("a.csv", b"text\nnot \x81\x8d known\n", r"line 2, is not .*--encoding"),
         ("a.txt", b"\x01\x02\x00\x03\x04 binary", "not text"),
+        ("a.txt", b"a good film\x00\nand a bad one\n\n", "not text|not utf"),
         ("a.txt", " \n", "is empty"),
         ("a.csv", "text,label\n", "no row with any text"),
         ("a.csv", "sep=;\n", "no row with any text"),

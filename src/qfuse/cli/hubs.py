@@ -2,7 +2,6 @@
 
 import inspect
 import math
-import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from typing import Any
@@ -11,7 +10,7 @@ import numpy as np
 
 from qfuse.cli.messages import foreign
 from qfuse.cli.preprocessing import ImageSettings, TextSettings
-from qfuse.errors import QfuseError, QfuseWarning
+from qfuse.errors import QfuseError, warn
 
 Metadata = dict[str, Any]
 
@@ -39,37 +38,64 @@ def load_timm(name: str) -> tuple[Any, Metadata]:
         std=config["std"],
     )
     _compare(settings, data.create_transform(**config))
-    classes = model.pretrained_cfg.get("label_names")
-    if classes is None and (subset := data.infer_imagenet_subset(model)):
-        classes = data.ImageNetInfo(subset).label_descriptions()
-    return model, {"image": asdict(settings)} | ({"classes": list(classes)} if classes else {})
+    classes = _timm_classes(model)
+    return model, {"image": asdict(settings)} | ({"classes": classes} if classes else {})
+
+
+def _timm_classes(model: Any) -> list[str]:
+    from timm import data
+
+    names = model.pretrained_cfg.get("label_names")
+    if names is None:
+        subset = data.infer_imagenet_subset(model)
+        return list(data.ImageNetInfo(subset).label_descriptions()) if subset else []
+    if isinstance(names, dict):
+        # JSON has made its keys strings, and it may leave classes out.
+        by_index = {int(index): name for index, name in names.items()}
+        names = [by_index.get(index, str(index)) for index in range(model.num_classes)]
+    descriptions = model.pretrained_cfg.get("label_descriptions") or {}
+    return [descriptions.get(name, name) for name in names]
 
 
 def load_transformer(name: str) -> tuple[Any, Metadata]:
     import transformers
 
+    from qfuse.cli.sentence_embeddings import SentenceFiles, add_pooling
+
     with foreign(f"transformers cannot load {name!r}", _REMEDY):
-        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
-        if config.is_encoder_decoder:
+        files = SentenceFiles(name)
+        folder = files.modules[0][1] if files.modules else ""
+        config = transformers.AutoConfig.from_pretrained(
+            name, subfolder=folder, trust_remote_code=False
+        )
+        architecture = (config.architectures or ["AutoModel"])[0]
+        is_encoder = architecture.endswith("EncoderModel")
+        if config.is_encoder_decoder and not is_encoder:
             raise QfuseError(
                 f"{name} has an encoder and a decoder. Name a package.module:factory that "
                 "returns the part to quantize, such as model.get_encoder()."
             )
-        architecture = (config.architectures or ["AutoModel"])[0]
-        model = getattr(transformers, architecture).from_pretrained(name)
+        if files.modules and not is_encoder:
+            # Its configuration may still name the head that it was pretrained with.
+            architecture = "AutoModel"
+        model = getattr(transformers, architecture).from_pretrained(name, subfolder=folder)
     if hasattr(model.config, "use_cache"):
         model.config.use_cache = False
     metadata: Metadata = {}
     if architecture.endswith("Classification"):
         metadata["classes"] = [config.id2label[index] for index in range(config.num_labels)]
-        if config.problem_type == "multi_label_classification":
-            metadata["scores"] = "sigmoid"
-        elif config.problem_type == "regression" or config.num_labels == 1:
-            metadata["scores"] = "raw"
+        metadata |= _scores(config)
     if model.main_input_name == "input_ids":
         parameters = list(inspect.signature(model.forward).parameters)
-        limit = getattr(config, "max_position_embeddings", None)
-        metadata["text"] = load_tokenizer(name, parameters, limit)
+        text = metadata["text"] = load_tokenizer(name, parameters, model, folder)
+        if getattr(model.config, "pad_token_id", 0) is None:
+            # A decoder that classifies finds each text's end by it.
+            model.config.pad_token_id = text["pad_id"]
+        if files.modules:
+            with foreign(f"The sentence-transformers files of {name} cannot be read"):
+                text |= files.text_settings()
+                text["max_length"] = min(text["max_length"], _positions(model) or math.inf)
+                add_pooling(model, files, TextSettings(**text).prompt_tokens())
     elif model.main_input_name == "pixel_values":
         with foreign(f"{name} has no image processor that transformers can load"):
             processor = transformers.AutoImageProcessor.from_pretrained(
@@ -81,22 +107,51 @@ def load_transformer(name: str) -> tuple[Any, Metadata]:
     return model, metadata
 
 
-def load_tokenizer(name: str, parameters: Sequence[str], limit: int | None = None) -> Metadata:
+def _scores(config: Any) -> Metadata:
+    """How logits become scores, where that is not a softmax."""
+    # A cross-encoder names its own function, in one of two places.
+    function = getattr(config, "sentence_transformers", {}).get("activation_fn")
+    function = function or getattr(config, "sbert_ce_default_activation_function", None) or ""
+    if function.endswith("Identity") or (config.problem_type == "regression" and not function):
+        return {"scores": "raw"}
+    if config.problem_type == "multi_label_classification" or config.num_labels == 1:
+        return {"scores": "sigmoid"}
+    return {"scores": "sigmoid"} if function.endswith("Sigmoid") else {}
+
+
+def _positions(model: Any) -> int | None:
+    """How many tokens the model has positions for. RoBERTa's start after its padding's."""
+    limit = getattr(getattr(model, "config", None), "max_position_embeddings", None)
+    embeddings = getattr(getattr(model, "base_model", None), "embeddings", None)
+    padding = getattr(getattr(embeddings, "position_embeddings", None), "padding_idx", None)
+    return limit - (0 if padding is None else padding + 1) if limit and limit > 0 else None
+
+
+def load_tokenizer(
+    name: str, parameters: Sequence[str], model: Any = None, folder: str = ""
+) -> Metadata:
     import transformers
 
     with foreign(f"transformers cannot load a tokenizer from {name!r}", _REMEDY):
-        tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(
+            name, subfolder=folder, trust_remote_code=False
+        )
         description = tokenizer.backend_tokenizer.to_str()
     inputs = [key for key in _TOKEN_INPUTS if key in tokenizer.model_input_names]
     if "input_ids" not in parameters:
         raise QfuseError(f"A model of text must take input_ids, but this one takes {parameters}.")
     # A tokenizer that states no limit has an enormous one.
-    limits = [n for n in (tokenizer.model_max_length, limit) if n and 0 < n < 10**9]
+    limits = [n for n in (tokenizer.model_max_length, _positions(model)) if n and 0 < n < 10**9]
+    own = getattr(getattr(model, "config", None), "pad_token_id", None)
+    pads = (tokenizer.pad_token_id, own, tokenizer.eos_token_id, 0)
     settings = TextSettings(
         description,
         max_length=min(limits, default=_LENGTH_IF_UNSTATED),
-        pad_id=tokenizer.pad_token_id or 0,
+        pad_id=next(pad for pad in pads if pad is not None and pad >= 0),
         inputs=[key for key in inputs if key in parameters],
+        truncation_side=tokenizer.truncation_side,
+        padding_side=tokenizer.padding_side,
+        pad_type_id=tokenizer.pad_token_type_id,
     )
     return asdict(settings)
 
@@ -132,9 +187,7 @@ def _compare(settings: ImageSettings, original: Callable[[Any], Any]) -> None:
     photo = photo.convert("L" if len(settings.mean) == 1 else "RGB")
     ours, theirs = settings.apply(photo), np.asarray(original(photo))
     if ours.shape != theirs.shape or np.abs(ours - theirs).mean() > 0.02 * theirs.std():
-        warnings.warn(
+        warn(
             "This model's preprocessing is more than a resize, a crop and a normalisation, so "
-            "photos only get an approximation of it. Preprocess them yourself and pass .npy files.",
-            QfuseWarning,
-            stacklevel=2,
+            "photos only get an approximation of it. Preprocess them yourself and pass .npy files."
         )

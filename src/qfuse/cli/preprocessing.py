@@ -79,11 +79,16 @@ class TextSettings:
     pad_id: int
     inputs: Sequence[str]
     """Those of `input_ids`, `attention_mask` and `token_type_ids` that the model takes."""
+    truncation_side: str = "right"
+    padding_side: str = "right"
+    pad_type_id: int = 0
+    lower_case: bool = False
+    prompt: str = ""
+    """What stands before each text."""
 
     def apply(self, texts: Sequence[Text]) -> dict[str, np.ndarray]:
         """One batch, padded to its longest text."""
-        with foreign("The text cannot be tokenized"):
-            encoded = self._tokenizer.encode_batch([t if len(t) == 2 else t[0] for t in texts])
+        encoded = self._encode(texts)
         for text, tokens in zip(texts, encoded, strict=True):
             if tokens.overflowing:
                 note(f"Cutting {text[0][:30]!r}... to {self.max_length} tokens.")
@@ -93,13 +98,27 @@ class TextSettings:
             for name in self.inputs
         }
 
+    def prompt_tokens(self) -> int:
+        """How many tokens stand before a text's own, if there is a prompt."""
+        special = self._encode([("",)])[0].special_tokens_mask if self.prompt else []
+        return len(special) - sum(special[-1:])
+
+    def _encode(self, texts: Sequence[Text]) -> Any:
+        prompted = [(self.prompt + first, *rest) for first, *rest in texts]
+        if self.lower_case:
+            prompted = [tuple(map(str.lower, text)) for text in prompted]
+        with foreign("The text cannot be tokenized"):
+            return self._tokenizer.encode_batch([t if len(t) == 2 else t[0] for t in prompted])
+
     @cached_property
     def _tokenizer(self) -> Any:
         from tokenizers import Tokenizer
 
         tokenizer = Tokenizer.from_str(self.tokenizer)
-        tokenizer.enable_truncation(self.max_length)
-        tokenizer.enable_padding(pad_id=self.pad_id)
+        tokenizer.enable_truncation(self.max_length, direction=self.truncation_side)
+        tokenizer.enable_padding(
+            direction=self.padding_side, pad_id=self.pad_id, pad_type_id=self.pad_type_id
+        )
         return tokenizer
 
 

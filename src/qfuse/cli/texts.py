@@ -1,6 +1,5 @@
 """Reads sentences from lines, CSV, TSV and JSON Lines, as people and spreadsheets save them."""
 
-import codecs
 import csv
 import io
 import json
@@ -12,6 +11,7 @@ from typing import Any
 
 from qfuse.cli.messages import note
 from qfuse.errors import QfuseError
+from qfuse.text_files import decode, detect_encoding
 
 Text = tuple[str, ...]
 """A sentence, or a pair of them."""
@@ -22,13 +22,7 @@ _DELIMITERS = {".csv": ",;\t|", ".tsv": "\t,;|", ".tab": "\t,;|"}
 _JSON = (".jsonl", ".ndjson", ".json")
 SUFFIXES = frozenset([".txt", *_DELIMITERS, *_JSON])
 _USUAL_COLUMNS = ("text", "sentence", "review", "content", "comment", "message", "query", "input")
-_MARKS = [  # UTF-32's little-endian mark begins with UTF-16's.
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-    (codecs.BOM_UTF8, "utf-8"),
-]
+_MARKED = ("utf-8-sig", "utf-16", "utf-32")
 
 
 def read_texts(path: Path, columns: Sequence[str] = (), encoding: str | None = None) -> list[Text]:
@@ -54,23 +48,19 @@ def read_texts(path: Path, columns: Sequence[str] = (), encoding: str | None = N
 
 def _decode(path: Path, encoding: str | None) -> str:
     data = sys.stdin.buffer.read() if str(path) == "-" else path.read_bytes()
-    encoding = next((name for mark, name in _MARKS if data.startswith(mark)), encoding)
-    if encoding is None and data.count(0) > len(data) / 4:  # UTF-16 without its mark.
-        encoding = "utf-16-le" if data[1::2].count(0) > data[::2].count(0) else "utf-16-be"
-    try:
-        content = data.decode(encoding or "utf-8")
-    except LookupError:
-        raise QfuseError(f"{encoding!r} is not an encoding. Try utf-8 or cp1252.") from None
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise QfuseError(
-            f"{path}, line {line}, is not {encoding or 'UTF-8'} text. Save the file as UTF-8, or "
-            "name its encoding, such as --encoding cp1252 for Western Windows."
-        ) from None
-    if "\0" in content:
+    detected = detect_encoding(data).lower()
+    # A byte-order mark is more reliable than the option, which is for all of a command's files.
+    found = detected if detected in _MARKED else encoding or detected
+    is_guess = not encoding and found not in (*_MARKED, "utf-8", "ascii")
+    if is_guess:
+        note(f"Reading {path} as {found}. If it has another encoding, give --encoding.")
+    content = decode(data, found, path, ", or name its encoding, such as --encoding cp1251")
+    # A stray zero byte makes any file look like UTF-16, but then it has no ASCII, not even a space.
+    unbroken = 0 in data and not re.search("[ -~\\n]", content)
+    if "\0" in content or (is_guess and unbroken):
         raise QfuseError(f"{path} is not text: it holds zero bytes. Save it as UTF-8 text or CSV.")
-    # Files that were joined have marks in the middle, and DOS ends a file with Ctrl-Z.
-    return re.sub(r"\r+\n|\r", "\n", content.replace("\ufeff", "").removesuffix("\x1a"))
+    # DOS ends a file with Ctrl-Z.
+    return re.sub(r"\r+\n|\r", "\n", content.removesuffix("\x1a"))
 
 
 def _key(name: str) -> str:
