@@ -18,6 +18,7 @@ from qfuse.quantization.calibrator import Calibrator, Conversion
 from qfuse.quantization.diagnosis import warn_of_shortcomings
 from qfuse.quantization.regions import mask_inputs
 from qfuse.recipe import Recipe
+from qfuse.runtime.stream import Stream
 from qfuse.spill import spill
 
 # The graph at each of the early stages, and under "lowered".
@@ -41,12 +42,13 @@ class Compilation:
         self.batches = 0
         self.on_stage: Callable[[str], None] = lambda title: None
         self.conversion: Conversion | None = None
+        self.stream = Stream(captured, self.calibrator.run)
 
     def observe(self, arrays: Sequence[Array]) -> list[Array]:
-        """The float graph's flat outputs."""
-        outputs = self.calibrator.run(arrays)
+        """The float graph's flat outputs. Its state carries over from batch to batch."""
+        outputs = self.stream.run(arrays)
         if not arrays or any(array.size for array in arrays):
-            self.sizes = self.sizes or bind_inputs(self.captured, arrays)
+            self.sizes = self.sizes or bind_inputs(self.captured, self.stream.arguments(arrays))
             self.batches += 1
         return outputs
 
@@ -56,7 +58,7 @@ class Compilation:
         lowered.metadata["qfuse.recipe"] = self.recipe.to_dict()
         journal.record_sizes(lowered, self.sizes)
         names = lowered.signature.output_names()
-        for index, snr_db in enumerate(conversion.snrs_db):
+        for index, snr_db in enumerate(conversion.snrs_db[: len(lowered.outputs)]):
             journal.record_error(lowered, names.get(index, f"output_{index}"), snr_db)
         for block in list(lowered.body.blocks())[1:]:
             skipped = [node for node in block.nodes if node.reason == quantization.NEVER_REACHED]

@@ -35,6 +35,7 @@ try:
     from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
     from torch.utils._pytree import (
         tree_flatten,
+        tree_flatten_with_path,
         tree_leaves,
         tree_map,
         tree_map_only,
@@ -45,7 +46,7 @@ except ImportError as error:
 
 __all__ = [
     "FakeTensorMode", "HigherOrderOperator", "OpOverload", "TorchDispatchMode", "tree_flatten",
-    "tree_leaves", "tree_map", "tree_map_only", "tree_unflatten",
+    "tree_flatten_with_path", "tree_leaves", "tree_map", "tree_map_only", "tree_unflatten",
 ]  # fmt: skip
 
 check = _find("torch:_check")

@@ -3,10 +3,10 @@
 import collections
 import copy
 import dataclasses
-import itertools
 import pickle
 import threading
 
+import numpy as np
 import pytest
 import torch
 from support.capturing import Function, assert_matches, captured, operators, randn, run, sources
@@ -15,6 +15,7 @@ from torch.nn.utils import parametrizations, prune
 
 from qfuse import QfuseError, QfuseWarning
 from qfuse.frontends.torch import NotExportable, capture
+from qfuse.runtime import Model
 
 X = randn(3, 4)
 
@@ -108,10 +109,10 @@ class Counting(nn.Module):
 
 def test_state_that_forward_updates_is_left_as_it_was():
     model = Counting().eval()
-    with pytest.warns(QfuseWarning, match="updates its buffers"):
-        graph = capture(model, (X[:1],))
+    graph = capture(model, (X[:1],))
     assert (model.calls, model.seen, hasattr(model, "last")) == (0, [], False)
-    torch.testing.assert_close(run(graph, X), X)
+    stream = Model(graph)
+    np.testing.assert_allclose([stream(X.numpy()), stream(X.numpy())], [X, 2 * X])
 
 
 def test_a_buffer_that_forward_replaces_starts_from_its_present_value():
@@ -119,9 +120,8 @@ def test_a_buffer_that_forward_replaces_starts_from_its_present_value():
         model.norm.running_mean = model.norm.running_mean + 1
         return x + model.norm.running_mean
 
-    with pytest.warns(QfuseWarning, match="updates its buffers"):
-        graph = capture(Function(forward, norm=nn.BatchNorm1d(4)), (X,))
-    torch.testing.assert_close(run(graph, X), X + 1)
+    stream = Model(capture(Function(forward, norm=nn.BatchNorm1d(4)), (X,)))
+    np.testing.assert_allclose([stream(X.numpy()), stream(X.numpy())], [X + 1, X + 2])
 
 
 def test_an_in_place_operator_without_a_result_is_not_lost():
@@ -134,9 +134,9 @@ def test_an_in_place_operator_without_a_result_is_not_lost():
 
 
 def test_a_graph_that_misses_part_of_the_model_is_warned_of():
-    calls = itertools.count(1)
+
     with pytest.warns(QfuseWarning, match="does not give the float model's result"):
-        capture(Function(lambda x: x * next(calls)), (X,))
+        capture(Function(lambda x: x * (1 + torch.compiler.is_exporting())), (X,))
 
 
 class PaddedEncoder(nn.Module):

@@ -83,8 +83,7 @@ def test_buffers_that_forward_updates_are_left_alone():
 
     model = Net(forward, linear=nn.Linear(4, 4), calls=torch.zeros(()), average=torch.ones(4))
     state = copy.deepcopy(model.state_dict())
-    with pytest.warns(QfuseWarning, match="buffer|state"):
-        quantized = quantize(model, noise(8, 4))
+    quantized = quantize(model, noise(8, 4))
     assert_state(model, state)
     assert_close(model, quantized, noise(8, 4))
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import sys
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NoReturn, cast
+from typing import TYPE_CHECKING, Any, Self, cast
 
 import torch
 from torch import nn
@@ -13,9 +13,10 @@ from torch import nn
 from qfuse import format as file
 from qfuse import passes, quantization
 from qfuse.api.batches import Call, Feeder, refuse_non_finite
-from qfuse.api.module import CpuModule, Path, QuantizedModule, float_seconds
+from qfuse.api.module import CpuModule, float_seconds
+from qfuse.api.python_module import PythonModule, float_model
 from qfuse.compiler import Compilation
-from qfuse.errors import QfuseError, warn
+from qfuse.errors import QfuseError
 from qfuse.frontends.torch import as_module
 from qfuse.frontends.torch.lazy import Graphs, Host, LazyCompilation, LazyProgram
 from qfuse.frontends.torch.lazy.saved import Saved
@@ -64,23 +65,21 @@ class LazyPreparedModule(CpuModule):
         refuse_non_finite(self._feeder.named_tensors(call), self.compilation.calls, masks=())
         return self.compilation.observe(call)
 
+    def reset(self) -> None:
+        """Starts a new stream, as between two recordings. What was observed is kept."""
+        self.compilation.reset()
+
     def convert(self, threads: int | None = None) -> LazyQuantizedModule:
         return LazyQuantizedModule(*self.compilation.convert(threads))
 
 
-class LazyQuantizedModule(QuantizedModule):
-    """Runs a private copy of the model, and each calibrated segment of it on int8 kernels.
-
-    Where a `QuantizedModule` has one graph, this has a tuple of them.
-    """
+class LazyQuantizedModule(PythonModule):
+    """Runs a private copy of the model, and each calibrated segment of it on int8 kernels."""
 
     def __init__(self, program: LazyProgram, stages: Mapping[str, Any] | None = None) -> None:
         self._program = program
         graphs, config = cast(Graph, program.graphs), getattr(program.host.module, "config", None)
         super().__init__(graphs, stages=stages, threads=program.threads, config=config)
-
-    def _start_runtime(self, graph: Graph) -> None:
-        """The program runs each segment's graph itself."""
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def forward(self, *args: Any, **kwargs: Any) -> Any:
@@ -90,18 +89,25 @@ class LazyQuantizedModule(QuantizedModule):
         """The result from the plain reference operators: slow and obviously right."""
         return self._program.reference(args, kwargs)
 
+    def reset(self) -> None:
+        self._program.reset()
+
+    def session(self) -> Self:
+        session = self._shallow_copy()
+        session._program = self._program.session()
+        return session
+
+    def __getattr__(self, name: str) -> Any:
+        """The attributes and methods of the model whose Python runs."""
+        program = vars(self).get("_program")
+        if program is None or name.startswith("_") or not hasattr(program.host.module, name):
+            return super().__getattr__(name)
+        return getattr(program.host.module, name)
+
     @property
     def dtype(self) -> torch.dtype:
         dtype: torch.dtype = self._program.host.float_type
         return dtype
-
-    def save(self, path: Path) -> None:
-        """Writes the graphs as a `.qf` file. The model's Python is not in it."""
-        file.write_atomically(path, self._to_bytes())
-        warn(
-            "Part of this model runs as Python, which a file cannot hold. Load it with "
-            "qfuse.load(path, model=...), giving the float model with the same weights."
-        )
 
     def _to_bytes(self) -> bytes:
         return file.to_bytes(self._program.graphs, self._program.saved().extra())
@@ -130,11 +136,12 @@ class LazyQuantizedModule(QuantizedModule):
     def _compare(self, model: Any, data: Any, inputs: Any) -> tuple[list[Comparison], float]:
         from qfuse.report import Comparison
 
-        self._program.check_model(_float_model(model))
+        self._program.check_model(float_model(model))
+        program = self._program.session()
         comparisons: dict[Graph, Comparison] = {}
         seconds: list[float] = []
         for args, kwargs in Feeder(model, inputs).calls(data):
-            for (template, graph), tape in self._program.served(args, kwargs):
+            for (template, graph), tape in program.served(args, kwargs):
                 assert graph is not None
                 if graph not in comparisons:
                     fused = passes.fuse(capture_tape(tape, template), self.recipe)
@@ -148,12 +155,6 @@ class LazyQuantizedModule(QuantizedModule):
             comparison.batches = len(seconds)
         return list(comparisons.values()), sum(seconds) / len(seconds)
 
-    def export_onnx(self, path: Path) -> None:
-        _refuse_export("ONNX")
-
-    def export_c(self, folder: Path, *, name: str = "model", example: Any = None) -> Any:
-        _refuse_export("C")
-
     def extra_repr(self) -> str:
         int8_steps = sum(map(quantization.is_int8, self.graph.walk()))
         return f"segments={len(self._program.graphs)}, int8_steps={int8_steps}"
@@ -165,24 +166,12 @@ class LazyQuantizedModule(QuantizedModule):
         return _unpickle, (self._to_bytes(), self._program.host, self.threads)
 
 
-def _refuse_export(form: str) -> NoReturn:
-    raise QfuseError(
-        f"This model's Python decides what runs, so it cannot be exported as {form}. Write its "
-        "branches and loops with torch.cond and torch.while_loop, or script it."
-    )
-
-
 def restore(
     graphs: Sequence[Graph], extra: Mapping[str, Any], model: Any, threads: int | None
 ) -> LazyQuantizedModule:
     """The module that `save` wrote, around a copy of the float model."""
-    if model is None:
-        raise QfuseError(
-            "Part of this model runs as Python, which the file does not hold. Pass the float "
-            "model too: qfuse.load(path, model=...)."
-        )
-    saved = Saved.read(graphs, extra)
-    host = Host(_float_model(model), saved.state)
+    module, saved = float_model(model), Saved.read(graphs, extra)
+    host = Host(module, saved.state)
     return LazyQuantizedModule(LazyProgram.restore(saved, host, threads))
 
 
@@ -193,9 +182,3 @@ def _unpickle(data: bytes, host: Host, threads: int | None) -> LazyQuantizedModu
 def _program(data: bytes, host: Host, threads: int | None) -> LazyProgram:
     saved = Saved.read(*file.from_bytes(data, custom_operators=True))
     return LazyProgram.restore(saved, host, threads)
-
-
-def _float_model(model: Any) -> nn.Module:
-    if not isinstance(model, nn.Module) or isinstance(model, CpuModule):
-        raise QfuseError(f"`model` is a {type(model).__name__}. Pass the float nn.Module.")
-    return as_module(model)

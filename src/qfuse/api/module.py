@@ -3,31 +3,35 @@
 from __future__ import annotations
 
 import copy
-import json
 import os
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
-import numpy as np
 import torch
 from torch import nn
 
 from qfuse import format as file
 from qfuse import passes, quantization
 from qfuse.api.batches import Feeder
+from qfuse.api.standing_in import (
+    record_config,
+    recorded_attribute,
+    recorded_config,
+    reset_methods,
+    without_flags,
+)
 from qfuse.api.tensors import flat_inputs, structured_outputs
 from qfuse.errors import QfuseError, held_warnings, warn
 from qfuse.extras import require
 from qfuse.format.pure_operators import is_allowed
 from qfuse.frontends.torch import as_module, capture
 from qfuse.frontends.torch.copying import evaluation_copy
-from qfuse.ir import Graph, Record
-from qfuse.ops import Interpreter
+from qfuse.ir import Graph
 from qfuse.quantization.lint import Finding, lint
 from qfuse.recipe import Recipe
 from qfuse.runtime import Model
-from qfuse.runtime.executor import run_fallback
+from qfuse.runtime.stream import Stream, reference_run
 
 if TYPE_CHECKING:
     from qfuse.report import Report
@@ -83,8 +87,8 @@ class QuantizedModule(CpuModule):
         config: Any = None,
     ) -> None:
         if hasattr(config, "to_json_string"):
-            graph.metadata["qfuse.config"] = json.loads(config.to_json_string(use_diff=False))
-        super().__init__(_saved_config(graph) if config is None else config)
+            record_config(graph, config)
+        super().__init__(recorded_config(graph) if config is None else config)
         self.threads = threads
         self._adopt({**(stages or {}), "lowered": graph})
 
@@ -96,17 +100,47 @@ class QuantizedModule(CpuModule):
         self._model = Model(graph, threads=self.threads)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        arrays = self._model.executor.run(flat_inputs(self.graph, args, kwargs))
-        return structured_outputs(self.graph, arrays)
+        return self._call(self._model.stream, args, kwargs)
 
     def reference(self, *args: Any, **kwargs: Any) -> Any:
-        """The result from the plain reference operators: slow and obviously right."""
-        arrays = flat_inputs(self.graph, args, kwargs)
-        for param, array in zip(self.graph.body.params, arrays, strict=True):
-            if array.dtype.kind == "f" and np.isnan(array).any():
-                raise QfuseError(f"The input {param.name!r} holds NaN. Replace or remove it.")
-        results = Interpreter(self.graph, run_fallback).run(arrays)
-        return structured_outputs(self.graph, [np.array(result) for result in results])
+        """The result from the plain reference operators: slow and obviously right.
+
+        It starts from the present state, and leaves that as it is.
+        """
+        stream = Stream(self.graph, reference_run(self.graph), self._model.stream.state)
+        return self._call(stream, args, kwargs)
+
+    def _call(self, stream: Stream, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        kwargs, as_tuple = without_flags(self.graph, kwargs) if kwargs else (kwargs, False)
+        result = structured_outputs(self.graph, stream.run(flat_inputs(self.graph, args, kwargs)))
+        return tuple(result.values()) if as_tuple else result
+
+    def reset(self) -> None:
+        """Goes back to the state that the model had when it was quantized."""
+        self._model.reset()
+
+    def session(self) -> Self:
+        """A module that shares these weights, and starts a stream of its own."""
+        session = self._shallow_copy()
+        session._model = self._model.session()
+        return session
+
+    def _shallow_copy(self) -> Self:
+        """It has none of this module's hooks."""
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self) | vars(CpuModule()))
+        return twin
+
+    def __getattr__(self, name: str) -> Any:
+        """The float model's plain attributes, and its own names for `reset`."""
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            if name.startswith("_") or "graph" not in vars(self):
+                raise
+        if name in reset_methods(self.graph):
+            return self.reset
+        return recorded_attribute(self.graph, name)
 
     @property
     def dtype(self) -> torch.dtype:
@@ -167,11 +201,15 @@ class QuantizedModule(CpuModule):
         if model is None or data is None:
             raise QfuseError("To measure each layer, the report needs both model= and data=.")
         model, comparison, seconds = as_module(model), None, 0.0
+        stream = self._model.session().stream
         for args, kwargs in Feeder(model, inputs).calls(data):
             if comparison is None:
                 fused = passes.fuse(capture(model, args, kwargs), self.recipe)
                 comparison = Comparison(fused, self._model)
-            comparison.add(flat_inputs(self.graph, args, kwargs))
+            arrays = flat_inputs(self.graph, args, kwargs)
+            comparison.add(stream.arguments(arrays))
+            if self.graph.state:
+                stream.run(arrays)
             seconds += float_seconds(model, args, kwargs)
         if comparison is None:
             raise QfuseError("`data` holds no batches. Pass at least one.")
@@ -192,36 +230,31 @@ class QuantizedModule(CpuModule):
         return require("qfuse.export.c").export_c(self.graph, folder, name, arrays)
 
     def extra_repr(self) -> str:
-        names = ", ".join(param.name for param in self.graph.body.params)
+        names = ", ".join(param.name for param in self.graph.inputs)
         return f"inputs=({names}), int8_steps={sum(map(quantization.is_int8, self.graph.walk()))}"
 
     def __deepcopy__(self, memo: dict[int, Any]) -> QuantizedModule:
         graph = self.graph.copy()
         graph.metadata = copy.deepcopy(graph.metadata, memo)
         config = copy.deepcopy(getattr(self, "config", None), memo)
-        return QuantizedModule(graph, stages=self.graphs, threads=self.threads, config=config)
+        twin = QuantizedModule(graph, stages=self.graphs, threads=self.threads, config=config)
+        twin._model.stream.state = self._model.stream.state
+        return twin
 
     def __reduce__(self) -> tuple[Any, ...]:
         # The signature goes beside the bytes, since it knows the classes of the outputs.
-        config = getattr(self, "config", None)
-        return _unpickle, (self._to_bytes(), self.graph.signature, self.threads, config)
+        config, state = getattr(self, "config", None), self._model.stream.state
+        return _unpickle, (self._to_bytes(), self.graph.signature, self.threads, config, state)
 
 
-def _unpickle(data: bytes, signature: Any, threads: int | None, config: Any) -> QuantizedModule:
+def _unpickle(
+    data: bytes, signature: Any, threads: int | None, config: Any, state: Any = None
+) -> QuantizedModule:
     (graph,), _ = file.from_bytes(data, custom_operators=True)
     graph.signature = signature
-    return QuantizedModule(graph, threads=threads, config=config)
-
-
-def _saved_config(graph: Graph) -> Record | None:
-    """A Hugging Face configuration's fields, as attributes."""
-    fields = graph.metadata.get("qfuse.config")
-    if not isinstance(fields, dict):
-        return None
-    config = Record(fields)
-    if isinstance(labels := config.get("id2label"), dict):
-        config["id2label"] = {int(k) if str(k).isdecimal() else k: v for k, v in labels.items()}
-    return config
+    module = QuantizedModule(graph, threads=threads, config=config)
+    module._model.stream.state = state
+    return module
 
 
 def float_seconds(model: Any, args: Any, kwargs: Any) -> float:

@@ -35,6 +35,10 @@ class PreparedModule(CpuModule):
             arrays = flat_inputs(captured, args, kwargs)
         return structured_outputs(captured, self.compilation.observe(arrays))
 
+    def reset(self) -> None:
+        """Starts a new stream, as between two recordings. What was observed is kept."""
+        self.compilation.stream.reset()
+
     def __getstate__(self) -> Any:
         raise QfuseError(
             "A prepared model cannot be copied or saved. Convert it, which leaves it free to "

@@ -1,7 +1,6 @@
 """The main job, in one step or in two."""
 
 import contextlib
-import copy
 import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -12,10 +11,17 @@ from qfuse.api.batches import Call, Feeder, batches_of, refuse_non_finite
 from qfuse.api.module import CpuModule, QuantizedModule
 from qfuse.api.prepared import PreparedModule
 from qfuse.api.progress import Stages, stages
-from qfuse.errors import QfuseError
+from qfuse.api.standing_in import config_of, record_attributes
+from qfuse.errors import QfuseError, warn
 from qfuse.frontends.torch import NotExportable, as_module, capture
+from qfuse.frontends.torch.errors import HiddenState
 from qfuse.recipe import Recipe
 from qfuse.runtime.machine import check_threads
+
+_NO_DATA = (
+    "The calibration data is empty. Pass at least one batch of real inputs; a generator can be "
+    "used only once."
+)
 
 
 @contextlib.contextmanager
@@ -32,12 +38,17 @@ def quantize(
     *,
     recipe: Recipe | None = None,
     inputs: Callable[[Any], Any] | None = None,
+    call: Callable[[Any, Any], Any] | None = None,
     threads: int | None = None,
     progress: bool | None = None,
 ) -> QuantizedModule:
-    """The model in int8, with ranges from the calibration batches. `model` is left as it was."""
+    """The model in int8, with ranges from the calibration batches. `model` is left as it was.
+
+    `call(model, batch)` is for a model that is used through its own methods. The result then has
+    those methods, with the submodules that `call` reached quantized.
+    """
     with stages(progress) as shown:
-        prepared = calibrate(model, calibration, recipe, inputs, threads, shown)
+        prepared = calibrate(model, calibration, recipe, inputs, threads, shown, call)
         for compilation in prepared.compilations:
             compilation.on_stage = shown.begin
         return convert(prepared, threads=threads)
@@ -78,18 +89,18 @@ def calibrate(
     inputs: Callable[[Any], Any] | None,
     threads: int | None,
     shown: Stages,
+    call: Callable[[Any, Any], Any] | None = None,
 ) -> Any:
     """A prepared module that has seen every batch."""
     _check_arguments(model, recipe, threads)
     model = as_module(model)
+    if call is not None:
+        return _calibrate_parts(model, calibration, recipe, inputs, threads, shown, call)
     feeder, batches = Feeder(model, inputs), batches_of(calibration)
     calls = feeder.calls(batches)
     first = next(calls, None)
     if first is None:
-        raise QfuseError(
-            "The calibration data is empty. Pass at least one batch of real inputs; a generator "
-            "can be used only once."
-        )
+        raise QfuseError(_NO_DATA)
     refuse_non_finite(feeder.named_tensors(first), 0)
     shown.begin("Capturing")
     prepared = _prepare(model, first, recipe or Recipe(), threads)
@@ -101,20 +112,44 @@ def calibrate(
     return prepared
 
 
+def _calibrate_parts(
+    model: Any,
+    calibration: Any,
+    recipe: Recipe | None,
+    inputs: Callable[[Any], Any] | None,
+    threads: int | None,
+    shown: Stages,
+    call: Callable[[Any, Any], Any],
+) -> Any:
+    from qfuse.api.methods import PreparedParts
+
+    if not callable(call) or inputs is not None:
+        raise QfuseError(
+            "`call` must be a function of the model and a batch, such as lambda model, batch: "
+            "model.encode(batch). It gets each batch as it is, so leave out inputs=."
+        )
+    batches = batches_of(calibration)
+    prepared = PreparedParts(model, call, recipe or Recipe(), threads)
+    shown.begin("Calibrating", _length(batches))
+    for batch in batches:
+        prepared(batch)
+        shown.advance()
+    if not prepared.calls:
+        raise QfuseError(_NO_DATA)
+    return prepared
+
+
 def _prepare(model: Any, call: Call, recipe: Recipe, threads: int | None) -> Any:
     try:
         captured = capture(model, *call)
     except NotExportable as error:
         from qfuse.api.define_by_run import LazyPreparedModule
 
+        if isinstance(error, HiddenState):
+            warn(f"The model's Python goes on running. {error}")
         return LazyPreparedModule(model, call, recipe, threads, error)
+    record_attributes(captured, model)
     return PreparedModule(captured, recipe, threads, config_of(model))
-
-
-def config_of(model: Any) -> Any:
-    """A private copy of a Hugging Face model's configuration."""
-    config = getattr(model, "config", None)
-    return copy.deepcopy(config) if hasattr(config, "to_json_string") else config
 
 
 def _length(batches: Any) -> int | None:

@@ -9,7 +9,7 @@ from qfuse.format.attributes import check_attributes, is_dim
 from qfuse.format.encode import encode_type
 from qfuse.format.rules import Damaged, Newer, brief, check, expect, fields, limit, pair, position
 from qfuse.format.upgrade import upgrade
-from qfuse.format.wiring import check_signature, check_symbols
+from qfuse.format.wiring import check_signature, check_state, check_symbols
 from qfuse.ir import (
     Array,
     Block,
@@ -24,6 +24,7 @@ from qfuse.ir import (
     QuantParams,
     Signature,
     Size,
+    Slot,
     Source,
     Tree,
     Value,
@@ -56,7 +57,8 @@ class _Decoder:
         return self.tensors[position(item, len(self.tensors), "a tensor's number")]
 
     def graph(self, item: Any) -> Graph:
-        item = fields(item, "a graph", "values body parameters result float_type guards metadata")
+        required = "values body parameters result float_type guards metadata"
+        item = fields(item, "a graph", required, "state")
         self.values = [self.value(value) for value in expect(item["values"], list, "the values")]
         check(item["float_type"] in FLOAT_TYPES, "the model's float type is unknown")
         parameters = tuple(map(self.parameter, expect(item["parameters"], list, "the parameters")))
@@ -65,12 +67,14 @@ class _Decoder:
             Signature(parameters, self.tree(item["result"], 0), item["float_type"]),
             tuple(map(self.guard, expect(item["guards"], list, "the guards"))),
             expect(self.data(item["metadata"]), dict, "the metadata"),
+            tuple(map(self.slot, expect(item.get("state", []), list, "the state"))),
         )
         try:
             ops.verify(graph)
         except QfuseError as error:
             raise Damaged(str(error)[:400].rstrip(".")) from None
         check_symbols(graph)
+        check_state(graph)
         check_signature(graph)
         return graph
 
@@ -154,6 +158,10 @@ class _Decoder:
         )
         check_attributes(node)
         return node
+
+    def slot(self, item: Any) -> Slot:
+        name, initial = pair(item, "a state slot")
+        return Slot(expect(name, str, "a name"), self.tensor(initial))
 
     def guard(self, item: Any) -> Guard:
         condition, text = pair(item, "a guard")

@@ -79,6 +79,7 @@ class _Encoder:
             "float_type": signature.float_type,
             "guards": [[self.attribute(guard.condition), guard.text] for guard in graph.guards],
             "metadata": self.data(graph.metadata),
+            **_present(state=[[slot.name, self.tensor(slot.initial)] for slot in graph.state]),
         }
 
     def value(self, value: Value) -> dict[str, Any]:

@@ -38,11 +38,25 @@ def _require(sizes: tuple[object, ...], known: set[str]) -> None:
         raise Damaged(f"nothing gives the size {brief(min(missing))} a value")
 
 
+def check_state(graph: Graph) -> None:
+    """Each slot has a parameter that its initial value and its result both fit."""
+    fewest = min(len(graph.body.params), len(graph.body.results))
+    check(len(graph.state) <= fewest, "there are more state slots than inputs or outputs")
+    decided = _bound_by(graph.inputs)
+    for slot, (param, result) in zip(graph.state, graph.carried, strict=True):
+        types = {(item.dtype, item.rank, item.quant) for item in (param, result)}
+        fits = types == {(slot.initial.dtype.name, slot.initial.ndim, None)} and all(
+            given in (1, size) or not symbols_in(size) <= decided
+            for size, given in zip(param.shape, slot.initial.shape, strict=True)
+        )
+        check(fits, f"the state {brief(slot.name)} does not fit its parameter and result")
+
+
 def check_signature(graph: Graph) -> None:
-    parameters, results = graph.signature.parameters, graph.body.results
+    parameters, results = graph.signature.parameters, graph.outputs
     check(len({p.name for p in parameters}) == len(parameters), "two parameters have one name")
     given = {leaf.index for parameter in parameters for leaf in _leaves(parameter.tree)}
-    check(given == set(range(len(graph.body.params))), "the parameters do not fit the inputs")
+    check(given == set(range(len(graph.inputs))), "the parameters do not fit the inputs")
     for leaf in _leaves(graph.signature.result):
         check(0 <= leaf.index < len(results), "the result names an output that does not exist")
         check(not leaf.scalar or set(results[leaf.index].shape) <= {1}, "a scalar is a tensor")

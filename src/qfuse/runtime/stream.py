@@ -1,5 +1,6 @@
 """Carries a graph's state from one call to the next."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
@@ -8,7 +9,9 @@ import numpy as np
 from qfuse.errors import QfuseError
 from qfuse.ir import Array, Graph
 from qfuse.ir.sizes import evaluate, symbols_in
-from qfuse.ops.interpreter import Symbols, bind_inputs, bind_sizes
+from qfuse.ops.interpreter import Interpreter, Symbols, bind_inputs, bind_sizes
+from qfuse.runtime.executor import run_fallback
+from qfuse.runtime.planning.planner import check_size
 
 # From all of a graph's parameters to all of its results, in arrays that nothing else refers to.
 Run: TypeAlias = Callable[[Sequence[Array]], list[Array]]
@@ -65,10 +68,24 @@ class Stream:
         return False
 
 
+def reference_run(graph: Graph) -> Run:
+    """The graph on the plain reference operators."""
+    interpreter = Interpreter(graph, run_fallback)
+
+    def run(arrays: Sequence[Array]) -> list[Array]:
+        for param, array in zip(graph.body.params, arrays, strict=False):
+            if array.dtype.kind == "f" and np.isnan(array).any():
+                raise QfuseError(f"The input {param.name!r} holds NaN. Replace or remove it.")
+        return [np.array(result) for result in interpreter.run(arrays)]
+
+    return run
+
+
 def initial_state(graph: Graph, inputs: Sequence[Array]) -> list[Array]:
     """Each slot's initial value, for a stream of such inputs."""
     values = [slot.initial for slot in graph.state]
     shapes = _state_shapes(graph, inputs, values)
+    check_size(sum(math.prod(shape) * 8 for shape in shapes))
     return [np.broadcast_to(*pair).copy() for pair in zip(values, shapes, strict=True)]
 
 

@@ -57,6 +57,7 @@ def to_onnx(graph: Graph) -> onnx.ModelProto:
     for guard in graph.guards:
         results[0] = _guarded(scope, results[0], guard)
     names, outputs = graph.signature.output_names(), []
+    names |= {i: f"next_{slot.name}" for i, slot in enumerate(graph.state, len(graph.outputs))}
     for index, result in enumerate(results):
         outputs.append(Tensor(writer, _unique(names.get(index, "output"), taken), result.dtype))
         scope.add("Identity", [result], outputs[-1:])
@@ -68,8 +69,27 @@ def to_onnx(graph: Graph) -> onnx.ModelProto:
         producer_name="qfuse",
     )
     own = {str(k): v for k, v in graph.metadata.items() if not str(k).startswith("qfuse.")}
+    if graph.state:
+        own["qfuse.state"] = _described_state(graph, takes, gives)
     helper.set_model_props(model, {k: json.dumps(v, default=_listed) for k, v in own.items()})
     return model
+
+
+def _described_state(
+    graph: Graph, takes: list[onnx.ValueInfoProto], gives: list[onnx.ValueInfoProto]
+) -> list[dict[str, object]]:
+    """Which output the caller feeds to which input, and what to feed first."""
+    ends = zip(graph.state, takes[len(graph.inputs) :], gives[len(graph.outputs) :], strict=True)
+    return [
+        {
+            "input": before.name,
+            "output": after.name,
+            "dtype": slot.initial.dtype.name,
+            "shape": slot.initial.shape,
+            "initial": slot.initial.ravel() if slot.initial.any() else 0,
+        }
+        for slot, before, after in ends
+    ]
 
 
 def _check_exportable(graph: Graph) -> None:

@@ -31,6 +31,11 @@ def evaluation_copy(model: nn.Module, substitutes: Mapping[int, Any] | None = No
     return twin
 
 
+def sharing_copy(model: nn.Module) -> nn.Module:
+    """A copy with state of its own, and the same parameters."""
+    return private_copy(model, {id(parameter): parameter for parameter in model.parameters()})
+
+
 def warn_of_training() -> None:
     warn(
         "The model is in training mode. It is quantized as in evaluation mode, and left as it "

@@ -10,6 +10,10 @@ class NotExportable(QfuseError):
     """The model runs, but is not one graph: its Python depends on the data, say."""
 
 
+class HiddenState(NotExportable):
+    """The model keeps something between calls where no copy of it reaches."""
+
+
 def summary(error: BaseException) -> str:
     """The gist of one of PyTorch's long messages."""
     lines = str(error).strip().splitlines()

@@ -12,11 +12,12 @@ from qfuse.errors import QfuseError, warn
 from qfuse.frontends.torch.copying import PARALLEL, evaluation_copy
 from qfuse.frontends.torch.errors import summary
 from qfuse.frontends.torch.export.dynamic_shapes import capture_free, reproduces
-from qfuse.frontends.torch.export.exporting import FlatModel, export
+from qfuse.frontends.torch.export.exporting import FlatModel
 from qfuse.frontends.torch.export.programs import ProgramModule
 from qfuse.frontends.torch.isolation import isolated
 from qfuse.frontends.torch.replay import Replay
 from qfuse.frontends.torch.script import ScriptedModule
+from qfuse.frontends.torch.state import export_with_state, record_restarts, refuse_hidden_state
 from qfuse.ir import Fixed, Graph
 
 
@@ -26,10 +27,13 @@ def capture(model: Any, args: Sequence[Any], kwargs: Mapping[str, Any] | None = 
     Raises `NotExportable` if the model runs, but only define-by-run can capture it.
     """
     with isolated():
-        module = _runnable_copy(as_module(model))
+        module = runnable_copy(as_module(model))
         flat = FlatModel(module, args, kwargs or {}, signature_of(module))
         expected = _float_result(flat)
-        graph = capture_free(flat, export)
+        refuse_hidden_state(flat, expected)
+        graph = capture_free(flat, export_with_state)
+        if graph.state:
+            record_restarts(graph, flat)
         _record_wider_outputs(graph, flat)
         _record_changed_defaults(graph, flat)
         if not reproduces(graph, flat, expected) and all(t.isfinite().all() for t in flat.examples):
@@ -74,7 +78,7 @@ def _likely_cause(module: nn.Module) -> str:
     return "The model may draw random numbers, or compute outside PyTorch's operators."
 
 
-def _runnable_copy(module: nn.Module) -> nn.Module:
+def runnable_copy(module: nn.Module) -> nn.Module:
     """A private copy in evaluation mode, with an interpreter in the place of each scripted part."""
     if isinstance(module, Replay):
         return module

@@ -19,14 +19,21 @@ _MODULE_KEY = "qfuse_module"
 class Replay(nn.Module):
     """A module in evaluation mode, with its own copy of the tensors and a given signature."""
 
-    def __init__(self, signature: inspect.Signature, tensors: Iterable[tuple[str, Any]]) -> None:
+    def __init__(
+        self, signature: inspect.Signature, tensors: Iterable[tuple[str, Any]], path: str = ""
+    ) -> None:
         super().__init__()
         self.training = False
         self.slots: dict[str, str] = {}
         slots_by_identity: dict[int, str] = {}
         for name, tensor in list(tensors):
             if id(tensor) not in slots_by_identity:
-                slots_by_identity[id(tensor)] = slot = f"tensor{len(slots_by_identity)}"
+                # If calls change the buffer, this names its state. The underscore keeps it
+                # apart from the attributes of this class.
+                slot = name.removeprefix(f"{path}.").replace(".", "_") + "_"
+                while hasattr(self, slot):
+                    slot += "_"
+                slots_by_identity[id(tensor)] = slot
                 self.register_buffer(slot, private_tensor(tensor).detach())
             self.slots[name] = slots_by_identity[id(tensor)]
 

@@ -15,7 +15,6 @@ from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from qfuse.errors import QfuseError, warn
 from qfuse.frontends.torch import aten, calls
-from qfuse.frontends.torch.borrowing import warn_of_state
 from qfuse.frontends.torch.builder import TRANSLATIONS, Builder, Translation
 from qfuse.frontends.torch.decomposition import decompose
 from qfuse.frontends.torch.errors import NotExportable, Unsupported, summary
@@ -77,8 +76,6 @@ def functional(program: ExportedProgram) -> ExportedProgram:
     kinds = {spec.kind for spec in program.graph_signature.output_specs}
     if OutputKind.USER_INPUT_MUTATION in kinds:
         warn("The model changes its arguments in place. The quantized model does not.")
-    if kinds & {OutputKind.BUFFER_MUTATION, OutputKind.PARAMETER_MUTATION}:
-        warn_of_state()
     return program
 
 

@@ -9,24 +9,24 @@ import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
-import numpy as np
 import torch
 
 from qfuse.errors import QfuseError
 from qfuse.frontends.torch.errors import NotExportable
-from qfuse.frontends.torch.export.exporting import Axis, FlatModel
+from qfuse.frontends.torch.export.exporting import COARSE_TOLERANCE, Axis, FlatModel
 from qfuse.frontends.torch.isolation import own_random_numbers
-from qfuse.frontends.torch.tensors import to_array
-from qfuse.ir import Array, Graph, Guard, Size, symbol
+from qfuse.frontends.torch.tensors import same, to_array
+from qfuse.ir import Graph, Guard, Size, symbol
 from qfuse.ir.sizes import call, count, evaluate, resolve, symbols_in
 from qfuse.ops import bind_inputs
 from qfuse.runtime.executor import Executor
+from qfuse.runtime.stream import Stream, initial_state
 
 Tensors: TypeAlias = Sequence[torch.Tensor]
 Exporter: TypeAlias = Callable[[FlatModel, Tensors, set[Axis]], Graph]
 
-# Relative errors that rounding explains: in float32, and where the model has 16-bit floats.
-_TOLERANCE, _HALF_TOLERANCE = 2e-3, 1e-1
+# A model with state is compared after so many calls.
+_CALLS = 3
 
 
 def capture_free(flat: FlatModel, export: Exporter) -> Graph:
@@ -65,7 +65,7 @@ def _attempts(flat: FlatModel) -> Iterator[tuple[Tensors, set[Axis]]]:
             ]
             if free and (free, shapes) not in tried:
                 tried.append((free, shapes))
-                yield list(map(_resized, flat.examples, shapes)), free
+                yield list(map(resized, flat.examples, shapes)), free
     yield flat.examples, set()
 
 
@@ -78,7 +78,7 @@ def _enlarged(flat: FlatModel) -> Tensors:
         # A size that no other axis has cannot be tied to one by accident.
         size = next(n for n in itertools.count(2) if all(n not in t.shape for t in tensors))
         grown = [
-            _resized(t, [size if (i, a) in axes else n for a, n in enumerate(t.shape)])
+            resized(t, [size if (i, a) in axes else n for a, n in enumerate(t.shape)])
             for i, t in enumerate(tensors)
         ]
         if _float_result(flat, grown) is None:
@@ -94,7 +94,7 @@ def _enlarged(flat: FlatModel) -> Tensors:
     return tensors
 
 
-def _resized(tensor: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
+def resized(tensor: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
     """Cut or repeated, so that it holds only values that the model takes."""
     for axis, size in enumerate(shape):
         if size != tensor.shape[axis]:
@@ -104,7 +104,8 @@ def _resized(tensor: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
 
 def _accepts(graph: Graph, tensors: Tensors) -> bool:
     try:
-        bind_inputs(graph, [to_array(tensor) for tensor in tensors])
+        arrays = [to_array(tensor) for tensor in tensors]
+        bind_inputs(graph, [*arrays, *initial_state(graph, arrays)])
     except QfuseError:
         return False
     return True
@@ -115,18 +116,19 @@ def _check_size_one(graph: Graph, flat: FlatModel, tensors: Tensors) -> None:
     sizes, executor = _sizes(graph, tensors), None
     for ones in _doubtful(graph, sizes, _sizes(graph, flat.examples)):
         probe = {**sizes, **dict.fromkeys(ones, 1)}
-        broken = [guard for guard in graph.guards if not _holds(guard, probe)]
+        guards = [guard for guard in graph.guards if symbols_in(guard.condition) <= sizes.keys()]
+        broken = [guard for guard in guards if not _holds(guard, probe)]
         # Only a guard against 1 alone is in doubt. Any other tells that the graph is wrong there.
         at_two = {**sizes, **dict.fromkeys(ones, 2)}
         if not all(symbols_in(g.condition) <= set(ones) and _holds(g, at_two) for g in broken):
             continue
-        shapes = [resolve(param.shape, probe) for param in graph.body.params]
-        small = list(map(_resized, tensors, shapes))
-        expected = _float_result(flat, small)
+        shapes = [resolve(param.shape, probe) for param in graph.inputs]
+        small = list(map(resized, tensors, shapes))
+        expected = _float_result(flat, small, _calls(graph))
         if expected is None:
             continue
         executor = executor or Executor(dataclasses.replace(graph, guards=()))
-        if _agrees(executor, small, expected[0], flat.is_coarse()):
+        if _agrees(executor, small, expected[0], flat.tolerance()):
             relaxed = (_relax(guard) if guard in broken else guard for guard in graph.guards)
             graph.guards = tuple(filter(None, relaxed))
         elif not broken:
@@ -146,7 +148,7 @@ def _doubtful(graph: Graph, sizes: Mapping[str, int], example: Mapping[str, int]
 def _sizes(graph: Graph, tensors: Tensors) -> dict[str, int]:
     return {
         size.symbol: actual
-        for param, tensor in zip(graph.body.params, tensors, strict=True)
+        for param, tensor in zip(graph.inputs, tensors, strict=True)
         for size, actual in zip(param.shape, tensor.shape, strict=True)
         if isinstance(size, Size) and size.symbol
     }
@@ -167,44 +169,33 @@ def _relax(guard: Guard) -> Guard | None:
     return Guard(guard.condition + call("eq", product, 1), f"{guard.text} or {product} == 1")
 
 
-def _float_result(flat: FlatModel, tensors: Tensors) -> list[Any] | None:
+def _float_result(flat: FlatModel, tensors: Tensors, calls: int = 1) -> list[Any] | None:
     """The float model's result in a list of one, unless it refuses the tensors."""
     try:
-        return [flat.run(tensors)]
+        return [flat.run(tensors, calls)]
     except Exception:
         # Models refuse a size with every kind of exception.
         return None
 
 
+def _calls(graph: Graph) -> int:
+    return _CALLS if graph.state else 1
+
+
 def reproduces(graph: Graph, flat: FlatModel, expected: Any) -> bool:
     """Whether the graph gives about the float model's result on the example."""
-    return _agrees(Executor(graph), flat.examples, expected, coarse=True)
+    if graph.state:
+        expected = flat.run(flat.examples, _CALLS)
+    return _agrees(Executor(graph), flat.examples, expected, COARSE_TOLERANCE)
 
 
-def _agrees(executor: Executor, tensors: Tensors, expected: Any, coarse: bool) -> bool:
+def _agrees(executor: Executor, tensors: Tensors, expected: Any, tolerance: float) -> bool:
+    stream = Stream(executor.graph, executor.run)
     try:
-        with own_random_numbers():
-            outputs = executor.run([to_array(tensor) for tensor in tensors])
+        for _ in range(_calls(executor.graph)):
+            with own_random_numbers():
+                outputs = stream.run([to_array(tensor) for tensor in tensors])
     except QfuseError:
         return False
     result = executor.graph.signature.unflatten(outputs, classes=False)
-    return _same(result, expected, _HALF_TOLERANCE if coarse else _TOLERANCE)
-
-
-def _same(ours: Any, theirs: Any, tolerance: float) -> bool:
-    if isinstance(ours, dict) and isinstance(theirs, dict):
-        return list(ours) == list(theirs) and _same([*ours.values()], [*theirs.values()], tolerance)
-    if isinstance(ours, tuple | list) and isinstance(theirs, tuple | list):
-        pairs = zip(ours, theirs, strict=False)
-        return len(ours) == len(theirs) and all(_same(*pair, tolerance) for pair in pairs)
-    if isinstance(ours, np.ndarray | float) and isinstance(theirs, torch.Tensor | float):
-        return _close(np.asarray(ours), to_array(torch.as_tensor(theirs)), tolerance)
-    return type(ours) is type(theirs) and ours == theirs
-
-
-def _close(ours: Array, theirs: Array, tolerance: float) -> bool:
-    if ours.shape != theirs.shape or ours.dtype.kind not in "fc":
-        return np.array_equal(ours, theirs)
-    # Masks would make any error look small.
-    peak = np.abs(theirs[np.abs(theirs) < 1e30]).max(initial=0)
-    return np.allclose(ours, theirs, tolerance, tolerance * peak + 1e-6, equal_nan=True)
+    return same(result, expected, tolerance)

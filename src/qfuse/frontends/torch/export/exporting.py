@@ -9,13 +9,13 @@ import torch
 from torch import fx, nn
 
 from qfuse.frontends.torch import trees
-from qfuse.frontends.torch.borrowing import preserved, warn_of_state
 from qfuse.frontends.torch.eager import without_dynamo
 from qfuse.frontends.torch.errors import NotExportable, summary
 from qfuse.frontends.torch.export.unspecializing import PlainSizes, whole_recurrent_layers
 from qfuse.frontends.torch.isolation import own_random_numbers
 from qfuse.frontends.torch.naming import module_names
 from qfuse.frontends.torch.replay import replayed_module
+from qfuse.frontends.torch.snapshots import Snapshot
 from qfuse.frontends.torch.tensors import float_type
 from qfuse.frontends.torch.translator import functional, translate
 from qfuse.ir import Branch, Fixed, Graph, Signature, Tree
@@ -23,6 +23,8 @@ from qfuse.torch_internals import check, export_confined, size_oblivious
 
 # An input's position and one of its axes.
 Axis = tuple[int, int]
+# Relative errors that rounding explains: in float32, and where the model has 16-bit floats.
+_TOLERANCE, COARSE_TOLERANCE = 2e-3, 1e-1
 
 
 class FlatModel(nn.Module):
@@ -36,7 +38,7 @@ class FlatModel(nn.Module):
         declared: inspect.Signature | None = None,
     ) -> None:
         super().__init__()
-        self.model = model
+        self.model, self.snapshot = model, Snapshot(model)
         leaves: list[Any] = []
         self.call = trees.describe_call(declared or model.forward, args, kwargs, leaves)
         self.examples = tuple(torch.as_tensor(leaf).detach().cpu() for leaf in leaves)
@@ -71,22 +73,26 @@ class FlatModel(nn.Module):
         self.remember(trees.describe_result(result, leaves))
         return tuple(leaves)
 
-    def run(self, tensors: Sequence[torch.Tensor]) -> Any:
-        """The float result in plain containers. Neither the tensors nor the model change."""
-        buffers = dict(self.named_buffers())
-        contents = [(buffer, buffer.clone()) for buffer in buffers.values()]
+    def step(self, tensors: Sequence[torch.Tensor]) -> list[Any]:
+        """The float model's flat outputs. Whatever the call changes in the model stays changed."""
+        # Dynamo remembers sizes across calls. At a second one, 2.13 fails on a conv in `cond`.
+        with torch.no_grad(), without_dynamo(), own_random_numbers():
+            outputs = self.forward(*(tensor.clone() for tensor in tensors))
+        self.output_types = [getattr(output, "dtype", None) for output in outputs]
+        # An output may be state that the next call overwrites.
+        return [output.clone() if torch.is_tensor(output) else output for output in outputs]
+
+    def run(self, tensors: Sequence[torch.Tensor], calls: int = 1) -> Any:
+        """The last result of so many calls, in plain containers. The model does not change."""
         try:
-            # Dynamo remembers sizes across calls. At a second one, 2.13 fails on a conv in `cond`.
-            with torch.no_grad(), preserved(self.model), without_dynamo(), own_random_numbers():
-                outputs = self.forward(*(tensor.clone() for tensor in tensors))
-                # Export reports a buffer that is changed in place, but not one that is replaced.
-                if any(buffers.get(name, now) is not now for name, now in self.named_buffers()):
-                    warn_of_state()
-            self.output_types = [getattr(output, "dtype", None) for output in outputs]
+            outputs = [self.step(tensors) for _ in range(calls)][-1]
             return Signature((), self.result()).unflatten(outputs, classes=False)
         finally:
-            for buffer, before in contents:
-                buffer.data = before
+            self.snapshot.restore()
+
+    def tolerance(self) -> float:
+        """The relative error between the model and its graph that rounding explains."""
+        return COARSE_TOLERANCE if self.is_coarse() else _TOLERANCE
 
     def is_coarse(self) -> bool:
         """Whether the model computes with 16-bit floats, as far as tracing has seen."""
@@ -104,7 +110,7 @@ def export(flat: FlatModel, tensors: Sequence[torch.Tensor], free: Collection[Ax
         {axis: torch.export.Dim.AUTO for axis in range(tensor.dim()) if (index, axis) in free}
         for index, tensor in enumerate(inputs)
     )
-    with tracing(), preserved(flat.model):
+    with tracing():
         try:
             program = torch.export.export(
                 flat, inputs, dynamic_shapes=(shapes,) if free else None, strict=False
@@ -113,6 +119,8 @@ def export(flat: FlatModel, tensors: Sequence[torch.Tensor], free: Collection[Ax
             raise
         except Exception as error:
             raise _not_exportable(error) from error
+        finally:
+            flat.snapshot.restore()
         program = functional(program)
         graph = translate(
             program, module_name=_module_namer(program), input_names=flat.names, copy=False

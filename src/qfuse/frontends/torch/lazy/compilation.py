@@ -75,6 +75,13 @@ class LazyCompilation:
                 self._catalogue_all(run, call, observe=True)
         return run.result
 
+    def reset(self) -> None:
+        """Goes on with a fresh copy of the model as it was handed in."""
+        used, host = self.caller.host, self._pristine.clone(share_buffers=False)
+        host.learn_state(used.state)
+        host.compiles = used.compiles
+        self.caller.host = self._catalogue.host = host
+
     def _catalogue_all(self, run: Run, call: Arguments, *, observe: bool = False) -> None:
         wider = _wider_tapes(self.caller.host, call, run)
         for tape in run.tapes:

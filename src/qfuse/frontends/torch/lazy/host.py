@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import hashlib
 import threading
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -19,7 +18,7 @@ from qfuse.frontends.torch.eager import without_dynamo
 from qfuse.frontends.torch.isolation import own_random_numbers
 from qfuse.frontends.torch.lazy.recorder import Recorder, Runner
 from qfuse.frontends.torch.lazy.tape import CallSite, Result, Tape, digest
-from qfuse.frontends.torch.tensors import float_type, to_array
+from qfuse.frontends.torch.tensors import digests, float_type
 
 _CURRENT = threading.local()
 
@@ -58,7 +57,10 @@ class Host:
         self.module.eval()
         for name, module in self.module.named_modules():
             for tensor in own_tensors(module).values():
-                tensor.data = tensor.data.float() if tensor.is_floating_point() else tensor.data
+                # A float32 model may keep a sum in float64, so that it does not drift.
+                is_wider = (tensor.dtype, self.float_type) == (torch.float64, torch.float32)
+                if tensor.is_floating_point() and not is_wider:
+                    tensor.data = tensor.data.float()
             if not isinstance(module, torch.jit.ScriptModule):
                 module.register_forward_pre_hook(functools.partial(_enter, name), prepend=True)
                 module.register_forward_hook(_leave, always_call=True)
@@ -150,11 +152,7 @@ class Host:
 
     def weight_digests(self) -> dict[str, str]:
         """What tells this model from any other."""
-        return {
-            name: hashlib.blake2b(to_array(tensor).tobytes(), digest_size=8).hexdigest()
-            for name, tensor in self.tensors.items()
-            if name not in self.state
-        }
+        return digests({n: tensor for n, tensor in self.tensors.items() if n not in self.state})
 
     def code_digest(self) -> str:
         """Changes with the instructions of the model's own `forward` methods."""

@@ -18,6 +18,7 @@ from qfuse.frontends.torch.lazy.dispatch import Entry, Library, Visit
 from qfuse.frontends.torch.lazy.host import Host
 from qfuse.frontends.torch.lazy.saved import Saved
 from qfuse.frontends.torch.lazy.tape import Tape
+from qfuse.frontends.torch.tensors import check_weights
 from qfuse.ir import Graph, Node
 from qfuse.ops import Interpreter
 from qfuse.passes import journal
@@ -60,6 +61,7 @@ class LazyProgram:
         self.graphs = Graphs((e.graph for e in entries if e.graph is not None), metadata)
         self.models = {g: Model(g, threads=threads, beside_torch=True) for g in self.graphs}
         self._caller, self._entries = Caller(host), list(entries)
+        self._start = host.clone(share_buffers=False)
         self._code = code or host.code_digest()
         self._by_place = self._code == host.code_digest()
         self._native = Library(entries, lambda g: self.models[g].executor.run, self._by_place)
@@ -68,30 +70,46 @@ class LazyProgram:
     @classmethod
     def restore(cls, saved: Saved, host: Host, threads: int | None) -> LazyProgram:
         """The program that was saved, around a host with the same weights."""
-        _check_weights(host, saved.weights)
+        check_weights(host.weight_digests(), saved.weights)
         host.compiles |= saved.compiles
         return cls(host, saved.entries, saved.metadata, threads, saved.code)
 
     def saved(self) -> Saved:
-        host, metadata = self.host, self.graphs.metadata
+        host, metadata = self._start, self.graphs.metadata
         return Saved(
             self._entries, host.weight_digests(), host.state, self._code, host.compiles, metadata
         )
 
     def __deepcopy__(self, memo: dict[int, Any]) -> LazyProgram:
         metadata = copy.deepcopy(self.graphs.metadata, memo)
-        return LazyProgram(self.host.clone(), self._entries, metadata, self.threads, self._code)
+        twin = LazyProgram(self.host.clone(), self._entries, metadata, self.threads, self._code)
+        twin._start = self._start
+        return twin
+
+    def reset(self) -> None:
+        """Goes on with a fresh copy of the model as it was handed in."""
+        self.host = self._start.clone(share_buffers=False)
+        self._caller = Caller(self.host)
+
+    def session(self) -> LazyProgram:
+        """A program that shares these weights and graphs, and starts a stream of its own."""
+        session = copy.copy(self)
+        session.reset()
+        return session
 
     def check_model(self, model: nn.Module) -> None:
         """Raises unless the float model has the weights that were quantized."""
-        _check_weights(Host(model, self.host.state), self.host.weight_digests())
+        check_weights(Host(model, self.host.state).weight_digests(), self._start.weight_digests())
 
     def run(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         return self._call(Visit(self._native), args, kwargs)
 
     def reference(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         library = Library(self._entries, lambda g: Interpreter(g, run_fallback).run, self._by_place)
-        return self._call(Visit(library), args, kwargs)
+        # On a copy, since this is no call of the stream.
+        aside = copy.copy(self)
+        aside._caller = Caller(self.host.clone(share_buffers=False))
+        return aside._call(Visit(library), args, kwargs)
 
     def served(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[tuple[Entry, Tape]]:
         """Runs the model, and gives each tape that a graph computed."""
@@ -125,15 +143,3 @@ class LazyProgram:
                 journal.record_uncalibrated(since, name)
             findings += lint(since)
         return list(dict.fromkeys(findings))
-
-
-def _check_weights(host: Host, expected: Mapping[str, str]) -> None:
-    actual = host.weight_digests()
-    for name in {**expected, **actual}:
-        if actual.get(name) != expected.get(name):
-            cause = "has other values in" if name in expected else "has an extra tensor,"
-            raise QfuseError(
-                f"`model` is not the model that was quantized: it "
-                f"{cause if name in actual else 'lacks'} {name!r}. Pass the same model with the "
-                "same weights, or quantize this one."
-            )

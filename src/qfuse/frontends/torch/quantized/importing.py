@@ -11,12 +11,13 @@ from torch.export import ExportedProgram
 from qfuse.errors import QfuseError, held_warnings
 from qfuse.frontends.torch.errors import NotExportable, summary
 from qfuse.frontends.torch.export.dynamic_shapes import capture_free
-from qfuse.frontends.torch.export.exporting import FlatModel, export
+from qfuse.frontends.torch.export.exporting import FlatModel
 from qfuse.frontends.torch.isolation import isolated
 from qfuse.frontends.torch.quantized.decomposed import DecomposedModel, all_nodes, quantizer_name
 from qfuse.frontends.torch.quantized.grids import ROUNDS
 from qfuse.frontends.torch.quantized.legacy import LegacyModel
 from qfuse.frontends.torch.quantized.pairs import arrange
+from qfuse.frontends.torch.state import export_with_state
 from qfuse.ir import Graph
 from qfuse.torch_internals import tree_leaves
 
@@ -62,10 +63,10 @@ class _Unrounded(FlatModel):
     A sum that is off in its last bit may round to another code, and a deep model magnifies that.
     """
 
-    def run(self, tensors: Sequence[torch.Tensor]) -> Any:
+    def run(self, tensors: Sequence[torch.Tensor], calls: int = 1) -> Any:
         token = ROUNDS.set(False)
         try:
-            return super().run(tensors)
+            return super().run(tensors, calls)
         finally:
             ROUNDS.reset(token)
 
@@ -78,7 +79,7 @@ def _capture(flat: _Unrounded) -> Graph:
     exported: list[Graph] = []
 
     def without_rounding(*arguments: Any) -> Graph:
-        exported.append(export(*arguments))
+        exported.append(export_with_state(*arguments))
         plain = exported[-1].copy()
         for node in plain.walk():
             if any(source.op == "snap" for source in node.sources):

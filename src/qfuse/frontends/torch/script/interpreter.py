@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import copy
+import functools
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -16,6 +18,7 @@ from qfuse.frontends.torch.replay import Replay, in_module
 from qfuse.frontends.torch.script import operators
 from qfuse.frontends.torch.script.operators import NUMBERS, ScriptError, as_number, as_tensor
 from qfuse.frontends.torch.script.program import METHOD_CALL, Body, Statement, Submodule, Variable
+from qfuse.frontends.torch.snapshots import Namespace, is_same
 
 # Stands for a result that its branch never sets, because the path returns or breaks first.
 _UNSET = object()
@@ -34,36 +37,63 @@ class ScriptedModule(Replay):
         root = Submodule(script, path)
         listings = script.named_parameters, script.named_buffers
         tensors = [pair for named in listings for pair in named(path, remove_duplicate=False)]
-        super().__init__(root.signature(), tensors)
+        super().__init__(root.signature(), tensors, path)
         self.root, self.frame = root, frame or Frame
         self.recorded_training = any(getattr(m, "training", False) for m in script.modules())
         if self.recorded_training:
             warn_of_training()
+        self.attributes = Namespace(
+            (self._relative(name), _private_copy(value))
+            for name, value in root.attributes()
+            if name not in self.slots
+        )
+
+    def _relative(self, name: str) -> str:
+        return name.removeprefix(self.root.qualified(""))
 
     def __getattr__(self, name: str) -> Any:
-        """A model that holds the script may read its attributes."""
+        """A model that holds the script may read its attributes, and call its methods."""
         try:
             return super().__getattr__(name)
         except AttributeError:
-            if "root" not in vars(self):
+            if "attributes" not in vars(self):
                 raise
-            qualified = self.root.qualified(name)
-            return (
-                self.tensors()[qualified]
-                if qualified in self.slots
-                else getattr(self.root.script, name)
-            )
+        if name in self.attributes:
+            return self.attributes[name]
+        if name in self.root.method_names():
+            return functools.partial(self._call_method, name)
+        qualified = self.root.qualified(name)
+        return (
+            self.tensors()[qualified]
+            if qualified in self.slots
+            else getattr(self.root.script, name)
+        )
+
+    def __dir__(self) -> list[str]:
+        return [*super().__dir__(), *self.root.method_names()]  # type: ignore[no-untyped-call]
+
+    def _call_method(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
+        bound = self.root.signature(name).bind(*args, **kwargs)
+        bound.apply_defaults()
+        return self._run(self.root.method(name), *bound.arguments.values())
+
+    def _run(self, code: Any, *operands: Any) -> Any:
+        """Runs a method or a hook, and keeps what it assigns to the script's attributes."""
+        if not isinstance(code, Body):
+            return code(self, *operands)
+        held = {self.root.qualified(name): value for name, value in self.attributes.items()}
+        before = held | self.tensors()
+        frame = self.frame(self.root, {}, dict(before), self.recorded_training)
+        (result,) = frame.run(code, [self.root, *operands])
+        for name, value in frame.state.items():
+            if name not in self.slots:
+                self.attributes[self._relative(name)] = value
+            elif value is not before[name]:
+                self._buffers[self.slots[name]] = as_tensor(value)
+        return _as_declared(result, code.results[0].type)
 
     def replay(self, arguments: Mapping[str, Any]) -> Any:
-        state, args = dict(self.tensors()), tuple(arguments.values())
-
-        def run(code: Any, *operands: Any) -> Any:
-            if not isinstance(code, Body):
-                return code(self, *operands)
-            frame = self.frame(self.root, {}, state, self.recorded_training)
-            (result,) = frame.run(code, [self.root, *operands])
-            return _as_declared(result, code.results[0].type)
-
+        run, args = self._run, tuple(arguments.values())
         before, after = self.root.hooks()
         for hook in before:
             if (changed := run(hook, args)) is not None:
@@ -211,19 +241,21 @@ class Frame:
         # A first run of each branch, whose operators nothing reads, shows what it gives.
         trials = [_Trial(body, operands, enter) for body in statement.bodies]
         changed = sorted(set().union(*(trial.changed for trial in trials)))
-        templates = [
-            second if first is _UNSET else first
-            for first, second in zip(trials[0].results, trials[1].results, strict=True)
-        ]
+        # The attributes that either branch assigns to leave it as further results.
+        assigned = sorted(set().union(*(trial.assigned for trial in trials)))
+        outcomes = [[*t.results, *(t.state[name] for name in assigned)] for t in trials]
+        templates = [b if a is _UNSET else a for a, b in zip(*outcomes, strict=True)]
         leaves, structure = tree_flatten(templates)
         varying = [isinstance(leaf, (torch.Tensor, *NUMBERS)) for leaf in leaves]
 
         def block(body: Body) -> Callable[..., Any]:
             def run(*given: Any) -> Any:
                 own = [_fresh(x) if i in changed else x for i, x in enumerate(given)]
+                frame = enter(*own)
+                outcome = [*frame.run(body), *(frame.state[name] for name in assigned)]
                 results = [
                     tree_map(_placeholder, template) if result is _UNSET else result
-                    for result, template in zip(enter(*own).run(body), templates, strict=True)
+                    for result, template in zip(outcome, templates, strict=True)
                 ]
                 found, form = tree_flatten(results)
                 rest = zip(found, leaves, varying, strict=False)
@@ -240,7 +272,9 @@ class Frame:
         results = [next(outputs) if v else leaf for leaf, v in zip(leaves, varying, strict=True)]
         for index in changed:
             operands[index].copy_(next(outputs))
-        return list(tree_unflatten(results, structure))
+        results, count = list(tree_unflatten(results, structure)), len(trials[0].results)
+        self.state.update(zip(assigned, results[count:], strict=True))
+        return results[:count]
 
     def loop(self, statement: Statement, limit: Any, go_on: Any, *carried: Any) -> Sequence[Any]:
         """Unrolls the loop for as long as neither the data nor a free size says when it ends."""
@@ -260,7 +294,10 @@ class Frame:
 
     def traced_loop(self, body: Body, limit: Any, start: list[Any]) -> Sequence[Any]:
         operands, enter = self.enclosed([body])
-        changed = sorted(_Trial(body, operands, enter, [start[0], *start[2:]]).changed)
+        trial = _Trial(body, operands, enter, [start[0], *start[2:]])
+        if trial.assigned:
+            raise ScriptError(f"a loop whose length varies assigns to {min(trial.assigned)}")
+        changed = sorted(trial.changed)
         count, bounded = len(start), not (isinstance(limit, int) and limit == sys.maxsize)
 
         traced_limit = (limit,) if _is_traced(limit) else ()
@@ -291,15 +328,27 @@ class Frame:
 
 
 class _Trial:
-    """A block's results, and which operands it changes in place, from a run on copies."""
+    """A block's results, from a run on copies.
+
+    `changed` has the operands that it writes to in place, and `assigned` the attributes it sets.
+    """
 
     def __init__(
         self, body: Body, operands: list[Any], enter: Callable[..., Frame], params: Any = ()
     ) -> None:
         copies = [item.clone() if torch.is_tensor(item) else item for item in operands]
         params = [item.clone() if torch.is_tensor(item) else item for item in params]
-        self.results = enter(*copies).run(body, params)
+        frame = enter(*copies)
+        before = {name: tree_flatten(value) for name, value in frame.state.items()}
+        self.results, self.state = frame.run(body, params), frame.state
+        self.assigned = {n for n, value in self.state.items() if not _holds(value, before.get(n))}
         self.changed = {i for i, item in enumerate(copies) if getattr(item, "_version", 0)}
+
+
+def _holds(value: Any, flattened: Any) -> bool:
+    leaves, structure = tree_flatten(value)
+    same_form = flattened is not None and structure == flattened[1]
+    return same_form and all(map(is_same, leaves, flattened[0]))
 
 
 def _grows_container(bodies: Sequence[Body]) -> bool:
@@ -317,3 +366,8 @@ def _placeholder(template: Any) -> Any:
 
 def _private(item: Any) -> Any:
     return item.detach().to("cpu", copy=True) if torch.is_tensor(item) else item
+
+
+def _private_copy(value: Any) -> Any:
+    """An instance of a scripted class holds tensors too."""
+    return tree_map(lambda x: _private(x) if torch.is_tensor(x) else copy.deepcopy(x), value)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import inspect
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -72,6 +73,20 @@ class Submodule:
     def attribute(self, name: str) -> Any:
         return self.children[name] if name in self.children else self.script._c.getattr(name)
 
+    def attributes(self) -> Iterator[tuple[str, Any]]:
+        """Those of this module and all below it that Python can hold, by qualified name."""
+        declared = torch._C.ConcreteModuleType.from_jit_type(self.script._c._type())
+        for name in sorted(declared.get_attributes().keys() - vars(torch.nn.Module()).keys()):
+            # An object of a class that Python does not know cannot be read.
+            with contextlib.suppress(RuntimeError):
+                if not isinstance(value := self.attribute(name), torch.ScriptObject):
+                    yield self.qualified(name), value
+        for child in self.children.values():
+            yield from child.attributes()
+
+    def method_names(self) -> list[str]:
+        return list(self.script._c._method_names())
+
     def method(self, name: str) -> Body:
         if name not in self._methods:
             self._methods[name] = _read(self.script._c._get_method(name).graph)
@@ -85,10 +100,10 @@ class Submodule:
         )
         return before, after
 
-    def signature(self) -> inspect.Signature:
-        if not self.script._c._has_method("forward"):
+    def signature(self, method: str = "forward") -> inspect.Signature:
+        if not self.script._c._has_method(method):
             raise QfuseError("The ScriptModule has no forward. Script a module that has one.")
-        arguments = self.script._c._get_method("forward").schema.arguments[1:]
+        arguments = self.script._c._get_method(method).schema.arguments[1:]
         return inspect.Signature([_parameter(argument) for argument in arguments])
 
 
