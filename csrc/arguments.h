@@ -15,7 +15,7 @@ typedef ptrdiff_t qf_int;
 #define QF_INT16_MR 3
 
 /* clang-format off */
-#define QF_TYPES(X) X(FLOAT32) X(UINT8) X(INT8) X(BOOL) X(INT32) X(INT64)
+#define QF_TYPES(X) X(FLOAT32) X(UINT8) X(UINT16) X(INT8) X(BOOL) X(INT32) X(INT64)
 
 /* The GEMM microkernels, by what they multiply: uint8 codes by int8 weights, the same with int16
  * accumulation, int16 by int16, or floats. */
@@ -44,11 +44,12 @@ typedef ptrdiff_t qf_int;
 
 /* Turns sums into outputs. For each panel of columns, `channels` holds four panels: the weights'
  * sums, the scales, the biases and the gains. `code_bias` times the first starts every sum.
- * With `bounded`, all tensors hold codes, there is no function, and the plan has proved that no
- * result is 2^31 steps from zero, or NaN. */
+ * With `bounded`, all tensors hold 8-bit codes, there is no function, and the plan has proved that no
+ * result is 2^31 steps from zero, or NaN. With `joined`, which `prepare` sets, the sums come as
+ * floats from microkernels/bytes.h. */
 #define QF_FIELDS_epilogue(PTR, INT, INTS, REAL, PART) \
   PART(tensor, y) PART(tensor, residual) PART(activation, activation) PTR(channels) \
-  PTR(row_scales) PTR(row_zero_points) INT(gemm_type) INT(code_bias) INT(bounded)
+  PTR(row_scales) PTR(row_zero_points) INT(gemm_type) INT(code_bias) INT(bounded) INT(joined)
 
 #define QF_FIELDS_window(PTR, INT, INTS, REAL, PART) \
   INT(height) INT(width) INT(channels) INT(out_height) INT(out_width) INT(kernel_height) \

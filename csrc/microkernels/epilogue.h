@@ -12,7 +12,7 @@ typedef struct {
   qf_int row, rows, lines, line_pitch, column, width;
 } patch;
 
-enum { NONE, FLOATS, CODES }; /* What a residual or an output is. */
+enum { NONE, FLOATS, CODES, CODES16 }; /* What a residual or an output is. */
 
 INLINE const char *channels_of(const qf_epilogue *e, qf_int panel_index) {
   return (const char *)e->channels + panel_index * CHANNEL_PANELS * PANEL_BYTES;
@@ -40,7 +40,12 @@ typedef struct {
   qf_int width;
 } stages;
 
-INLINE int kind_of(const qf_tensor *t) { return t->type == QF_FLOAT32 ? FLOATS : CODES; }
+INLINE int kind_of(const qf_tensor *t) {
+  return t->type == QF_FLOAT32 ? FLOATS : t->type == QF_UINT16 ? CODES16 : CODES;
+}
+INLINE qf_int type_of(int kind) {
+  return kind == FLOATS ? QF_FLOAT32 : kind == CODES16 ? QF_UINT16 : QF_UINT8;
+}
 
 INLINE int same_stages(const stages a, const stages b) {
   return a.reads_sums == b.reads_sums && a.integer == b.integer && a.per_row == b.per_row &&
@@ -65,7 +70,7 @@ INLINE panel finished_row(const qf_epilogue *e, const stages s, const panel term
     }
   if (s.residual != NONE) {
     qf_tensor residual = e->residual;
-    residual.type = s.residual == FLOATS ? QF_FLOAT32 : QF_UINT8;
+    residual.type = type_of(s.residual);
     const panel r = load_reals(&residual, row * residual.pitch + column, s.width);
     EACH_VECTOR (v) p.v[v] = vf_add(p.v[v], r.v[v]);
   }
@@ -89,36 +94,42 @@ INLINE void finish_pass(const qf_epilogue *epilogue, const patch *at, const stag
       const qf_int index = row * e.y.pitch + b.column;
       if (s.output == NONE)
         store_panel(sums, p);
-      else if (s.output == FLOATS)
-        store_floats((float *)e.y.data + index, s.width, p);
       else
-        store_codes((char *)e.y.data + index, s.width, p, e.y.zero_point);
+        store_steps(&e.y, type_of(s.output), index, s.width, p);
     }
   }
 }
 
 /* A loop of its own for each combination that takes much of some common model's time. */
-#define SPECIAL(...)                                                  \
-  do {                                                                \
-    const stages fixed = {.integer = 1, .width = PANEL, __VA_ARGS__}; \
-    if (LANES > 1 && same_stages(s, fixed)) {                         \
-      finish_pass(e, at, fixed);                                      \
-      return;                                                         \
-    }                                                                 \
+#define SPECIAL(...)                                    \
+  do {                                                  \
+    const stages fixed = {.width = PANEL, __VA_ARGS__}; \
+    if (LANES > 1 && same_stages(s, fixed)) {           \
+      finish_pass(e, at, fixed);                        \
+      return;                                           \
+    }                                                   \
   } while (0)
 
 OUTLINED void finish_stages(const qf_epilogue *e, const patch *at, int reads_sums, int writes) {
   const stages s = {.reads_sums = reads_sums,
-                    .integer = e->gemm_type != QF_F32,
+                    .integer = reads_sums && e->gemm_type != QF_F32 && !e->joined,
                     .per_row = reads_sums && e->row_scales,
                     .residual = reads_sums && e->residual.data ? kind_of(&e->residual) : NONE,
                     .clamped = writes && e->activation.clamped,
                     .output = writes ? kind_of(&e->y) : NONE,
                     .width = at->width};
-  SPECIAL(.reads_sums = 1, .output = FLOATS, .per_row = 1);
-  SPECIAL(.reads_sums = 1, .output = FLOATS, .per_row = 1, .residual = FLOATS);
-  SPECIAL(.reads_sums = 1, .per_row = 1);
+  SPECIAL(.reads_sums = 1, .integer = 1, .output = FLOATS, .per_row = 1);
+  SPECIAL(.reads_sums = 1, .integer = 1, .output = FLOATS, .per_row = 1, .residual = FLOATS);
+  SPECIAL(.reads_sums = 1, .integer = 1, .per_row = 1);
+  SPECIAL(.reads_sums = 1, .integer = 1);
+  SPECIAL(.reads_sums = 1, .integer = 1, .output = CODES16);
+  SPECIAL(.reads_sums = 1, .integer = 1, .output = CODES16, .clamped = 1);
+  SPECIAL(.reads_sums = 1, .output = CODES);
+  SPECIAL(.reads_sums = 1, .output = CODES16);
+  SPECIAL(.reads_sums = 1, .output = CODES16, .clamped = 1);
+  SPECIAL(.reads_sums = 1, .output = CODES16, .residual = CODES16);
   SPECIAL(.reads_sums = 1);
+  SPECIAL(.output = CODES16);
   SPECIAL(.output = CODES);
   SPECIAL(.output = FLOATS);
   finish_pass(e, at, s);

@@ -8,6 +8,7 @@ INLINE int64_t integer_at(const qf_tensor *t, qf_int i) {
   switch (t->type) {
   case QF_INT64: return ((const int64_t *)t->data)[i];
   case QF_INT32: return ((const int32_t *)t->data)[i];
+  case QF_UINT16: return ((const uint16_t *)t->data)[i];
   case QF_BOOL: return ((const uint8_t *)t->data)[i] != 0;
   default: return ((const uint8_t *)t->data)[i];
   }

@@ -50,7 +50,8 @@ INLINE qf_int ceil_div(qf_int size, qf_int piece) { return (size + piece - 1) / 
 INLINE qf_int round_up(qf_int size, qf_int piece) { return ceil_div(size, piece) * piece; }
 
 INLINE qf_int size_of(qf_int type) {
-  return type == QF_INT64 ? 8 : type == QF_FLOAT32 || type == QF_INT32 ? 4 : 1;
+  if (type == QF_FLOAT32 || type == QF_INT32) return 4;
+  return type == QF_INT64 ? 8 : type == QF_UINT16 ? 2 : 1;
 }
 INLINE char *element(const qf_tensor *t, qf_int index) {
   return (char *)t->data + index * size_of(t->type);
@@ -92,6 +93,16 @@ INLINE void copy_bytes(void *to, const void *from, qf_int n) {
 
 INLINE void fill_bytes(void *to, qf_int value, qf_int n) {
   for (qf_int i = 0; i < n; i++) ((uint8_t *)to)[i] = (uint8_t)value;
+}
+
+/* Fills `bytes` with what zero is in a tensor: its zero point. */
+INLINE void fill_zeros(void *to, const qf_tensor *t, qf_int bytes) {
+  if (t->type != QF_UINT16) {
+    fill_bytes(to, t->zero_point, bytes);
+    return;
+  }
+  const uint16_t code = (uint16_t)t->zero_point;
+  for (qf_int i = 0; i < bytes / 2; i++) ((uint16_t *)to)[i] = code;
 }
 
 INLINE panel panel_of(vf a) {
@@ -150,18 +161,50 @@ INLINE void store_codes(void *to, qf_int n, panel steps, qf_int zero_point) {
   if (n < PANEL) copy_bytes(to, spare, n);
 }
 
+/* The same two for 16-bit codes. */
+INLINE panel load_codes16(const void *from, qf_int n, qf_int zero_point, float scale) {
+  float spare[PANEL];
+  const char *codes = whole(from, n, 2, spare);
+  panel p;
+  EACH_VECTOR (v) {
+    const vi centred = vi_sub(vi_load_u16(codes + 2 * v * LANES), vi_set((int32_t)zero_point));
+    p.v[v] = vf_mul(vf_from_int(centred), vf_set(scale));
+  }
+  return p;
+}
+INLINE void store_codes16(void *to, qf_int n, panel steps, qf_int zero_point) {
+  uint16_t spare[PANEL];
+  uint16_t *codes = n >= PANEL ? (uint16_t *)to : spare;
+  const vf low = vf_set((float)-zero_point);
+  const vf high = vf_set((float)(UINT16_MAX - zero_point));
+  EACH_VECTOR (v) {
+    const vi rounded = vf_round(vf_max(vf_min(steps.v[v], high), low));
+    vi_store_u16(codes + v * LANES, vi_add(rounded, vi_set((int32_t)zero_point)));
+  }
+  if (n < PANEL) copy_bytes(to, spare, 2 * n);
+}
+
+/* Writes numbers that are already in the units of a tensor of this `type`. */
+INLINE void store_steps(const qf_tensor *t, qf_int type, qf_int index, qf_int n, panel p) {
+  if (type == QF_FLOAT32)
+    store_floats((float *)t->data + index, n, p);
+  else if (type == QF_UINT16)
+    store_codes16((uint16_t *)t->data + index, n, p, t->zero_point);
+  else
+    store_codes((char *)t->data + index, n, p, t->zero_point);
+}
+
 /* Up to a panel of a tensor of floats or codes, from the element `index` on. */
 INLINE panel load_reals(const qf_tensor *t, qf_int index, qf_int n) {
   if (t->type == QF_FLOAT32) return load_floats((const float *)t->data + index, n);
+  if (t->type == QF_UINT16)
+    return load_codes16((const uint16_t *)t->data + index, n, t->zero_point, t->scale);
   return load_codes((const char *)t->data + index, n, t->zero_point, t->scale);
 }
 INLINE void store_reals(const qf_tensor *t, qf_int index, qf_int n, panel p) {
-  if (t->type == QF_FLOAT32) {
-    store_floats((float *)t->data + index, n, p);
-    return;
-  }
-  EACH_VECTOR (v) p.v[v] = vf_mul(p.v[v], vf_set(t->scale));
-  store_codes((char *)t->data + index, n, p, t->zero_point);
+  if (t->type != QF_FLOAT32)
+    EACH_VECTOR (v) p.v[v] = vf_mul(p.v[v], vf_set(t->scale));
+  store_steps(t, t->type, index, n, p);
 }
 
 #endif

@@ -1,5 +1,5 @@
 /* Moves elements of any type. With `b`, an int64 tensor, each is read that much further on.
- * With `table`, `a` holds codes, and the table's entries are written instead. */
+ * With `table`, `a` holds 8-bit codes, and the table's entries are written instead. */
 #include "walk.h"
 
 #define LOOK_UP(type)              \
@@ -23,6 +23,8 @@ static int qf_run_copy(const void *arguments, qf_task task) {
     const char *from = element(&p->a, c.at[1]);
     if (table && size == 1)
       LOOK_UP(uint8_t);
+    else if (table && size == 2)
+      LOOK_UP(uint16_t);
     else if (table)
       LOOK_UP(uint32_t);
     else if (!offsets || !c.step[2])

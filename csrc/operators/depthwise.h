@@ -1,7 +1,8 @@
 /* Depthwise convolution. The grid is one image's output lines by channels, cut further into spans
  * of `span` pixels. For each panel of channels, the inputs are first spread into 32-bit lanes,
  * every `spacing`-th pixel of a line: a float, or a code paired with the next tap's, so that one
- * multiplication serves two taps. Scratch: a block's sums, then its spread inputs. */
+ * multiplication serves two taps. 16-bit codes are made signed, by subtracting 32768.
+ * Scratch: a block's sums, then its spread inputs. */
 #include "../microkernels/epilogue.h"
 #include "../microkernels/gemm.h"
 #include "tasks.h"
@@ -13,7 +14,21 @@ typedef struct {
   qf_int image, y, lines, x, pixels, channel, width;
 } region;
 
-INLINE void spread_pixel(char *to, const char *first, const char *second) {
+INLINE void spread_pixel16(char *to, const char *first, const char *second) {
+  const vi sign = vi_set(0x8000);
+  EACH_VECTOR (v) {
+    const vi low = vi_and(vi_add(vi_load_u16(first + 2 * v * LANES), sign), vi_set(0xFFFF));
+    const vi high = vi_left(vi_add(vi_load_u16(second + 2 * v * LANES), sign), 16);
+    vi_store(to + v * VECTOR_BYTES, vi_or(low, high));
+  }
+}
+
+/* `size` is the bytes of a code, here and below. */
+INLINE void spread_pixel(qf_int size, char *to, const char *first, const char *second) {
+  if (size == 2) {
+    spread_pixel16(to, first, second);
+    return;
+  }
 #ifdef PAIRS_CODES
   vi_pair_codes(to, first, second);
 #else
@@ -25,47 +40,57 @@ INLINE void spread_pixel(char *to, const char *first, const char *second) {
 }
 
 /* Pixels `j` to `end` of a line, which may lie outside it. Only `width` channels are read. */
-INLINE void spread_edge(const qf_depthwise *p, const char *line, const char *padding, qf_int x,
-                        qf_int j, qf_int end, qf_int width, char *to) {
+INLINE void spread_edge(const qf_depthwise *p, qf_int size, const char *line, const char *padding,
+                        qf_int x, qf_int j, qf_int end, qf_int width, char *to) {
   float spare[2][PANEL];
   for (x += j * p->spacing; j < end; j++, x += p->spacing) {
     const char *pair[2];
     UNROLLED (i, 2) {
       const qf_int at = x + i * p->window.dilation_x;
       const int inside = (size_t)at < (size_t)p->window.width;
-      pair[i] = inside ? whole(line + at * p->x.pitch, width, 1, spare[i]) : padding;
+      pair[i] = inside ? whole(line + at * p->x.pitch * size, width, size, spare[i]) : padding;
     }
-    spread_pixel(to + j * PANEL_BYTES, pair[0], pair[1]);
+    spread_pixel(size, to + j * PANEL_BYTES, pair[0], pair[1]);
   }
 }
 
-OUTLINED void spread_codes(const qf_depthwise *given, const region *area, char *to) {
+INLINE void spread_sized(const qf_depthwise *given, qf_int size, const region *area, char *to) {
   const qf_depthwise copy = *given, *p = &copy;
   const qf_window w = p->window;
   const region r = *area;
-  const qf_int pitch = p->x.pitch, spacing = p->spacing;
+  const qf_int pitch = p->x.pitch * size, spacing = p->spacing;
   /* From `inner` to `outer`, both pixels of a pair are inside the line. */
   const qf_int inner = min(ceil_div(max(-r.x, 0), spacing), r.pixels);
   const qf_int outer =
       max(inner, min(ceil_div(max(w.width - w.dilation_x - r.x, 0), spacing), r.pixels));
-  char padding[PANEL];
-  fill_bytes(padding, p->x.zero_point, PANEL);
+  uint16_t zeros[PANEL];
+  const char *const padding = (const char *)zeros;
+  fill_zeros(zeros, &p->x, PANEL * size);
   for (qf_int y = r.y; y < r.y + r.lines; y++, to += r.pixels * PANEL_BYTES) {
     if (y < 0 || y >= w.height) {
-      for (qf_int j = 0; j < r.pixels; j++) spread_pixel(to + j * PANEL_BYTES, padding, padding);
+      for (qf_int j = 0; j < r.pixels; j++)
+        spread_pixel(size, to + j * PANEL_BYTES, padding, padding);
       continue;
     }
-    const char *line = (char *)p->x.data + (r.image * w.height + y) * w.width * pitch + r.channel;
+    const char *line =
+        (char *)p->x.data + (r.image * w.height + y) * w.width * pitch + r.channel * size;
     /* A narrow panel may be read whole where the image goes on far enough. The rest is ignored. */
-    if (r.width + (w.height - 1 - y) * w.width * pitch < PANEL) {
-      spread_edge(p, line, padding, r.x, 0, r.pixels, r.width, to);
+    if (r.width + (w.height - 1 - y) * w.width * p->x.pitch < PANEL) {
+      spread_edge(p, size, line, padding, r.x, 0, r.pixels, r.width, to);
       continue;
     }
-    spread_edge(p, line, padding, r.x, 0, inner, PANEL, to);
+    spread_edge(p, size, line, padding, r.x, 0, inner, PANEL, to);
     for (qf_int j = inner, at = (r.x + j * spacing) * pitch; j < outer; j++, at += spacing * pitch)
-      spread_pixel(to + j * PANEL_BYTES, line + at, line + at + w.dilation_x * pitch);
-    spread_edge(p, line, padding, r.x, outer, r.pixels, PANEL, to);
+      spread_pixel(size, to + j * PANEL_BYTES, line + at, line + at + w.dilation_x * pitch);
+    spread_edge(p, size, line, padding, r.x, outer, r.pixels, PANEL, to);
   }
+}
+
+OUTLINED void spread_codes(const qf_depthwise *p, const region *area, char *to) {
+  if (p->x.type == QF_UINT16)
+    spread_sized(p, 2, area, to);
+  else
+    spread_sized(p, 1, area, to);
 }
 
 OUTLINED void spread_reals(const qf_depthwise *p, const region *r, char *to) {

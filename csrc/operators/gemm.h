@@ -1,8 +1,10 @@
 /* Convolutions, linear layers and matrix products. The grid is output pixels by one group's
  * output channels. With `im2col_bytes`, a task first copies its pixels' windows into rows of
- * that pitch; without, the input's own rows serve.
- * Scratch: a tile's width of sums for each row of a block, then the im2col rows, and one more. */
-#include "../microkernels/epilogue.h"
+ * that pitch; without, the input's own rows serve. A window of 16-bit codes becomes two rows, its
+ * high bytes and its low.
+ * Scratch: a tile's width of sums for each row of a block, then the im2col rows, and room
+ * for one window as it is. */
+#include "../microkernels/bytes.h"
 #include "../microkernels/table.h"
 #include "tasks.h"
 
@@ -18,13 +20,34 @@ OUTLINED void im2col_edge(const qf_gemm *p, const char *image, qf_int y, qf_int 
   for (qf_int i = 0; i < w->kernel_height; i++, y += w->dilation_y)
     for (qf_int j = 0, at = x; j < w->kernel_width; j++, at += w->dilation_x, to += bytes)
       if (y < 0 || y >= w->height || at < 0 || at >= w->width)
-        fill_bytes(to, p->x.zero_point, bytes);
+        fill_zeros(to, &p->x, bytes);
       else
         copy_bytes(to, image + (y * w->width + at) * p->x.pitch * size, bytes);
 }
 
 INLINE void widen(int16_t *restrict to, const uint8_t *restrict codes, qf_int n, qf_int zero) {
   for (qf_int i = 0; i < n; i++) to[i] = (int16_t)(codes[i] - zero);
+}
+
+INLINE int converts_windows(const qf_gemm *p) {
+  return p->epilogue.gemm_type == QF_S16 || p->x.type == QF_UINT16;
+}
+
+/* Writes a window of `n` codes in the form that the microkernel multiplies. */
+OUTLINED void convert_window(const qf_gemm *p, char *row, const char *codes, qf_int n) {
+  const int widened = p->epilogue.gemm_type == QF_S16;
+  if (p->x.type == QF_UINT16)
+    split_bytes(row, row + p->im2col_bytes, (const uint16_t *)codes, n, widened);
+  else
+    widen((int16_t *)row, (const uint8_t *)codes, n, p->x.zero_point);
+}
+
+/* The im2col of a layer whose windows are the input's rows. */
+OUTLINED void convert_rows(const qf_gemm *p, const char *input, const block *b, char *rows) {
+  const qf_int from_pitch = p->x.pitch * size_of(p->x.type);
+  const qf_int to_pitch = sums_per_output(&p->x) * p->im2col_bytes;
+  for (qf_int i = 0; i < b->rows; i++)
+    convert_window(p, rows + i * to_pitch, input + (b->row + i) * from_pitch, p->window.channels);
 }
 
 #define COPY_RUNS \
@@ -46,25 +69,24 @@ INLINE void copy_runs(char *to, qf_int to_pitch, const char *from, qf_int from_p
 OUTLINED void im2col(const qf_gemm *p, const char *input, const block *b, char *rows) {
   const qf_window w = p->window;
   const qf_int size = size_of(p->x.type), pixel = p->x.pitch * size, line = w.width * pixel;
-  const qf_int pitch = p->im2col_bytes, zero_point = p->x.zero_point;
+  const qf_int pitch = sums_per_output(&p->x) * p->im2col_bytes;
   const qf_int used = w.kernel_height * w.kernel_width * w.channels * size;
   const qf_int last_y = w.height - 1 - (w.kernel_height - 1) * w.dilation_y;
   const qf_int last_x = w.width - 1 - (w.kernel_width - 1) * w.dilation_x;
-  const int wide = p->epilogue.gemm_type == QF_S16,
-            joined = w.dilation_x == 1 && p->x.pitch == w.channels;
+  const int converted = converts_windows(p), joined = w.dilation_x == 1 && p->x.pitch == w.channels;
   const qf_int runs = joined ? 1 : w.kernel_width, run = used / w.kernel_height / runs;
   char *const narrow = rows + b->rows * pitch;
   qf_int out_x = b->row % w.out_width, out_y = b->row / w.out_width % w.out_height;
   qf_int image = b->row / w.out_width / w.out_height * w.height * line;
   for (char *row = rows; row != narrow;) {
     const qf_int y = out_y * w.stride_y - w.top, x = out_x * w.stride_x - w.left;
-    char *to = wide ? narrow : row;
+    char *to = converted ? narrow : row;
     qf_int windows = 1;
     /* Bytes past the window meet zero weights, so they may hold anything. */
     if (y < 0 || y > last_y || x < 0 || x > last_x) {
       im2col_edge(p, input + image, y, x, to);
     } else {
-      if (!wide)
+      if (!converted)
         windows =
             min(min((last_x - x) / w.stride_x + 1, w.out_width - out_x), (narrow - row) / pitch);
       qf_int from = image + y * line + x * pixel;
@@ -73,7 +95,7 @@ OUTLINED void im2col(const qf_gemm *p, const char *input, const block *b, char *
           copy_runs(to, pitch, input + from + j * w.dilation_x * pixel, w.stride_x * pixel, windows,
                     run);
     }
-    if (wide) widen((int16_t *)row, (const uint8_t *)narrow, used, zero_point);
+    if (converted) convert_window(p, row, narrow, used / size);
     row += windows * pitch;
     if ((out_x += windows) == w.out_width) {
       out_x = 0;
@@ -88,7 +110,8 @@ OUTLINED void im2col(const qf_gemm *p, const char *input, const block *b, char *
 /* Has the microkernel fetch a patch of a large float tensor meanwhile. For codes that gains
  * nothing. */
 INLINE void add_if_cold(gemm_block *m, const qf_gemm *p, const qf_tensor *t, const patch *at) {
-  if (LANES == 1 || !t->data || t->type != QF_FLOAT32 || p->grid.rows * t->pitch < COLD_FLOATS)
+  if (LANES == 1 || p->epilogue.joined || !t->data || t->type != QF_FLOAT32 ||
+      p->grid.rows * t->pitch < COLD_FLOATS)
     return;
   m->cold[m->cold_count++] =
       (cold_rows){(uintptr_t)element(t, at->row * t->pitch + at->column), 4 * t->pitch};
@@ -99,26 +122,27 @@ INLINE int multiplies_bytes(const qf_epilogue *e) {
 }
 
 INLINE qf_int gemm_sums_bytes(const qf_gemm *p) {
-  return p->grid.row_block * TILE_PANELS * PANEL_BYTES;
+  return sums_per_output(&p->x) * p->grid.row_block * TILE_PANELS * PANEL_BYTES;
 }
 
 /* Small weights stay in cache while blocks of rows pass; large ones pass the rows once. */
 INLINE qf_grid gemm_grid(const qf_gemm *p, qf_team team) {
   const qf_packing packing = microkernels[p->epilogue.gemm_type].packing;
   const qf_int rows = p->rows, columns = p->columns, row_bytes = 4 * p->k, mr = packing.mr;
+  const qf_int parts = sums_per_output(&p->x);
   qf_grid grid = {.rows = rows, .columns = columns};
   if (LANES == 1) { /* A microcontroller has no cache to block for, and little memory. */
-    grid.row_block = min(rows, 2 * mr);
+    grid.row_block = min(rows, 2 * mr / parts);
     grid.column_block = round_up(columns, PANEL);
     return grid;
   }
   const qf_int fitting = columns * row_bytes <= SECOND_LEVEL_BYTES
-                             ? min(60, FIRST_LEVEL_BYTES / row_bytes)
-                             : min(200, SECOND_LEVEL_BYTES / row_bytes);
-  const double outputs = (double)p->groups * (double)(rows * columns);
+                             ? min(60, FIRST_LEVEL_BYTES / (parts * row_bytes))
+                             : min(200, SECOND_LEVEL_BYTES / (parts * row_bytes));
+  const double outputs = (double)p->groups * (double)(parts * rows * columns);
   const double cycles = gemm_cycles(p->epilogue.gemm_type, outputs * (double)(p->k * packing.kr));
   const qf_int tasks = ceil_div(wanted_tasks(team, cycles + outputs / 2), p->groups);
-  qf_int down = ceil_div(rows, max(fitting, 4 * mr));
+  qf_int down = ceil_div(rows, max(fitting, 4 * mr / parts));
   if (rows >= columns && down * p->groups > 1) down = round_up(down, team.threads);
   grid.row_block = min(block_size(rows, down, mr), rows);
   grid.column_block =
@@ -134,13 +158,15 @@ PREPARE qf_prepare_gemm(void *arguments, qf_team team) {
   qf_gemm *p = (qf_gemm *)arguments;
   const qf_int terms = p->window.kernel_height * p->window.kernel_width * p->window.channels;
   p->k = ceil_div(terms, microkernels[p->epilogue.gemm_type].packing.kr);
-  const int direct =
-      p->direct && 4 * p->k == terms * size_of(p->x.type) && p->epilogue.gemm_type != QF_S16;
+  const int direct = p->direct && 4 * p->k == terms * size_of(p->x.type) && !converts_windows(p);
+  p->epilogue.joined = p->x.type == QF_UINT16;
   /* Rows a large power of two apart would share cache sets. */
   p->im2col_bytes = direct ? 0 : 4 * p->k + 64 * (p->k % 128 == 0);
   p->grid = gemm_grid(p, team);
   return (qf_work){.tasks = p->groups * blocks_in(&p->grid),
-                   .scratch_bytes = gemm_sums_bytes(p) + (p->grid.row_block + 1) * p->im2col_bytes};
+                   .scratch_bytes = gemm_sums_bytes(p) + sums_per_output(&p->x) *
+                                                             (p->grid.row_block + 1) *
+                                                             p->im2col_bytes};
 }
 
 static int qf_run_gemm(const void *arguments, qf_task task) {
@@ -150,12 +176,13 @@ static int qf_run_gemm(const void *arguments, qf_task task) {
   const qf_int panels = ceil_div(p->grid.columns, PANEL);
   const char *input = element(&p->x, b.group * p->group_inputs);
   gemm_block m;
-  m.count = b.rows;
+  m.count = sums_per_output(&p->x) * b.rows;
   m.step_bytes = 4;
   m.k = p->k;
   if (p->im2col_bytes) {
     char *rows = task.scratch + gemm_sums_bytes(p);
-    if (!has_rows(&p->grid, task, &b)) im2col(p, input, &b, rows);
+    if (!has_rows(&p->grid, task, &b))
+      (p->direct && converts_windows(p) ? convert_rows : im2col)(p, input, &b, rows);
     m.rows = rows;
     m.pitch_bytes = p->im2col_bytes;
   } else {
@@ -169,7 +196,7 @@ static int qf_run_gemm(const void *arguments, qf_task task) {
     m.weights = (const char *)p->weights + index * p->k * PANEL_BYTES;
     for (qf_int j = 0, column = first; j < m.panels; j++, column += PANEL) {
       /* The matrices of a batch lie below each other, and all columns share one scale. */
-      at[j] = (patch){task.scratch + j * b.rows * PANEL_BYTES,
+      at[j] = (patch){task.scratch + j * m.count * PANEL_BYTES,
                       channels_of(e, p->group_rows ? 0 : index + j),
                       b.group * p->group_rows + b.row,
                       b.rows,
@@ -185,8 +212,10 @@ static int qf_run_gemm(const void *arguments, qf_task task) {
     add_if_cold(&m, p, &e->residual, at);
     m.order = p->order ? (const uint16_t *)p->order + index * (QF_INT16_STEPS + p->k) : 0;
     microkernels[e->gemm_type].run(&m);
-    for (qf_int j = 0; j < m.panels; j++)
+    for (qf_int j = 0; j < m.panels; j++) {
+      if (e->joined) join_sums(&at[j], BYTES_IN_CODE * PANEL_BYTES, PANEL_BYTES, p->x.zero_point);
       if (!multiplies_bytes(e) || !is_open(&m.to[j].requantizer)) finish(e, &at[j]);
+    }
   }
   return QF_OK;
 }

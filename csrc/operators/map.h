@@ -86,6 +86,8 @@ OUTLINED void map_dense(const qf_map *p, cursor *c) {
   SPECIAL(QF_ADD, QF_UINT8, QF_UINT8, QF_UINT8)
   SPECIAL(QF_MUL, QF_UINT8, QF_UINT8, QF_UINT8)
   SPECIAL(QF_BATCH_NORM, QF_UINT8, QF_UINT8, QF_FLOAT32)
+  SPECIAL(QF_ADD, QF_UINT16, QF_UINT16, QF_UINT16)
+  SPECIAL(QF_MUL, QF_UINT16, QF_UINT16, QF_UINT16)
   map_rows(p, c, p->operation, p->y.type, p->a.type, p->b.type);
 }
 

@@ -1,4 +1,5 @@
 /* Maximum and average over windows. The grid is output pixels by channels. */
+#include "../microkernels/bytes.h"
 #include "tasks.h"
 
 /* Along one axis: the first input, how many there are, and a factor of the divisor. */
@@ -41,6 +42,14 @@ INLINE void largest_codes(const uint8_t *x, const pool_area area, uint8_t *y, in
   for (int c = 0; c < n; c++) y[c] = largest[c];
 }
 
+INLINE void largest_codes16(const uint16_t *x, const pool_area area, uint16_t *y, int n) {
+  uint16_t largest[PANEL];
+  for (int c = 0; c < n; c++) largest[c] = 0;
+  EACH_TAP(at, area)
+  for (int c = 0; c < n; c++) largest[c] = x[at + c] > largest[c] ? x[at + c] : largest[c];
+  for (int c = 0; c < n; c++) y[c] = largest[c];
+}
+
 INLINE panel largest_reals(const float *x, const pool_area area, qf_int n) {
   panel largest = panel_of(MINUS_INFINITE);
   EACH_TAP(at, area) {
@@ -50,7 +59,28 @@ INLINE panel largest_reals(const float *x, const pool_area area, qf_int n) {
   return largest;
 }
 
+INLINE panel summed16(const qf_tensor *x, const pool_area area, qf_int n) {
+  vi totals[BYTES_IN_CODE][VECTORS];
+  float spare[PANEL];
+  UNROLLED (which, BYTES_IN_CODE) {
+    const qf_int zeros = byte_of(x->zero_point, which) * area.lines * area.pixels;
+    EACH_VECTOR (v) totals[which][v] = vi_set((int32_t)-zeros);
+  }
+  EACH_TAP(at, area) {
+    const char *codes = whole((const uint16_t *)x->data + at, n, 2, spare);
+    EACH_VECTOR (v) {
+      const vi next = vi_load_u16(codes + 2 * v * LANES);
+      totals[HIGH_BYTE][v] = vi_add(totals[HIGH_BYTE][v], vi_right(next, 8));
+      totals[LOW_BYTE][v] = vi_add(totals[LOW_BYTE][v], vi_and(next, vi_set(0xFF)));
+    }
+  }
+  panel sum;
+  EACH_VECTOR (v) sum.v[v] = join_bytes(totals[HIGH_BYTE][v], totals[LOW_BYTE][v]);
+  return sum;
+}
+
 INLINE panel summed(const qf_tensor *x, const pool_area area, qf_int n) {
+  if (x->type == QF_UINT16) return summed16(x, area, n);
   panel sum = panel_of(vf_set(0));
   if (x->type == QF_FLOAT32) {
     EACH_TAP(at, area) {
@@ -108,6 +138,10 @@ static int qf_run_pool(const void *arguments, qf_task task) {
         store_reals(&p.y, out, n, mean);
       } else if (p.x.type == QF_FLOAT32) {
         store_floats((float *)p.y.data + out, n, largest_reals((const float *)p.x.data, area, n));
+      } else if (p.x.type == QF_UINT16 && n == PANEL) {
+        largest_codes16((const uint16_t *)p.x.data, area, (uint16_t *)p.y.data + out, PANEL);
+      } else if (p.x.type == QF_UINT16) {
+        largest_codes16((const uint16_t *)p.x.data, area, (uint16_t *)p.y.data + out, (int)n);
       } else if (left >= 64) {
         largest_codes((const uint8_t *)p.x.data, area, (uint8_t *)p.y.data + out, 64), n = 64;
       } else if (left >= 16) {

@@ -113,6 +113,8 @@ INLINE void copy_strided(void *to, qf_int to_step, const void *from, qf_int from
     copy_bytes(to, from, n * size);
   else if (size == 1)
     MOVE(uint8_t);
+  else if (size == 2)
+    MOVE(uint16_t);
   else if (size == 4)
     MOVE(uint32_t);
   else

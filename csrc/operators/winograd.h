@@ -1,15 +1,17 @@
 /* Exact integer Winograd F(4x4, 3x3): 36 products for 16 outputs instead of 144. The grid is tiles
- * of 4x4 outputs by output channels. docs/arithmetic.md derives it.
+ * of 4x4 outputs by output channels. docs/arithmetic.md derives it. A tile of 16-bit codes is
+ * transformed as two, its high bytes and its low.
  * Scratch: 36 planes of sums for each of TILE_PANELS, 36 of transformed inputs, a tile's outputs,
  * and a padding pixel.
  * Planes are a panel longer than they need be, so that they fall into different cache sets. */
-#include "../microkernels/epilogue.h"
+#include "../microkernels/bytes.h"
 #include "../microkernels/gemm.h"
 #include "tasks.h"
 
 #if WINOGRAD
 
 #define INVERSE_OF_9 0x38E38E39 /* modulo 2^32 */
+#define TILE_SUMS_BYTES (16 * PANEL_BYTES)
 #define WINOGRAD_INPUT_BYTES (256 * 1024L)
 
 typedef struct {
@@ -51,8 +53,15 @@ INLINE void transform_sums(const vi m[6], vi t[4]) {
   t[3] = vi_add(b, vi_left(vi_add(twice, m[5]), 2));
 }
 
-OUTLINED void winograd_inputs(const qf_winograd *p, corner c, const char *padding, char *to,
-                              qf_int plane) {
+/* A vector of 8-bit codes, or of one byte of 16-bit ones, as int16. */
+INLINE vi load_bytes(const char *pixel, qf_int channel, qf_int size, int which) {
+  if (size == 1) return vs_load_u8(pixel + channel);
+  const vi codes = vi_load(pixel + 2 * channel);
+  return vi_and(which == HIGH_BYTE ? vi_right(codes, 8) : codes, vi_set(0x00FF00FF));
+}
+
+INLINE void transform_tile(const qf_winograd *p, corner c, qf_int size, int which,
+                           const char *padding, char *to, qf_int plane) {
   const qf_window w = p->window;
   const char *pixels[6][6];
   for (qf_int i = 0, y = c.y - w.top; i < 6; i++, y++)
@@ -60,12 +69,12 @@ OUTLINED void winograd_inputs(const qf_winograd *p, corner c, const char *paddin
       pixels[i][j] =
           y < 0 || y >= w.height || x < 0 || x >= w.width
               ? padding
-              : (char *)p->x.data + ((c.image * w.height + y) * w.width + x) * p->x.pitch;
+              : (char *)p->x.data + ((c.image * w.height + y) * w.width + x) * p->x.pitch * size;
   for (qf_int next = 0; next < w.channels; next += 2 * LANES) {
     const qf_int channel = min(next, w.channels - 2 * LANES);
     vi halfway[6][6], d[6], t[6];
     for (int j = 0; j < 6; j++) {
-      UNROLLED (i, 6) d[i] = vs_load_u8(pixels[i][j] + channel);
+      UNROLLED (i, 6) d[i] = load_bytes(pixels[i][j], channel, size, which);
       transform_inputs(d, t);
       UNROLLED (i, 6) halfway[i][j] = t[i];
     }
@@ -77,9 +86,20 @@ OUTLINED void winograd_inputs(const qf_winograd *p, corner c, const char *paddin
   }
 }
 
-/* The transforms leave 576 times the sum, modulo 2^32. */
-OUTLINED void winograd_outputs(const qf_epilogue *e, const char *sums, qf_int plane,
-                               const vi start[VECTORS], const patch *given) {
+OUTLINED void winograd_inputs(const qf_winograd *p, corner c, const char *padding, char *to,
+                              qf_int plane) {
+  if (p->x.type == QF_UINT16) {
+    transform_tile(p, c, 2, HIGH_BYTE, padding, to, plane);
+    transform_tile(p, c, 2, LOW_BYTE, padding, to + 2 * p->window.channels, plane);
+  } else {
+    transform_tile(p, c, 1, LOW_BYTE, padding, to, plane);
+  }
+}
+
+/* The transforms leave 576 times the sum, modulo 2^32. Returns whether it wrote the outputs
+ * themselves, and not the patch's sums. */
+OUTLINED int winograd_outputs(const qf_epilogue *e, const char *sums, qf_int plane,
+                              const vi start[VECTORS], const patch *given) {
   const patch at = *given;
   const requantizer o = requantizer_of(e, &at);
   const int direct = is_open(&o) && at.rows == 4;
@@ -101,7 +121,7 @@ OUTLINED void winograd_outputs(const qf_epilogue *e, const char *sums, qf_int pl
     else /* The next line overwrites the pixels past the image. */
       store_tile(at.sums + i * at.rows * PANEL_BYTES, 4, line);
   }
-  if (!direct) finish(e, given);
+  return direct;
 }
 
 /* One panel of a block, from its planes of sums to the output. */
@@ -121,7 +141,15 @@ INLINE void finish_tiles(const qf_winograd *p, const block *b, qf_int column, co
                       w->out_width,
                       column,
                       min(PANEL, p->grid.columns - column)};
-    winograd_outputs(&p->epilogue, sums + tile * PANEL_BYTES, plane, start, &at);
+    const char *from = sums + tile * sums_per_output(&p->x) * PANEL_BYTES;
+    if (winograd_outputs(&p->epilogue, from, plane, start, &at)) continue;
+    if (p->epilogue.joined) {
+      patch low = at;
+      low.sums += TILE_SUMS_BYTES;
+      winograd_outputs(&p->epilogue, from + PANEL_BYTES, plane, start, &low);
+      join_sums(&at, PANEL_BYTES, TILE_SUMS_BYTES, p->x.zero_point);
+    }
+    finish(&p->epilogue, &at);
   }
 }
 
@@ -130,14 +158,17 @@ typedef struct {
   qf_int sum_plane, input_plane, inputs, outputs, padding, end;
 } winograd_scratch;
 
-INLINE winograd_scratch winograd_scratch_of(const qf_window *w, qf_int tiles) {
+INLINE winograd_scratch winograd_scratch_of(const qf_winograd *p, qf_int block_rows) {
+  const qf_window *w = &p->window;
+  const qf_int parts = sums_per_output(&p->x);
+  const qf_int tiles = parts * block_rows;
   winograd_scratch s;
   s.sum_plane = (tiles | 1) * PANEL_BYTES;
   s.input_plane = round_up(tiles * 2 * w->channels, 2 * PANEL_BYTES) + PANEL_BYTES;
   s.inputs = TILE_PANELS * 36 * s.sum_plane;
   s.outputs = s.inputs + 36 * s.input_plane;
-  s.padding = s.outputs + 16 * PANEL_BYTES;
-  s.end = s.padding + w->channels;
+  s.padding = s.outputs + parts * TILE_SUMS_BYTES;
+  s.end = s.padding + parts * w->channels;
   return s;
 }
 
@@ -146,35 +177,38 @@ PREPARE qf_prepare_winograd(void *arguments, qf_team team) {
   const qf_window *w = &p->window;
   const qf_int tiles = p->images * ceil_div(w->out_height, 4) * ceil_div(w->out_width, 4);
   const qf_int fitting = WINOGRAD_INPUT_BYTES / (72 * w->channels);
-  const qf_int down = ceil_div(tiles, min(max(fitting, 4 * MR), 5 * MR));
+  const qf_int parts = sums_per_output(&p->x);
+  const qf_int down = ceil_div(parts * tiles, min(max(fitting, 4 * MR), 5 * MR));
   const qf_int rows =
       min(block_size(tiles, down > 1 ? round_up(down, team.threads) : 1, MR), tiles);
-  const double cycles = 1.44 * (double)(tiles * p->out_channels) * (double)w->channels;
+  const double cycles = 1.44 * (double)(parts * tiles * p->out_channels) * (double)w->channels;
   const qf_int across = ceil_div(wanted_tasks(team, cycles), ceil_div(tiles, rows));
+  p->epilogue.joined = p->x.type == QF_UINT16;
   p->grid = (qf_grid){.rows = tiles,
                       .columns = p->out_channels,
                       .row_block = rows,
                       .column_block = block_size(p->out_channels, across, TILE_PANELS * PANEL)};
-  return (qf_work){.tasks = blocks_in(&p->grid), .scratch_bytes = winograd_scratch_of(w, rows).end};
+  return (qf_work){.tasks = blocks_in(&p->grid), .scratch_bytes = winograd_scratch_of(p, rows).end};
 }
 
 static int qf_run_winograd(const void *arguments, qf_task task) {
   const qf_winograd *p = (const qf_winograd *)arguments;
   const qf_window *w = &p->window;
   const block b = block_of(&p->grid, task.index);
-  const winograd_scratch s = winograd_scratch_of(w, b.rows);
+  const qf_int parts = sums_per_output(&p->x);
+  const winograd_scratch s = winograd_scratch_of(p, b.rows);
   const qf_int sum_plane = s.sum_plane, input_plane = s.input_plane;
   char *const inputs = task.scratch + s.inputs, *const outputs = task.scratch + s.outputs;
   char *const padding = task.scratch + s.padding;
   if (!has_rows(&p->grid, task, &b)) {
     corner c = corner_of(w, b.row);
-    fill_bytes(padding, p->x.zero_point, w->channels);
+    fill_zeros(padding, &p->x, parts * w->channels);
     for (qf_int tile = 0; tile < b.rows; tile++, next_corner(w, &c))
-      winograd_inputs(p, c, padding, inputs + tile * 2 * w->channels, input_plane);
+      winograd_inputs(p, c, padding, inputs + parts * tile * 2 * w->channels, input_plane);
   }
 
   gemm_block m;
-  m.count = b.rows;
+  m.count = parts * b.rows;
   m.pitch_bytes = 2 * w->channels;
   m.step_bytes = 4;
   m.k = w->channels / 2;

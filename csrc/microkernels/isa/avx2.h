@@ -18,6 +18,10 @@ typedef __m256 vmask;
 INLINE vi vi_load(const void *p) { return _mm256_loadu_si256((const vi *)p); }
 INLINE void vi_store(void *p, vi a) { _mm256_storeu_si256((vi *)p, a); }
 INLINE vi vi_load_u8(const void *p) { return _mm256_cvtepu8_epi32(_mm_loadl_epi64(p)); }
+INLINE vi vi_load_u16(const void *p) { return _mm256_cvtepu16_epi32(_mm_loadu_si128(p)); }
+INLINE void vi_store_u16(void *p, vi a) {
+  _mm_storeu_si128(p, _mm_packus_epi32(_mm256_castsi256_si128(a), _mm256_extracti128_si256(a, 1)));
+}
 INLINE vi vi_set(int32_t a) { return _mm256_set1_epi32(a); }
 INLINE vi vi_splat(const void *p) {
   int32_t word;

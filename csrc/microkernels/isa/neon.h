@@ -21,6 +21,8 @@ typedef uint32x4_t vmask;
 
 INLINE vi vi_load(const void *p) { return (vi)vld1q_u8(p); }
 INLINE void vi_store(void *p, vi a) { vst1q_u8(p, (uint8x16_t)a); }
+INLINE vi vi_load_u16(const void *p) { return vmovl_u16((uint16x4_t)vld1_u8(p)); }
+INLINE void vi_store_u16(void *p, vi a) { vst1_u8(p, (uint8x8_t)vmovn_u32(a)); }
 INLINE vi vi_set(int32_t a) { return (vi)vdupq_n_s32(a); }
 INLINE vi vi_splat(const void *p) {
   int32_t word;

@@ -36,6 +36,11 @@ INLINE void vi_store(void *p, vi a) {
   b[3] = (uint8_t)(a >> 24);
 }
 INLINE vi vi_load_u8(const void *p) { return *(const uint8_t *)p; }
+INLINE vi vi_load_u16(const void *p) {
+  return vi_load_u8(p) | vi_load_u8((const char *)p + 1) << 8;
+}
+/* Each lane is from 0 to 65535. */
+INLINE void vi_store_u16(void *p, vi a) { *(uint16_t *)p = (uint16_t)a; }
 INLINE vi vi_splat(const void *p) { return vi_load(p); }
 INLINE vi vi_splat_codes(const void *p) { return vi_load(p); }
 INLINE vi vi_set(int32_t a) { return (vi)a; }

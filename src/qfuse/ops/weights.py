@@ -3,6 +3,7 @@
 import numpy as np
 
 from qfuse.ir import Array
+from qfuse.ir.quant import ACTIVATION_TYPES, QuantType
 
 # AVX2's fastest loop adds two products in a saturating int16, and 255 * 128 still fits.
 PAIR_LIMIT = 128
@@ -30,7 +31,7 @@ def pair_peaks(rows: Array) -> Array:
     return peaks
 
 
-def largest_sum(codes: Array) -> int:
+def largest_sum(codes: Array, factors: QuantType = ACTIVATION_TYPES[8]) -> int:
     """A bound on any output's sum of `(code - zero point) * weight`. It must fit an int32."""
     magnitudes = np.abs(codes.reshape(len(codes), -1).astype(np.int16))
-    return 255 * int(magnitudes.sum(axis=1, dtype=np.int64).max(initial=0))
+    return factors.steps * int(magnitudes.sum(axis=1, dtype=np.int64).max(initial=0))

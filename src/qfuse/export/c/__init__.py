@@ -125,10 +125,9 @@ def _made_up(executor: Executor) -> list[Array]:
         raise QfuseError("C is written for fixed shapes. Pass one batch as `example`.")
     rng, floats = np.random.default_rng(0), {}
     for param in params:
-        codes = rng.integers(0, 256, resolve(param.shape, sizes))
-        floats[param] = dequantize(
-            np.asarray(codes), input_quant(param) or QuantParams(1 / 128, 128)
-        )
+        quant = input_quant(param) or QuantParams(1 / 128, 128)
+        codes = rng.integers(0, quant.type.max + 1, resolve(param.shape, sizes))
+        floats[param] = dequantize(np.asarray(codes), quant)
     for integer in (1, 0):
         inputs = [
             x if p.is_float else np.full(x.shape, integer, p.dtype) for p, x in floats.items()

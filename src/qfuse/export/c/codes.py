@@ -3,15 +3,13 @@
 from qfuse import ops
 from qfuse.ir import Block, Graph, QuantParams, Value
 
-_VIEWS = ("reshape", "permute", "slice", "expand")
-
 
 def input_quant(value: Value) -> QuantParams | None:
     """The scale that the model first quantizes an input by, if it does so before any arithmetic."""
     for user in value.users:
         if user.op == "quantize":
             return ops.quant_of(user.output)
-        if user.op in _VIEWS and (quant := input_quant(user.output)):
+        if user.operator.is_view and (quant := input_quant(user.output)):
             return quant
     return None
 
@@ -22,7 +20,7 @@ def taking_codes(graph: Graph) -> Graph:
     body = graph.body
     for index, param in enumerate(body.params):
         if quant := input_quant(param):
-            codes = body.params[index] = Value("uint8", param.shape, quant, param.name)
+            codes = body.params[index] = Value(quant.type.dtype, param.shape, quant, param.name)
             floats = ops.build("dequantize", codes)
             body.insert_after(codes, floats)
             param.replace_with(floats.output)
@@ -35,7 +33,7 @@ def _skip_round_trips(body: Block, floats: Value, codes: Value) -> None:
     for user in list(floats.users):
         if user.op == "quantize" and user.output.quant == codes.quant:
             user.output.replace_with(codes)
-        elif user.op in _VIEWS:
+        elif user.operator.is_view:
             view = ops.rebuild(user, x=codes)
             body.insert_before(user, view)
             _skip_round_trips(body, user.output, view.output)

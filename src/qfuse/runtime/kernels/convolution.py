@@ -12,6 +12,7 @@ from qfuse.ir import Array, Dim
 from qfuse.ir.assumptions import at_least
 from qfuse.ir.sizes import ceil_div, count
 from qfuse.ops.registry import require
+from qfuse.ops.weights import largest_sum
 from qfuse.runtime.kernels import gemm, packing
 from qfuse.runtime.kernels.gemm import Packed
 from qfuse.runtime.planning.arena import round_up
@@ -56,7 +57,7 @@ class Convolution:
         return {
             "x": x,
             "weights": packed.weights,
-            "epilogue": {**finish, "code_bias": -x["zero_point"]},
+            "epilogue": {**finish, "code_bias": -gemm.byte_zero_point(x)},
             "window": self.window,
             "images": self.y.shape[0],
         }
@@ -130,7 +131,7 @@ def _convolve(p: Planner, c: Convolution) -> None:
     groups = p.attrs["groups"]
     # The depthwise kernel's scratch holds the gaps between taps and between windows too.
     close = max(*p.attrs["stride"], *p.attrs["dilation"]) <= _WIDEST_DEPTHWISE_GAP
-    if groups > 1 and c.weight.shape[:2] == (groups, 1) and close:
+    if groups > 1 and c.weight.shape[:2] == (groups, 1) and close and _fits_depthwise(p, c):
         _depthwise(p, c)
     elif _winograd_pays(p, c) and p.cached(("bound", c.key), lambda: _winograd_is_exact(c.weight)):
         _winograd(p, c)
@@ -165,13 +166,23 @@ def _as_product(p: Planner, c: Convolution, groups: int) -> None:
     )
 
 
+def _fits_depthwise(p: Planner, c: Convolution) -> bool:
+    """That kernel sums whole codes in one int32, even those of 16 bits."""
+    if (quant := c.x.quant) is None:
+        return True
+    return p.cached(("fits", c.key), lambda: largest_sum(c.weight, quant.type) < 2**31)
+
+
 def _depthwise(p: Planner, c: Convolution) -> None:
     def pack() -> Packed:
         channels = gemm.channel_terms(p, c.weight)
         weights = p.keep(packing.depthwise_panels(c.weight, p.isa.panel))
         return Packed(weights, channels, "S16" if c.x.quant else "F32")
 
-    p.emit("depthwise", c.fields(p, p.cached(("depthwise", c.key), pack)), macs=c.macs)
+    fields = c.fields(p, p.cached(("depthwise", c.key), pack))
+    if c.x.dtype == "uint16":  # The kernel makes these codes signed.
+        fields["epilogue"]["code_bias"] = 2**15 - fields["x"]["zero_point"]
+    p.emit("depthwise", fields, macs=c.macs)
 
 
 def _winograd_pays(p: Planner, c: Convolution) -> bool:
@@ -197,7 +208,7 @@ def _winograd_pays(p: Planner, c: Convolution) -> bool:
 
 
 def _winograd_is_exact(weight: Array) -> bool:
-    """Codes run from 0 to 255, so the positive weights, or the negative, bound a sum."""
+    """Bytes run from 0 to 255, so the positive weights, or the negative, bound a sum."""
     rows = weight.reshape(len(weight), -1)
     positive = np.maximum(rows, 0).sum(1, dtype=np.int64)
     return bool(

@@ -97,9 +97,7 @@ def batch_norm(p: Planner, x: View, scale: View, shift: View) -> View:
 
 @plans("lookup")
 def lookup(p: Planner, x: View, table: View) -> View:
-    require(
-        x.dtype == "uint8" and table.dtype in ("uint8", "float32"), "it takes codes and a table"
-    )
+    require(x.dtype == "uint8" and table.dtype == p.node.output.dtype, "it takes codes and a table")
     y = p.output_like(x)
     p.copy(x, y, table=p.dense(table))
     return y

@@ -59,7 +59,7 @@ def channel_terms(p: Planner, weight: Array, groups: int = 1) -> View:
 def weight_of(p: Planner, x: View) -> Array:
     weight = p.node.operands[1]
     require(weight.data is not None, "its weight is no constant")
-    valid = (x.dtype, weight.dtype) in (("float32", "float32"), ("uint8", "int8"))
+    valid = x.dtype in {"float32": ("float32",), "int8": ("uint8", "uint16")}.get(weight.dtype, ())
     require(valid and (weight.is_float or weight.quant), "its factors have the wrong dtypes")
     assert weight.data is not None
     return weight.data
@@ -93,9 +93,9 @@ def epilogue(
 
 
 def _is_bounded(node: Node) -> bool:
-    """Whether every result lies within an int32's worth of the output's steps."""
+    """Whether all tensors hold 8-bit codes, and every result is within an int32 of steps."""
     (x, weight), residual = node.operands[:2], operand(node, "residual")
-    codes = all(value is None or value.quant for value in (x, residual, node.output))
+    codes = all(value is None or value.dtype == "uint8" for value in (x, residual, node.output))
     if (
         not codes
         or not node.operator.is_layer
@@ -125,6 +125,11 @@ def pointwise(rows: Dim, channels: Dim) -> dict[str, Dim]:
     return {**dict.fromkeys(ones + steps, 1), **sizes}
 
 
+def byte_zero_point(x: Fields) -> int:
+    """What sums of bytes take from each. Those of 16-bit codes do so later, as they are joined."""
+    return 0 if x["type"] == code("uint16") else int(x["zero_point"])
+
+
 def multiply(
     p: Planner,
     x: Fields,
@@ -139,7 +144,7 @@ def multiply(
 ) -> None:
     """`shape` is groups, rows and columns. With `direct`, the input's rows are the windows."""
     if packed.gemm_type in ("U8S8", "U8S8_INT16"):
-        finish["code_bias"] = p.isa.code_offset - x["zero_point"]
+        finish["code_bias"] = p.isa.code_offset - byte_zero_point(x)
     fields = {
         "x": x,
         "weights": packed.weights,

@@ -54,6 +54,7 @@ def matmul(p: Planner, a: View, b: View) -> View:
     y, batch = p.output(), p.shapes[0][:-2]
     matrices, (rows, k), columns = count(batch), a.shape[-2:], b.shape[-1]
     require(a.dtype == b.dtype, "only one factor is quantized")
+    require(a.dtype != "uint16", "its factors have more than 8 bits")
     require(
         a.quant is None or at_least(2**31 // 255**2, k), "its sums could overflow: keep it float"
     )

@@ -14,8 +14,9 @@ from qfuse.runtime.planning.views import Ints, View, last
 
 _SINGLE = {"size": 1, "outputs": 1, "kernel": 1, "stride": 1, "dilation": 1}
 _MOST_POSITIONS = 2**24 - 1
-# Up to here a sum of codes is exact in float32, and up to there in int32.
-_EXACT_IN_FLOAT, _EXACT_IN_INT = 2**24 // 255, 2**31 // 255
+# So many bytes add up within an int32. Each byte of 16-bit codes is summed apart.
+_EXACT_IN_INT = 2**31 // 255
+_EXACT_IN_FLOAT = 2**24
 
 
 def _pool(
@@ -122,7 +123,7 @@ def reduce(p: Planner, x: View) -> View:
     if (
         sums
         and p.choose("eq", inner, 1)
-        and (not x.quant or p.choose("le", length, _EXACT_IN_FLOAT))
+        and (not x.quant or p.choose("le", length, _EXACT_IN_FLOAT // x.quant.type.steps))
     ):
         rows = x.restride((outer, length), (length, 1))
         along_rows(p, rows, None, "sum", y=written(y, 1), divisor=divisor)

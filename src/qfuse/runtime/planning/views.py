@@ -18,7 +18,7 @@ from qfuse.ir.sizes import count, evaluate, symbols_in
 
 Ints: TypeAlias = tuple[int, ...]
 
-ITEM_SIZES = {"float32": 4, "uint8": 1, "int8": 1, "bool": 1, "int32": 4, "int64": 8}
+ITEM_SIZES = {"float32": 4, "uint8": 1, "uint16": 2, "int8": 1, "bool": 1, "int32": 4, "int64": 8}
 _NAMES = {np.dtype(name): name for name in ITEM_SIZES}
 
 
