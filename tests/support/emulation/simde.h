@@ -26,16 +26,22 @@ EACH_LANE(to_floats, m512i, m512, f32, (float)a.i32[i])
 EACH_LANE(to_integers, m512, m512i, i32, _mm_cvtss_si32(_mm_set_ss(a.f32[i])))
 EACH_LANE(to_halves, m256i, m512i, i16, a.u8[i])
 EACH_LANE(to_words, m128i, m512i, i32, a.u8[i])
+EACH_LANE(halves_to_words, m256i, m512i, i32, a.u16[i])
+EACH_LANE(words_to_halves, m512i, m256i, u16, (uint16_t)a.u32[i])
 EACH_LANE(shift_right, m512i, m512i, i32, a.i32[i] >> n)
 #undef _mm512_cvtepi32_ps
 #undef _mm512_cvtps_epi32
 #undef _mm512_cvtepu8_epi16
 #undef _mm512_cvtepu8_epi32
+#undef _mm512_cvtepu16_epi32
+#undef _mm512_cvtepi32_epi16
 #undef _mm512_srai_epi32
 #define _mm512_cvtepi32_ps(a) to_floats(a, 0)
 #define _mm512_cvtps_epi32(a) to_integers(a, 0)
 #define _mm512_cvtepu8_epi16(a) to_halves(a, 0)
 #define _mm512_cvtepu8_epi32(a) to_words(a, 0)
+#define _mm512_cvtepu16_epi32(a) halves_to_words(a, 0)
+#define _mm512_cvtepi32_epi16(a) words_to_halves(a, 0)
 #define _mm512_srai_epi32 shift_right
 
 static inline simde__m512i load_masked(uint64_t mask, const void *from) {
