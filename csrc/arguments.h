@@ -32,6 +32,10 @@ typedef ptrdiff_t qf_int;
   X(CUMSUM) X(LAYER_NORM) X(RMS_NORM) X(SOFTMAX) X(LOG_SOFTMAX) X(ARANGE) X(NEAREST) \
   X(REFLECT) X(REPLICATE) X(CIRCULAR)
 
+/* What a stage of a recurrent layer makes of its product. A GRU that resets its state before the
+ * product takes two stages, GRU_GATES and GRU_CANDIDATE. */
+#define QF_CELLS(X) X(LSTM) X(PROJECTION) X(GRU) X(GRU_GATES) X(GRU_CANDIDATE) X(RNN_TANH) X(RNN_RELU)
+
 #define QF_STATUSES(X) X(OK) X(BAD_INDEX) X(ZERO_DIVISOR) X(INTERRUPTED)
 
 /* Rows `pitch` apart. Codes are read as (code - zero_point) * scale and written as
@@ -132,18 +136,41 @@ typedef ptrdiff_t qf_int;
   PART(tensor, table) PTR(scales) PTR(ids) PTR(y) INT(entries) INT(count) INT(width) \
   PART(grid, grid)
 
-#define QF_PARTS(X) X(tensor) X(activation) X(epilogue) X(window) X(pooling) X(sampling) X(grid) X(walk)
+/* A bag ends at the next offset. The last one does too if `last_offset`, and else at `count`. */
+#define QF_FIELDS_embedding_bag(PTR, INT, INTS, REAL, PART) \
+  PART(tensor, table) PTR(scales) PTR(ids) PTR(offsets) PTR(factors) PTR(y) INT(entries) \
+  INT(count) INT(width) INT(bags) INT(operation) INT(averages) INT(last_offset) \
+  INT(ignores_spare_ids) INT(padding_id) PART(grid, grid)
+
+#define QF_FIELDS_search(PTR, INT, INTS, REAL, PART) \
+  PART(tensor, boundaries) PART(tensor, x) PTR(y) INT(length) INT(count) INT(right) PART(grid, grid)
+
+/* For each packed panel of weights, `terms` holds three: their sums, their scales and biases. */
+#define QF_FIELDS_stage(PTR, INT, INTS, REAL, PART) \
+  INT(cell) PTR(weights) PTR(order) PTR(terms) INT(gemm_type) INT(inputs) INT(units) \
+  PART(grid, grid)
+
+/* Strides are those of time and of the batch. `inner` passes from the first stage to the second. */
+#define QF_FIELDS_recurrent(PTR, INT, INTS, REAL, PART) \
+  PTR(gates) INTS(gate_strides, 2) PTR(y) INTS(y_strides, 2) PTR(hidden) PTR(cell) \
+  PTR(last_hidden) PTR(last_cell) PTR(inner) PTR(lengths) INT(steps) INT(batch) INT(reverse) \
+  PART(stage, first) PART(stage, second)
+
+#define QF_PARTS(X) X(tensor) X(activation) X(epilogue) X(window) X(pooling) X(sampling) X(grid) X(walk) \
+  X(stage)
 
 /* Each is the functions qf_prepare_<name> and qf_run_<name> in operators/<name>.h. */
 #define QF_KERNELS(X) \
   X(gemm) X(depthwise) X(winograd) X(pack) X(attention) X(rows) X(pool) X(resize) X(map) \
-  X(integer) X(copy) X(scan) X(embedding) X(positions)
+  X(integer) X(copy) X(scan) X(embedding) X(embedding_bag) X(search) X(recurrent) \
+  X(positions)
 
 #define QF_ENUMERATOR(name) QF_##name,
 enum { QF_TYPES(QF_ENUMERATOR) QF_TYPE_COUNT };
 enum { QF_GEMM_TYPES(QF_ENUMERATOR) QF_GEMM_TYPE_COUNT };
 enum { QF_FUNCTIONS(QF_ENUMERATOR) QF_FUNCTION_COUNT };
 enum { QF_OPERATIONS(QF_ENUMERATOR) QF_OPERATION_COUNT };
+enum { QF_CELLS(QF_ENUMERATOR) QF_CELL_COUNT };
 enum { QF_STATUSES(QF_ENUMERATOR) QF_STATUS_COUNT };
 
 #define QF_PTR(name) void *name;
@@ -157,10 +184,10 @@ QF_PARTS(QF_STRUCT)
 QF_KERNELS(QF_STRUCT)
 /* clang-format on */
 
-/* `scratch` is the thread's own memory, as the thread's `previous` task of this step left it.
- * That is -1 if there was none. */
+/* `scratch` is the thread's own memory, as the thread's `previous` task of this `round` of the step
+ * left it. That is -1 if there was none. */
 typedef struct {
-  qf_int index, previous;
+  qf_int index, previous, round;
   char *scratch;
 } qf_task;
 
@@ -177,9 +204,10 @@ typedef struct {
   qf_int threads, task_cycles;
 } qf_team;
 
-/* A step's number of tasks, and the memory that each thread needs for them. */
+/* A step's number of tasks, and the memory that each thread needs for them. With more
+ * than one of `rounds`, all tasks run again each time that all have ended. */
 typedef struct {
-  qf_int tasks, scratch_bytes;
+  qf_int tasks, scratch_bytes, rounds;
 } qf_work;
 
 /* Cuts a step into tasks once its sizes are known, and completes its arguments. */

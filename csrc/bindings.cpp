@@ -179,8 +179,8 @@ public:
       require(isa.run[step.kernel]);
       const qf_work work =
           isa.prepare[step.kernel](&words[step.first_word], {most_threads, task_cycles});
-      if (work.tasks > INT32_MAX) throw std::bad_alloc();
-      steps.push_back({isa.run[step.kernel], work.tasks, qf_int(step.bytes),
+      if (work.tasks > INT32_MAX || work.rounds > INT32_MAX) throw std::bad_alloc();
+      steps.push_back({isa.run[step.kernel], work.tasks, work.rounds, qf_int(step.bytes),
                        qf_int(step.relocations.size()), step.relocations.data(),
                        &words[step.first_word]});
       scratch_bytes = std::max(scratch_bytes, work.scratch_bytes);
@@ -235,13 +235,14 @@ private:
   bool beside_torch;
 };
 
-// One step's completed arguments, its tasks and its scratch, for a single thread.
+// One step's completed arguments, its tasks, its rounds and its scratch, for a single thread.
 nb::tuple prepare(const std::string &isa_name, int kernel, nb::bytes given) {
   qf_arguments arguments;
   require(kernel >= 0 && kernel < QF_KERNEL_COUNT && given.size() <= sizeof arguments);
   std::memcpy(&arguments, given.c_str(), given.size());
   const qf_work work = isa_named(isa_name).prepare[kernel](&arguments, {1, 1});
-  return nb::make_tuple(nb::bytes(&arguments, given.size()), work.tasks, work.scratch_bytes);
+  return nb::make_tuple(nb::bytes(&arguments, given.size()), work.tasks, work.rounds,
+                        work.scratch_bytes);
 }
 
 // The lowest and the highest of float32 without gaps, in any order of axes. Both are NaN if any
@@ -309,7 +310,7 @@ nb::dict constants() {
 #define FORMULA(name) CONSTANT(FORMULA_##name)
 #define KERNEL(name) CONSTANT(KERNEL_##name)
   QF_TYPES(CONSTANT) QF_GEMM_TYPES(CONSTANT) QF_FUNCTIONS(CONSTANT) QF_OPERATIONS(CONSTANT);
-  QF_STATUSES(CONSTANT)
+  QF_STATUSES(CONSTANT) QF_CELLS(CONSTANT);
   QF_KERNELS(KERNEL) CONSTANT(STATUS_COUNT) CONSTANT(RANK) CONSTANT(MAX_THREADS);
   CONSTANT(INT16_STEPS) QF_FORMULAS(FORMULA);
   return all;

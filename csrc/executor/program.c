@@ -15,7 +15,8 @@ typedef struct {
   _Alignas(64) atomic_uint_least64_t value;
 } counter;
 
-/* Each holds a step's number, then in 32 bits a count of tasks. */
+/* Each holds the number of rounds that all steps have had before, then in 32 bits a count of tasks.
+ */
 typedef struct {
   _Alignas(64) atomic_uint_least64_t taken, stolen;
 } range;
@@ -27,9 +28,9 @@ typedef struct {
   range ranges[QF_MAX_THREADS];
 } job;
 
-/* Adds one to this step's count and returns what it was, or -1 once that has reached `limit`. */
-static qf_int count_up(atomic_uint_least64_t *count, qf_int step, qf_int limit) {
-  const uint64_t base = (uint64_t)step << 32;
+/* Adds one to this round's count and returns what it was, or -1 once that has reached `limit`. */
+static qf_int count_up(atomic_uint_least64_t *count, uint64_t epoch, qf_int limit) {
+  const uint64_t base = epoch << 32;
   uint_least64_t seen = atomic_load_explicit(count, memory_order_relaxed);
   for (;;) {
     const uint64_t before = seen < base ? 0 : seen - base;
@@ -58,12 +59,14 @@ static int is_interrupted(job *j) {
   return !first && j->call->interrupted(j->call->context);
 }
 
-static void run_tasks(job *j, qf_int index, int thread) {
+static void run_tasks(job *j, qf_int index, qf_int round, uint64_t epoch, int thread) {
   const qf_call *call = j->call;
   const qf_step *step = &call->steps[index];
   const int threads = call->threads;
-  qf_task task = {
-      .index = -1, .previous = -1, .scratch = call->scratch + thread * call->scratch_bytes};
+  qf_task task = {.index = -1,
+                  .previous = -1,
+                  .round = round,
+                  .scratch = call->scratch + thread * call->scratch_bytes};
   uint64_t done = 0;
   qf_arguments arguments;
   relocate(step, call->slots, &arguments);
@@ -72,9 +75,9 @@ static void run_tasks(job *j, qf_int index, int thread) {
     const qf_int first = (step->tasks * owner + threads - 1) / threads;
     const qf_int size = (step->tasks * (owner + 1) + threads - 1) / threads - first;
     range *r = &j->ranges[owner];
-    for (qf_int next = first; count_up(&r->taken, index, size) >= 0; next++, done++) {
+    for (qf_int next = first; count_up(&r->taken, epoch, size) >= 0; next++, done++) {
       task.previous = task.index;
-      task.index = turn ? first + size - 1 - count_up(&r->stolen, index, size) : next;
+      task.index = turn ? first + size - 1 - count_up(&r->stolen, epoch, size) : next;
       const int status =
           !thread && is_interrupted(j) ? QF_INTERRUPTED : step->kernel(&arguments, task);
       if (status != QF_OK) j->failure.value = (uint64_t)(index * QF_STATUS_COUNT + status);
@@ -89,15 +92,20 @@ static void work(void *argument, int thread) {
   const qf_call *call = j->call;
   const int timed = thread == 0 && call->seconds;
   double started = timed ? qf_seconds() : 0;
-  uint64_t due = 0;
+  uint64_t due = 0, epoch = 0;
   /* Another library may have changed the rounding, or flushed subnormal numbers to zero. */
   fenv_t environment;
   fegetenv(&environment);
   fesetenv(FE_DFL_ENV);
   for (qf_int index = 0; index < call->step_count && !j->failure.value; index++) {
-    due += (uint64_t)call->steps[index].tasks;
-    if (thread < call->steps[index].tasks) run_tasks(j, index, thread);
-    for (unsigned spins = 0; j->finished.value < due && !j->failure.value;) qf_relax(&spins);
+    const qf_step *step = &call->steps[index];
+    qf_int round = 0;
+    do {
+      due += (uint64_t)step->tasks;
+      if (thread < step->tasks) run_tasks(j, index, round, epoch, thread);
+      for (unsigned spins = 0; j->finished.value < due && !j->failure.value;) qf_relax(&spins);
+      epoch++;
+    } while (++round < step->rounds && !j->failure.value);
     if (timed) started += call->seconds[index] = qf_seconds() - started;
   }
   fesetenv(&environment);

@@ -16,7 +16,7 @@ typedef struct {
 
 typedef struct {
   qf_kernel *kernel;
-  qf_int tasks, argument_bytes, relocation_count;
+  qf_int tasks, rounds, argument_bytes, relocation_count;
   const qf_relocation *relocations;
   const void *arguments;
 } qf_step;

@@ -1,53 +1,7 @@
 /* Norms, softmax and sums along each row, and quantization of each row by its own range.
  * `y` and `codes` are each optional. Scratch: two rows of floats, each rounded up to STRANDS. */
-#include "../microkernels/functions.h"
+#include "../microkernels/rows.h"
 #include "tasks.h"
-
-/* Element i joins partial sum i % STRANDS on every instruction set, which fixes the order. */
-#define STRANDS 32
-
-INLINE void pad_row(float *row, qf_int n, float value) {
-  for (qf_int i = n; i % STRANDS; i++) row[i] = value;
-}
-
-INLINE float first_lane(vf a) {
-  float lanes[LANES];
-  vf_store(lanes, a);
-  return lanes[0];
-}
-
-/* The lanes from `first` on, moved to the front. */
-INLINE vf vf_lanes_from(vf a, int first) {
-  float lanes[LANES], moved[LANES];
-  vf_store(lanes, a);
-  UNROLLED (i, LANES) moved[i] = lanes[(i + first) % LANES];
-  return vf_load(moved);
-}
-
-/* Folds a row, padded with a neutral value, by a sum (of squares), minimum or maximum.
- * Only the minimum loses a NaN. */
-INLINE vf fold_step(int operation, vf folded, vf x) {
-  if (operation == QF_MUL) return vf_fma(x, x, folded);
-  if (operation == QF_SUM) return vf_add(folded, x);
-  return operation == QF_AMAX ? vf_larger(x, folded) : vf_min(x, folded);
-}
-
-INLINE float fold_row(int operation, float *row, qf_int n, float neutral) {
-  vf strands[STRANDS / LANES];
-  pad_row(row, n, neutral);
-  UNROLLED (s, STRANDS / LANES) strands[s] = vf_set(neutral);
-  for (qf_int i = 0; i < n; i += STRANDS)
-    UNROLLED (s, STRANDS / LANES)
-      strands[s] = fold_step(operation, strands[s], vf_load(row + i + s * LANES));
-  /* Each level folds the upper half of the strands onto the lower: whole vectors, then lanes. */
-  const int join = operation == QF_MUL ? QF_SUM : operation;
-  UNROLLED (level, 5) {
-    const int half = STRANDS / 2 >> level;
-    UNROLLED (s, half / LANES) strands[s] = fold_step(join, strands[s], strands[s + half / LANES]);
-    if (half < LANES) strands[0] = fold_step(join, strands[0], vf_lanes_from(strands[0], half));
-  }
-  return first_lane(strands[0]);
-}
 
 /* Multiplies by `factor`, then by `gain`, and adds `shift`; the last two may be absent. */
 INLINE void rescale_row(float *row, qf_int n, vf factor, const float *gain, const float *shift) {
@@ -91,17 +45,8 @@ OUTLINED void softmax_row(const qf_rows *p, float *row, qf_int n) {
 
 OUTLINED void quantize_row(const qf_rows *p, float *row, qf_int n, qf_int index) {
   if (p->gain || p->shift) rescale_row(row, n, vf_set(1), (float *)p->gain, (float *)p->shift);
-  /* A finite range lets infinities saturate. */
-  const float low = first_lane(at_least(vf_set(fold_row(QF_AMIN, row, n, 0)), -1e30f));
-  const float high = first_lane(at_most(vf_set(fold_row(QF_AMAX, row, n, 0)), 1e30f));
-  const float step = (high - low) / 255, scale = step < 1e-30f ? 1e-30f : step;
-  uint8_t zero_point[PANEL];
-  store_codes(zero_point, PANEL, panel_of(vf_set(-low * (1 / scale))), 0);
-  const qf_tensor codes = {p->codes, QF_UINT8, n, zero_point[0], 1 / scale};
-  ((float *)p->scales)[index] = scale;
-  ((int32_t *)p->zero_points)[index] = zero_point[0];
-  for (qf_int i = 0; i < n; i += PANEL)
-    store_reals(&codes, index * n + i, n - i, load_panel(row + i));
+  quantize_token(row, n, (uint8_t *)p->codes + index * n, (float *)p->scales + index,
+                 (int32_t *)p->zero_points + index);
 }
 
 PREPARE qf_prepare_rows(void *arguments, qf_team team) {

@@ -41,6 +41,7 @@ static qf_int receive_step(const qf_isa *isa, qf_team team, qf_step *step, step_
   receive(&data->arguments, (size_t)step->argument_bytes);
   const qf_work work = isa->prepare[kernel](&data->arguments, team);
   step->tasks = work.tasks;
+  step->rounds = work.rounds;
   return work.scratch_bytes;
 }
 

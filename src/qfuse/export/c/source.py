@@ -83,9 +83,8 @@ class Source:
             self.definitions.append(syntax.wrapped(definition))
             self.kernels.add(step.kernel)
             self.step_bytes += _struct_bytes(step.kernel)
-        call = (
-            f"run(qf_run_{step.kernel}, &{'step' if patches else self._steps[key]}, {step.tasks});"
-        )
+        arguments = "step" if patches else self._steps[key]
+        call = f"run(qf_run_{step.kernel}, &{arguments}, {step.tasks}, {step.rounds});"
         if patches:
             return " ".join(
                 [f"{{ qf_{step.kernel} step = {self._steps[key]};", *patches, call, "}"]

@@ -15,6 +15,7 @@ class PreparedStep(NamedTuple):
     kernel: str
     fields: Fields
     tasks: int
+    rounds: int
     scratch: int
 
 
@@ -25,12 +26,12 @@ def prepare(steps: Sequence[Step]) -> Iterator[PreparedStep]:
         for index, _ in pointers:
             values[index] = 1  # Preparing only asks whether a pointer is there.
         packed = layout.struct.pack(*values)
-        arguments, tasks, scratch = _native.prepare("portable", layout.number, packed)
+        arguments, tasks, rounds, scratch = _native.prepare("portable", layout.number, packed)
         completed: list[Any] = list(layout.struct.unpack(arguments))
         for index, view in pointers:
             completed[index] = view
         fields = _nested(step.kernel, iter(completed))
-        yield PreparedStep(step.node, step.kernel, fields, tasks, scratch)
+        yield PreparedStep(step.node, step.kernel, fields, tasks, max(rounds, 1), scratch)
 
 
 def _nested(struct: str, values: Iterator[Any]) -> Fields:

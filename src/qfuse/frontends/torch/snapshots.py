@@ -14,7 +14,8 @@ from torch import nn
 ABSENT = type("Absent", (), {})()
 # A larger parameter is not copied: it is a weight, and only watched.
 _LARGEST_COPIED = 2**16
-_BOOKKEEPING = frozenset(vars(nn.Module()))
+# A recurrent layer lists its parameters anew whenever one was replaced.
+_BOOKKEEPING = frozenset({*vars(nn.Module()), "_flat_weights", "_flat_weight_refs"})
 _SCALARS = (type(None), bool, int, float, str)
 
 

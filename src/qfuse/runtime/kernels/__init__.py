@@ -1,5 +1,23 @@
 """For each operator, the rule that picks its kernels and packs its weights."""
 
-from qfuse.runtime.kernels import convolution, elementwise, matrix, movement, pooling, rows
+from qfuse.runtime.kernels import (
+    convolution,
+    elementwise,
+    matrix,
+    movement,
+    pooling,
+    ragged,
+    recurrent,
+    rows,
+)
 
-__all__ = ["convolution", "elementwise", "matrix", "movement", "pooling", "rows"]
+__all__ = [
+    "convolution",
+    "elementwise",
+    "matrix",
+    "movement",
+    "pooling",
+    "ragged",
+    "recurrent",
+    "rows",
+]

@@ -65,17 +65,23 @@ def weight_of(p: Planner, x: View) -> Array:
     return weight.data
 
 
-def pack_rows(p: Planner, weight: Array, groups: int) -> Packed:
-    """Weights for `gemm`. Those that could saturate the U8S8 microkernel go to the S16 one."""
-    rows, gemm_type = as_rows(weight), "F32" if weight.dtype == np.float32 else "U8S8"
+def pack_weights(p: Planner, rows: Array, groups: int) -> tuple[View, str, View | None]:
+    """Panels, their microkernel and their order. Weights that could saturate U8S8 go to S16."""
+    gemm_type = "F32" if rows.dtype == np.float32 else "U8S8"
     if p.isa.gemm[gemm_type].pair_limited and pair_peaks(rows).max() > PAIR_LIMIT:
         rows, gemm_type = rows.astype(np.int16), "S16"
-    channels, panels = channel_terms(p, weight, groups), packing.panels(rows, groups, p.isa.panel)
+    panels = packing.panels(rows, groups, p.isa.panel)
     groupable = gemm_type == "U8S8" and "U8S8_INT16" in p.isa.gemm
     if groupable and (grouped := packing.int16_groups(panels)):
-        order = constant_view(grouped[1].view(np.uint8))
-        return Packed(p.keep(grouped[0]), channels, "U8S8_INT16", order)
-    return Packed(p.keep(panels), channels, gemm_type)
+        return p.keep(grouped[0]), "U8S8_INT16", constant_view(grouped[1].view(np.uint8))
+    return p.keep(panels), gemm_type, None
+
+
+def pack_rows(p: Planner, weight: Array, groups: int) -> Packed:
+    """A layer's weights for `gemm`."""
+    channels = channel_terms(p, weight, groups)
+    weights, gemm_type, order = pack_weights(p, as_rows(weight), groups)
+    return Packed(weights, channels, gemm_type, order)
 
 
 def epilogue(

@@ -134,23 +134,26 @@ def index(p: Planner, x: View, *indices: View) -> View:
     return y
 
 
-@plans("embedding")
-def embedding(p: Planner, table: View, ids: View) -> View:
+def table_fields(p: Planner, table: View, ids: View) -> dict[str, Any]:
+    """What the kernels that read a table's rows share."""
     quant = p.node.operands[0].quant
     scales = constant_view(quant.scales) if isinstance(quant, ChannelQuantParams) else None
     require(scales or table.dtype == "float32", "the table is neither float32 nor int8")
     require(ids.dtype == "int64", "ids must be int64")
-    y = p.output()
-    fields = {
+    return {
         "table": tensor(*p.rows(table)),
         "scales": scales,
         "ids": p.dense(ids),
-        "y": y,
         "entries": table.shape[0],
         "count": ids.elements,
         "width": table.shape[1],
     }
-    p.emit("embedding", fields)
+
+
+@plans("embedding")
+def embedding(p: Planner, table: View, ids: View) -> View:
+    y = p.output()
+    p.emit("embedding", {**table_fields(p, table, ids), "y": y})
     return y
 
 

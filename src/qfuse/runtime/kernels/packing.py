@@ -11,7 +11,7 @@ from qfuse.runtime.planning.arena import round_up
 _GROUP_STEP_COST, _GROUP_TILE_COST = 0.2, 8
 
 
-def _padded(array: Array, axis: int, multiple: int) -> Array:
+def padded(array: Array, axis: int, multiple: int) -> Array:
     missing = round_up(array.shape[axis], multiple) - array.shape[axis]
     if not missing:
         return array
@@ -20,8 +20,8 @@ def _padded(array: Array, axis: int, multiple: int) -> Array:
 
 def panels(rows: Array, groups: int, panel: int) -> Array:
     """One row per output channel, as [group, panel, four bytes of K, column]."""
-    words = np.ascontiguousarray(_padded(rows, 1, 4 // rows.itemsize)).view(np.int32)
-    columns = _padded(words.reshape(groups, -1, words.shape[1]), 1, panel)
+    words = np.ascontiguousarray(padded(rows, 1, 4 // rows.itemsize)).view(np.int32)
+    columns = padded(words.reshape(groups, -1, words.shape[1]), 1, panel)
     return columns.reshape(groups, -1, panel, words.shape[1]).swapaxes(2, 3)
 
 
@@ -50,7 +50,7 @@ def int16_groups(packed: Array) -> tuple[Array, Array] | None:
 
 def depthwise_panels(weight: Array, panel: int) -> Array:
     """Each line of a kernel is floats, or whole pairs of int16."""
-    taps = weight if weight.dtype == np.float32 else _padded(weight.astype(np.int16), 3, 2)
+    taps = weight if weight.dtype == np.float32 else padded(weight.astype(np.int16), 3, 2)
     return panels(taps.reshape(len(weight), -1), 1, panel)
 
 
@@ -66,7 +66,7 @@ def winograd_panels(weight: Array, isa: Isa, packed: Array) -> None:
     """Fills int16 [tile, 36 positions, panel, pair of input channels, column, 2], by tiles."""
     width = isa.gemm["S16"].nr
     shape = (-1, width // isa.panel, isa.panel, weight.shape[1], 9)
-    outputs = _padded(weight, 0, width).reshape(shape)
+    outputs = padded(weight, 0, width).reshape(shape)
     for block, place in zip(outputs, packed, strict=True):
         pairs = block.transpose(3, 0, 1, 2).astype(np.int16, order="C").view(np.int32)
         taps = np.ascontiguousarray(pairs.swapaxes(2, 3)).view(np.int16).reshape(1, 3, -1)

@@ -9,10 +9,12 @@ from qfuse.frontends.torch.aten import (
     movement,
     normalization,
     pooling,
+    ragged,
+    recurrent,
     reduction,
 )
 
 __all__ = [
     "arithmetic", "convolution", "creation", "indexing", "matrix", "movement", "normalization",
-    "pooling", "reduction",
+    "pooling", "ragged", "recurrent", "reduction",
 ]  # fmt: skip

@@ -14,6 +14,7 @@ import torch
 from qfuse.errors import QfuseError
 from qfuse.frontends.torch.errors import NotExportable
 from qfuse.frontends.torch.export.exporting import COARSE_TOLERANCE, Axis, FlatModel
+from qfuse.frontends.torch.export.probing import CheckedBounds
 from qfuse.frontends.torch.isolation import own_random_numbers
 from qfuse.frontends.torch.tensors import same, to_array
 from qfuse.ir import Graph, Guard, Size, symbol
@@ -123,9 +124,10 @@ def _check_size_one(graph: Graph, flat: FlatModel, tensors: Tensors) -> None:
         if not all(symbols_in(g.condition) <= set(ones) and _holds(g, at_two) for g in broken):
             continue
         shapes = [resolve(param.shape, probe) for param in graph.inputs]
-        small = list(map(resized, tensors, shapes))
-        expected = _float_result(flat, small, _calls(graph))
-        if expected is None:
+        for small in _with_small_integers(list(map(resized, tensors, shapes))):
+            if expected := _float_result(flat, small, _calls(graph)):
+                break
+        else:
             continue
         executor = executor or Executor(dataclasses.replace(graph, guards=()))
         if _agrees(executor, small, expected[0], flat.tolerance()):
@@ -134,6 +136,14 @@ def _check_size_one(graph: Graph, flat: FlatModel, tensors: Tensors) -> None:
         elif not broken:
             product = count(map(symbol, ones))
             graph.guards += (Guard(call("ne", product, 1), f"{product} != 1"),)
+
+
+def _with_small_integers(tensors: Tensors) -> Iterator[Tensors]:
+    """The tensors, then with lengths of 1 and with offsets of 0, which fit an axis of size 1."""
+    yield tensors
+    integers = [t.dtype in (torch.int32, torch.int64) for t in tensors]
+    for high in (1, 0) if any(integers) else ():
+        yield [t.clamp(max=high) if fits else t for t, fits in zip(tensors, integers, strict=True)]
 
 
 def _doubtful(graph: Graph, sizes: Mapping[str, int], example: Mapping[str, int]) -> Any:
@@ -172,7 +182,8 @@ def _relax(guard: Guard) -> Guard | None:
 def _float_result(flat: FlatModel, tensors: Tensors, calls: int = 1) -> list[Any] | None:
     """The float model's result in a list of one, unless it refuses the tensors."""
     try:
-        return [flat.run(tensors, calls)]
+        with CheckedBounds():
+            return [flat.run(tensors, calls)]
     except Exception:
         # Models refuse a size with every kind of exception.
         return None

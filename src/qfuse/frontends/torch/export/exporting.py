@@ -11,6 +11,7 @@ from torch import fx, nn
 from qfuse.frontends.torch import trees
 from qfuse.frontends.torch.eager import without_dynamo
 from qfuse.frontends.torch.errors import NotExportable, summary
+from qfuse.frontends.torch.export.packing import traceable_packing
 from qfuse.frontends.torch.export.unspecializing import PlainSizes, whole_recurrent_layers
 from qfuse.frontends.torch.isolation import own_random_numbers
 from qfuse.frontends.torch.naming import module_names
@@ -68,7 +69,7 @@ class FlatModel(nn.Module):
                 check(ours == theirs)
         args, kwargs = self.arguments.unflatten(tensors)
         leaves: list[Any] = []
-        with _exporting() if torch.compiler.is_exporting() else contextlib.nullcontext():
+        with _exporting(self.model) if torch.compiler.is_exporting() else contextlib.nullcontext():
             result = self.model(*args, **kwargs)
         self.remember(trees.describe_result(result, leaves))
         return tuple(leaves)
@@ -132,9 +133,9 @@ def export(flat: FlatModel, tensors: Sequence[torch.Tensor], free: Collection[Ax
 
 
 @contextlib.contextmanager
-def _exporting() -> Iterator[None]:
+def _exporting(model: nn.Module) -> Iterator[None]:
     try:
-        with PlainSizes():
+        with PlainSizes(), traceable_packing(model):
             yield
     except RuntimeError as error:
         # If this kind of error reached export, it would print its partial graph.

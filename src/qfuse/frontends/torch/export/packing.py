@@ -1,5 +1,8 @@
 """Spells the packing and padding of sequences in operators that export can trace."""
 
+import contextlib
+import functools
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -9,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 from qfuse.torch_internals import check
 
 
-class PackedSequences(TorchFunctionMode):
+class _PackedSequences(TorchFunctionMode):
     """PyTorch reads a packed sequence's batch size from its data. This remembers it instead."""
 
     def __init__(self) -> None:
@@ -67,16 +70,19 @@ def _checked(lengths: torch.Tensor, steps: int) -> torch.Tensor:
     return lengths[torch.where(valid, members, members + lengths.shape[0])]
 
 
-def trust_packed_states(model: nn.Module) -> None:
-    """A GRU checks its state against a packed sequence with `int`, which would fix the batch size.
+def _check_padded(layer: nn.RNNBase, x: torch.Tensor, state: Any, batch_sizes: Any) -> None:
+    if batch_sizes is None:
+        type(layer).check_forward_args(layer, x, state, batch_sizes)
 
-    The graph checks it anyway. This changes the model, which must be a private copy.
-    """
-    for layer in model.modules():
-        if isinstance(layer, nn.RNNBase):
 
-            def check(x: Any, state: Any, batch_sizes: Any, layer: Any = layer) -> None:
-                if batch_sizes is None or not torch.compiler.is_exporting():
-                    type(layer).check_forward_args(layer, x, state, batch_sizes)
-
-            layer.check_forward_args = check  # type: ignore[method-assign,assignment]
+@contextlib.contextmanager
+def traceable_packing(model: nn.Module) -> Iterator[None]:
+    """A GRU also checks its state against a packed sequence with `int`, which would fix the batch
+    size. That is left to the graph."""
+    with contextlib.ExitStack() as stack:
+        for layer in model.modules():
+            if isinstance(layer, nn.RNNBase):
+                vars(layer)["check_forward_args"] = functools.partial(_check_padded, layer)
+                stack.callback(vars(layer).pop, "check_forward_args")
+        with _PackedSequences():
+            yield
