@@ -1,6 +1,6 @@
-"""A graph-mode int8 quantization compiler for PyTorch.
+"""A graph-mode int8 quantization compiler for PyTorch and ONNX models.
 
-Whatever needs PyTorch is imported on first use, so that `qfuse.runtime` runs without it.
+Whatever needs PyTorch is imported on first use, so that ONNX models and the runtime do without.
 """
 
 from typing import TYPE_CHECKING, Any
@@ -9,11 +9,10 @@ from qfuse.errors import QfuseError, QfuseWarning
 from qfuse.extras import require as _require
 
 if TYPE_CHECKING:
+    from qfuse.api.entry import from_quantized, load, quantize
     from qfuse.api.fusions import find_fusions
-    from qfuse.api.imported import from_quantized
-    from qfuse.api.loading import load
     from qfuse.api.module import QuantizedModule
-    from qfuse.api.quantize import convert, prepare, quantize
+    from qfuse.api.quantize import convert, prepare
     from qfuse.api.tune import tune
     from qfuse.recipe import Recipe, Rule
 
@@ -28,10 +27,10 @@ _HOMES = {
     "Rule": "recipe",
     "convert": "api.quantize",
     "find_fusions": "api.fusions",
-    "from_quantized": "api.imported",
-    "load": "api.loading",
+    "from_quantized": "api.entry",
+    "load": "api.entry",
     "prepare": "api.quantize",
-    "quantize": "api.quantize",
+    "quantize": "api.entry",
     "tune": "api.tune",
 }
 

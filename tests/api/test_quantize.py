@@ -128,7 +128,7 @@ sys.modules["torch"] = None
 import qfuse, qfuse.runtime
 assert qfuse.Recipe(keep_float=["head"]) and qfuse.runtime.isas()
 try:
-    qfuse.quantize
+    qfuse.quantize(object(), [])
 except qfuse.QfuseError as error:
     print(error)
 """

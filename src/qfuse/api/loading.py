@@ -1,21 +1,16 @@
-"""Reads a saved model back as a module."""
+"""Makes a module of what a saved PyTorch model's file holds."""
 
-import os
 from typing import Any
 
-from qfuse import format as file
 from qfuse.api.module import QuantizedModule
 from qfuse.api.standing_in import config_of
 from qfuse.errors import QfuseError
-from qfuse.runtime.machine import check_threads
+from qfuse.ir import Graph
 
 
-def load(
-    path: str | os.PathLike[str], *, model: Any = None, threads: int | None = None
+def restore(
+    path: object, graphs: list[Graph], extra: dict[str, Any], model: Any, threads: int | None
 ) -> QuantizedModule:
-    """The saved module. `model` is needed if part of it runs as Python or is a custom operator."""
-    check_threads(threads)
-    graphs, extra = file.read(path, custom_operators=model is not None)
     if extra:
         from qfuse.api import define_by_run, methods
 

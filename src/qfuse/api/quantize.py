@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from qfuse.api.arguments import check_recipe
 from qfuse.api.batches import Call, Feeder, batches_of, refuse_non_finite
 from qfuse.api.module import CpuModule, QuantizedModule
 from qfuse.api.prepared import PreparedModule
@@ -42,11 +43,6 @@ def quantize(
     threads: int | None = None,
     progress: bool | None = None,
 ) -> QuantizedModule:
-    """The model in int8, with ranges from the calibration batches. `model` is left as it was.
-
-    `call(model, batch)` is for a model that is used through its own methods. The result then has
-    those methods, with the submodules that `call` reached quantized.
-    """
     with stages(progress) as shown:
         prepared = calibrate(model, calibration, recipe, inputs, threads, shown, call)
         for compilation in prepared.compilations:
@@ -162,9 +158,5 @@ def _length(batches: Any) -> int | None:
 def _check_arguments(model: Any, recipe: Any, threads: Any) -> None:
     if isinstance(model, CpuModule):
         raise QfuseError("This model came from qfuse already. Pass the float model.")
-    if not isinstance(recipe, Recipe | None):
-        raise QfuseError(
-            f"The recipe is of type {type(recipe).__name__}. Pass a qfuse.Recipe(...), or "
-            "qfuse.Recipe.load(path) for a file."
-        )
+    check_recipe(recipe)
     check_threads(threads)

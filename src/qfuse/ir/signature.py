@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
+import numpy as np
+
 from qfuse.errors import QfuseError
 from qfuse.ir.sizes import Dim
 
@@ -28,7 +30,7 @@ class Leaf:
 
 @dataclass(frozen=True)
 class Fixed:
-    """`None`, a boolean, a number or a string that capture built into the graph."""
+    """What capture built into the graph: `None`, a number, a string, or a tensor's elements."""
 
     value: Any
 
@@ -128,6 +130,8 @@ def _flatten(tree: Tree, argument: Any, path: str, leaves: dict[int, Any]) -> No
         leaves[tree.index] = argument
         return
     if isinstance(tree, Fixed):
+        if isinstance(tree.value, tuple):
+            argument = tuple(np.ravel(argument).tolist())
         if hasattr(argument, "shape") or argument != tree.value:
             raise QfuseError(
                 f"The argument {path!r} was fixed at {tree.value!r} when the model was quantized. "

@@ -9,6 +9,7 @@ from torch import fx, nn
 from torch.export import ExportedProgram
 
 from qfuse.errors import QfuseError, held_warnings
+from qfuse.frontends.quantized.pairs import arrange
 from qfuse.frontends.torch.errors import NotExportable, summary
 from qfuse.frontends.torch.export.dynamic_shapes import capture_free
 from qfuse.frontends.torch.export.exporting import FlatModel
@@ -16,7 +17,6 @@ from qfuse.frontends.torch.isolation import isolated
 from qfuse.frontends.torch.quantized.decomposed import DecomposedModel, all_nodes, quantizer_name
 from qfuse.frontends.torch.quantized.grids import ROUNDS
 from qfuse.frontends.torch.quantized.legacy import LegacyModel
-from qfuse.frontends.torch.quantized.pairs import arrange
 from qfuse.frontends.torch.state import export_with_state
 from qfuse.ir import Graph
 from qfuse.torch_internals import tree_leaves

@@ -1,0 +1,120 @@
+"""Quantizes an ONNX model, or imports one that another tool quantized."""
+
+import itertools
+from collections.abc import Callable, Iterator, Sequence, Sized
+from typing import Any
+
+from qfuse import compiler
+from qfuse.api.arguments import check_recipe
+from qfuse.api.onnx.feeding import Feeder, as_array, batches_of
+from qfuse.api.onnx.interface import INTERFACE, Interface
+from qfuse.api.onnx.model import QuantizedModel
+from qfuse.api.progress import Stages, stages
+from qfuse.errors import QfuseError
+from qfuse.extras import require
+from qfuse.frontends.quantized.pairs import arrange
+from qfuse.ir import Array
+from qfuse.recipe import Recipe
+from qfuse.runtime.machine import check_threads
+
+
+class Imported:
+    """A model's graph, captured on the first of its batches."""
+
+    def __init__(self, model: Any, data: Any, inputs: Callable[[Any], Any] | None = None) -> None:
+        self.source = source = require("qfuse.frontends.onnx").OnnxModel(model)
+        self.feeder, batches = Feeder(source.input_types, inputs), batches_of(data)
+        self.length = len(batches) if isinstance(batches, Sized) else None
+        feeds = self.feeder.feeds(batches)
+        if (first := next(feeds, None)) is None:
+            raise QfuseError(
+                "The data is empty. Pass at least one batch of real inputs; a generator can be "
+                "used only once."
+            )
+        example = {
+            name: as_array(first[name], name, kind, kind)
+            for name, kind in source.input_types.items()
+        }
+        self.graph, self.weights, output_types = source.capture(example)
+        self.graph.metadata[INTERFACE] = {
+            "inputs": [list(pair) for pair in source.input_types.items()],
+            "outputs": [list(pair) for pair in output_types],
+        }
+        self._feeds = itertools.chain([first], feeds)
+
+    @property
+    def is_quantized(self) -> bool:
+        return any(node.op == "quantize" for node in self.graph.walk())
+
+    def batches(self) -> Iterator[Sequence[Array]]:
+        """The graph's flat inputs for each batch. They can be read once."""
+        interface = Interface(self.graph)
+        for index, feed in enumerate(self._feeds):
+            with compiler.in_batch(index):
+                arrays = interface.arrays((), feed)
+            yield arrays
+
+
+def quantize(
+    model: Any,
+    calibration: Any,
+    *,
+    recipe: Recipe | None = None,
+    inputs: Callable[[Any], Any] | None = None,
+    threads: int | None = None,
+    progress: bool | None = None,
+) -> QuantizedModel:
+    with stages(progress) as shown:
+        graphs = calibrate(model, calibration, recipe, inputs, threads, shown).convert()
+    return QuantizedModel(graphs["lowered"], stages=graphs, threads=threads)
+
+
+def calibrate(
+    model: Any,
+    calibration: Any,
+    recipe: Recipe | None,
+    inputs: Callable[[Any], Any] | None,
+    threads: int | None,
+    shown: Stages,
+) -> compiler.ModelCompilation:
+    """A compilation that has seen every batch."""
+    check_recipe(recipe)
+    check_threads(threads)
+    shown.begin("Importing")
+    imported = Imported(model, calibration, inputs)
+    if imported.is_quantized:
+        raise QfuseError(
+            "The model is quantized already. Pass it to qfuse.from_quantized, which keeps its "
+            "scales, or quantize the float model that it came from."
+        )
+    compilation = compiler.ModelCompilation(imported.graph, recipe or Recipe(), threads)
+    shown.begin("Calibrating", imported.length)
+    for arrays in imported.batches():
+        compilation.observe(arrays)
+        shown.advance()
+    compilation.notes += imported.feeder.notes
+    compilation.on_stage = shown.begin
+    return compilation
+
+
+def from_quantized(model: Any, example: Any, *, threads: int | None = None) -> QuantizedModel:
+    check_threads(threads)
+    imported = Imported(model, [example])
+    if not imported.is_quantized and imported.weights.is_empty:
+        raise QfuseError(
+            "The model has no fixed 8-bit scales to import: it is float, or chooses its scales "
+            "while it runs. Pass the float model to qfuse.quantize."
+        )
+    arrange(imported.graph)
+    imported.weights.restore(imported.graph)
+    graphs = compiler.lower_imported(imported.graph, next(imported.batches()))
+    return QuantizedModel(graphs["lowered"], stages=graphs, threads=threads)
+
+
+def float_model(model: Any, example: Any, *, threads: int | None = None) -> QuantizedModel:
+    """The model as it is, on the native float kernels."""
+    imported = Imported(model, [example])
+    graphs = compiler.lower_in_float(
+        imported.graph, next(imported.batches()), "it is not quantized"
+    )
+    return QuantizedModel(graphs["lowered"], stages=graphs, threads=threads)

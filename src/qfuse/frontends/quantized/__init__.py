@@ -1,0 +1,1 @@
+"""What the front ends share to import a model that another tool quantized."""
