@@ -42,9 +42,9 @@ INLINE vf join_bytes(vi high, vi low) {
   return vf_add(vf_mul(vf_from_int(upper), vf_set(65536)), vf_from_int(lower));
 }
 
-/* Makes a patch's sums, in place, from those of its inputs' bytes, and takes the zero point out.
- * The high bytes' are `pitch` apart from `at->sums` on, and each low byte's is `gap` further. */
-OUTLINED void join_sums(const patch *at, qf_int pitch, qf_int gap, qf_int zero_point) {
+/* Makes a patch's sums from those of the high bytes, which are in their place, and those of the
+ * low bytes, which are `gap` further on. It takes the zero point out. */
+OUTLINED void join_sums(const patch *at, qf_int gap, qf_int zero_point) {
   vi zeros[BYTES_IN_CODE][VECTORS];
   UNROLLED (which, BYTES_IN_CODE)
     EACH_VECTOR (v) {
@@ -55,10 +55,10 @@ OUTLINED void join_sums(const patch *at, qf_int pitch, qf_int gap, qf_int zero_p
   const qf_int rows = at->lines * at->rows;
   for (qf_int row = 0; row < rows; row++)
     EACH_VECTOR (v) {
-      const char *from = sums + row * pitch + v * VECTOR_BYTES;
+      char *const from = sums + row * PANEL_BYTES + v * VECTOR_BYTES;
       const vi high = vi_sub(vi_load(from), zeros[HIGH_BYTE][v]);
       const vi low = vi_sub(vi_load(from + gap), zeros[LOW_BYTE][v]);
-      vf_store(sums + row * PANEL_BYTES + v * VECTOR_BYTES, join_bytes(high, low));
+      vf_store(from, join_bytes(high, low));
     }
 }
 

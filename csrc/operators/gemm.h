@@ -1,13 +1,13 @@
 /* Convolutions, linear layers and matrix products. The grid is output pixels by one group's
  * output channels. With `im2col_bytes`, a task first copies its pixels' windows into rows of
- * that pitch; without, the input's own rows serve. A window of 16-bit codes becomes two rows, its
- * high bytes and its low.
- * Scratch: a tile's width of sums for each row of a block, then the im2col rows, and room
- * for one window as it is. */
+ * that pitch; without, the input's own rows serve. Of 16-bit codes, the rows of a block's high
+ * bytes come first, and then those of its low bytes.
+ * Scratch: a tile's width of sums for each row, the im2col rows, then windows to be converted. */
 #include "../microkernels/bytes.h"
 #include "../microkernels/table.h"
 #include "tasks.h"
 
+#define STAGED_BYTES 2048
 #define COLD_FLOATS (64 * 1024L)
 /* The part of each cache that an operand may fill. */
 #define FIRST_LEVEL_BYTES (16 * 1024L)
@@ -33,21 +33,33 @@ INLINE int converts_windows(const qf_gemm *p) {
   return p->epilogue.gemm_type == QF_S16 || p->x.type == QF_UINT16;
 }
 
-/* Writes a window of `n` codes in the form that the microkernel multiplies. */
-OUTLINED void convert_window(const qf_gemm *p, char *row, const char *codes, qf_int n) {
+/* How many windows are gathered as they are, and then converted in one go. */
+INLINE qf_int staged_windows(const qf_gemm *p) {
+  if (!converts_windows(p)) return 0;
+  return LANES > 1 ? ceil_div(STAGED_BYTES, p->im2col_bytes) : 1;
+}
+
+/* The codes that fill an im2col row, with its padding. */
+INLINE qf_int codes_in_row(const qf_gemm *p) {
+  return p->epilogue.gemm_type == QF_S16 ? p->im2col_bytes / 2 : p->im2col_bytes;
+}
+
+/* Writes `n` codes into a block's rows, in the form that the microkernel multiplies. */
+OUTLINED void convert(const qf_gemm *p, const block *b, char *to, const char *codes, qf_int n) {
   const int widened = p->epilogue.gemm_type == QF_S16;
   if (p->x.type == QF_UINT16)
-    split_bytes(row, row + p->im2col_bytes, (const uint16_t *)codes, n, widened);
+    split_bytes(to, to + b->rows * p->im2col_bytes, (const uint16_t *)codes, n, widened);
   else
-    widen((int16_t *)row, (const uint8_t *)codes, n, p->x.zero_point);
+    widen((int16_t *)to, (const uint8_t *)codes, n, p->x.zero_point);
 }
 
 /* The im2col of a layer whose windows are the input's rows. */
 OUTLINED void convert_rows(const qf_gemm *p, const char *input, const block *b, char *rows) {
-  const qf_int from_pitch = p->x.pitch * size_of(p->x.type);
-  const qf_int to_pitch = sums_per_output(&p->x) * p->im2col_bytes;
-  for (qf_int i = 0; i < b->rows; i++)
-    convert_window(p, rows + i * to_pitch, input + (b->row + i) * from_pitch, p->window.channels);
+  const qf_int n = p->window.channels;
+  const qf_int pitch = p->x.pitch * size_of(p->x.type);
+  const qf_int together = p->x.pitch == n && codes_in_row(p) == n ? b->rows : 1;
+  for (qf_int i = 0; i < b->rows; i += together)
+    convert(p, b, rows + i * p->im2col_bytes, input + (b->row + i) * pitch, together * n);
 }
 
 #define COPY_RUNS \
@@ -69,33 +81,35 @@ INLINE void copy_runs(char *to, qf_int to_pitch, const char *from, qf_int from_p
 OUTLINED void im2col(const qf_gemm *p, const char *input, const block *b, char *rows) {
   const qf_window w = p->window;
   const qf_int size = size_of(p->x.type), pixel = p->x.pitch * size, line = w.width * pixel;
-  const qf_int pitch = sums_per_output(&p->x) * p->im2col_bytes;
+  const qf_int pitch = p->im2col_bytes;
+  const qf_int staged = staged_windows(p);
+  const qf_int to_pitch = staged ? codes_in_row(p) * size : pitch;
   const qf_int used = w.kernel_height * w.kernel_width * w.channels * size;
   const qf_int last_y = w.height - 1 - (w.kernel_height - 1) * w.dilation_y;
   const qf_int last_x = w.width - 1 - (w.kernel_width - 1) * w.dilation_x;
-  const int converted = converts_windows(p), joined = w.dilation_x == 1 && p->x.pitch == w.channels;
+  const int joined = w.dilation_x == 1 && p->x.pitch == w.channels;
   const qf_int runs = joined ? 1 : w.kernel_width, run = used / w.kernel_height / runs;
-  char *const narrow = rows + b->rows * pitch;
+  char *const end = rows + b->rows * pitch;
+  char *const stage = rows + sums_per_output(&p->x) * b->rows * pitch;
   qf_int out_x = b->row % w.out_width, out_y = b->row / w.out_width % w.out_height;
   qf_int image = b->row / w.out_width / w.out_height * w.height * line;
-  for (char *row = rows; row != narrow;) {
+  for (char *row = rows; row != end;) {
     const qf_int y = out_y * w.stride_y - w.top, x = out_x * w.stride_x - w.left;
-    char *to = converted ? narrow : row;
+    char *to = staged ? stage : row;
     qf_int windows = 1;
     /* Bytes past the window meet zero weights, so they may hold anything. */
     if (y < 0 || y > last_y || x < 0 || x > last_x) {
       im2col_edge(p, input + image, y, x, to);
     } else {
-      if (!converted)
-        windows =
-            min(min((last_x - x) / w.stride_x + 1, w.out_width - out_x), (narrow - row) / pitch);
+      windows = min(min((last_x - x) / w.stride_x + 1, w.out_width - out_x), (end - row) / pitch);
+      if (staged) windows = min(windows, staged);
       qf_int from = image + y * line + x * pixel;
       for (qf_int i = 0; i < w.kernel_height; i++, from += w.dilation_y * line)
         for (qf_int j = 0; j < runs; j++, to += run)
-          copy_runs(to, pitch, input + from + j * w.dilation_x * pixel, w.stride_x * pixel, windows,
-                    run);
+          copy_runs(to, to_pitch, input + from + j * w.dilation_x * pixel, w.stride_x * pixel,
+                    windows, run);
     }
-    if (converted) convert_window(p, row, narrow, used / size);
+    if (staged) convert(p, b, row, stage, windows * codes_in_row(p));
     row += windows * pitch;
     if ((out_x += windows) == w.out_width) {
       out_x = 0;
@@ -163,10 +177,9 @@ PREPARE qf_prepare_gemm(void *arguments, qf_team team) {
   /* Rows a large power of two apart would share cache sets. */
   p->im2col_bytes = direct ? 0 : 4 * p->k + 64 * (p->k % 128 == 0);
   p->grid = gemm_grid(p, team);
+  const qf_int rows = sums_per_output(&p->x) * (p->grid.row_block + staged_windows(p));
   return (qf_work){.tasks = p->groups * blocks_in(&p->grid),
-                   .scratch_bytes = gemm_sums_bytes(p) + sums_per_output(&p->x) *
-                                                             (p->grid.row_block + 1) *
-                                                             p->im2col_bytes};
+                   .scratch_bytes = gemm_sums_bytes(p) + rows * p->im2col_bytes};
 }
 
 static int qf_run_gemm(const void *arguments, qf_task task) {
@@ -213,7 +226,7 @@ static int qf_run_gemm(const void *arguments, qf_task task) {
     m.order = p->order ? (const uint16_t *)p->order + index * (QF_INT16_STEPS + p->k) : 0;
     microkernels[e->gemm_type].run(&m);
     for (qf_int j = 0; j < m.panels; j++) {
-      if (e->joined) join_sums(&at[j], BYTES_IN_CODE * PANEL_BYTES, PANEL_BYTES, p->x.zero_point);
+      if (e->joined) join_sums(&at[j], b.rows * PANEL_BYTES, p->x.zero_point);
       if (!multiplies_bytes(e) || !is_open(&m.to[j].requantizer)) finish(e, &at[j]);
     }
   }

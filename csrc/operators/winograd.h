@@ -147,7 +147,7 @@ INLINE void finish_tiles(const qf_winograd *p, const block *b, qf_int column, co
       patch low = at;
       low.sums += TILE_SUMS_BYTES;
       winograd_outputs(&p->epilogue, from + PANEL_BYTES, plane, start, &low);
-      join_sums(&at, PANEL_BYTES, TILE_SUMS_BYTES, p->x.zero_point);
+      join_sums(&at, TILE_SUMS_BYTES, p->x.zero_point);
     }
     finish(&p->epilogue, &at);
   }
