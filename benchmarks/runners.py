@@ -114,9 +114,12 @@ class OnnxRuntime(Quantizer):
     package = "onnxruntime"
 
     def quantize(self, case: Case, batch: int, folder: Path) -> None:
+        self.quantize_file(case.onnx(batch), _peer_calibration(case, batch), folder)
+
+    def quantize_file(self, path: Path, calibration: list[Batch], folder: Path) -> None:
         from onnxruntime import quantization as ort
 
-        paths = case.onnx(batch), folder / "model.onnx"
+        paths = path, folder / "model.onnx"
         weights = {
             "per_channel": True,
             "reduce_range": self.weight_bits == 7,
@@ -125,7 +128,7 @@ class OnnxRuntime(Quantizer):
         if self.dynamic:
             ort.quantize_dynamic(*paths, op_types_to_quantize=["MatMul"], **weights)
             return
-        samples = iter(_peer_calibration(case, batch))
+        samples = iter(calibration)
 
         class Reader(ort.CalibrationDataReader):  # type: ignore[misc]
             def get_next(self) -> Batch | None:
@@ -152,15 +155,20 @@ class OpenVino(Quantizer):
     package = "openvino"
 
     def quantize(self, case: Case, batch: int, folder: Path) -> None:
+        samples = _peer_calibration(case, batch)
+        self.quantize_file(case.onnx(batch), samples, folder, case.network.transformer)
+
+    def quantize_file(
+        self, path: Path, samples: list[Batch], folder: Path, transformer: bool
+    ) -> None:
         import nncf
         import openvino
 
-        samples = _peer_calibration(case, batch)
         model = nncf.quantize(
-            openvino.Core().read_model(case.onnx(batch)),
+            openvino.Core().read_model(path),
             nncf.Dataset(samples),
             subset_size=len(samples),
-            model_type=nncf.ModelType.TRANSFORMER if case.network.transformer else None,
+            model_type=nncf.ModelType.TRANSFORMER if transformer else None,
         )
         openvino.save_model(model, folder / "model.xml", compress_to_fp16=False)
 
@@ -168,7 +176,8 @@ class OpenVino(Quantizer):
         import openvino
 
         settings = {"PERFORMANCE_HINT": "LATENCY", "INFERENCE_NUM_THREADS": threads}
-        model = openvino.Core().compile_model(folder / "model.xml", "CPU", settings)
+        (path,) = (*folder.glob("model.xml"), *folder.glob("model.onnx"))
+        model = openvino.Core().compile_model(path, "CPU", settings)
         request = model.create_infer_request()
         return lambda batch: request.infer(batch, share_inputs=True, share_outputs=True)
 
