@@ -22,15 +22,18 @@ typedef ptrdiff_t qf_int;
 #define QF_GEMM_TYPES(X) X(U8S8) X(U8S8_INT16) X(S16) X(F32)
 
 #define QF_FUNCTIONS(X) \
-  X(IDENTITY) X(ABS) X(COS) X(ELU) X(ERF) X(EXP) X(GELU) X(GELU_TANH) X(HARDSIGMOID) \
-  X(HARDSWISH) X(LEAKY_RELU) X(LOG) X(MISH) X(RSQRT) X(SIGMOID) X(SILU) X(SIN) X(SOFTPLUS) \
-  X(SQRT) X(TANH)
+  X(IDENTITY) X(ABS) X(COS) X(ELU) X(ERF) X(EXP) X(GELU) X(GELU_TANH) X(HARDSIGMOID) X(HARDSWISH) \
+  X(LEAKY_RELU) X(LOG) X(MISH) X(RSQRT) X(SIGMOID) X(SILU) X(SIN) X(SOFTPLUS) X(SQRT) X(TANH) \
+  X(COARSE_ELU) X(COARSE_ERF) X(COARSE_SOFTPLUS)
 
 #define QF_OPERATIONS(X) \
-  X(CAST) X(ADD) X(MUL) X(DIV) X(MAXIMUM) X(MINIMUM) X(BATCH_NORM) X(EQ) X(NE) X(LT) X(LE) \
-  X(AND) X(OR) X(FLOOR_DIVIDE) X(REMAINDER) X(WHERE) X(OFFSET) X(SUM) X(AMAX) X(AMIN) X(ARGMAX) \
-  X(CUMSUM) X(LAYER_NORM) X(RMS_NORM) X(SOFTMAX) X(LOG_SOFTMAX) X(ARANGE) X(NEAREST) \
-  X(REFLECT) X(REPLICATE) X(CIRCULAR)
+  X(CAST) X(ADD) X(MUL) X(DIV) X(MAXIMUM) X(MINIMUM) X(BATCH_NORM) X(EQ) X(NE) X(LT) X(LE) X(AND) \
+  X(OR) X(FLOOR_DIVIDE) X(REMAINDER) X(WHERE) X(OFFSET) X(SUM) X(AMAX) X(AMIN) X(ARGMAX) \
+  X(CUMSUM) X(LAYER_NORM) X(RMS_NORM) X(SOFTMAX) X(LOG_SOFTMAX) X(ARANGE) X(NEAREST) X(REFLECT) \
+  X(REPLICATE) X(CIRCULAR) X(PROD) X(CUMPROD) X(LINEAR) X(CUBIC) X(ZEROS) X(BORDER) X(REFLECTION) \
+  X(FLOOR) X(CEIL) X(TRUNC) X(ROUND) X(SIGN) X(ROUND_FLOAT16) X(ROUND_BFLOAT16) X(EXP2) X(EXPM1) \
+  X(LOG1P) X(LOG2) X(LOG10) X(TAN) X(SINH) X(COSH) X(ASIN) X(ACOS) X(ATAN) X(ASINH) X(ACOSH) \
+  X(ATANH) X(ATAN2) X(HYPOT) X(COPYSIGN) X(POW) X(FMOD)
 
 /* What a stage of a recurrent layer makes of its product. A GRU that resets its state before the
  * product takes two stages, GRU_GATES and GRU_CANDIDATE. */
@@ -103,12 +106,12 @@ typedef ptrdiff_t qf_int;
 
 #define QF_FIELDS_rows(PTR, INT, INTS, REAL, PART) \
   PART(tensor, x) PART(tensor, y) PTR(weight) PTR(bias) PTR(gain) PTR(shift) PTR(codes) \
-  PTR(scales) PTR(zero_points) INT(operation) REAL(epsilon) INT(divisor) INT(rows) INT(columns) \
-  PART(grid, grid)
+  PTR(scales) PTR(zero_points) INT(operation) INT(precise) REAL(epsilon) INT(divisor) INT(rows) \
+  INT(columns) PART(grid, grid)
 
 #define QF_FIELDS_pool(PTR, INT, INTS, REAL, PART) \
   PART(tensor, x) PART(tensor, y) INT(images) INT(channels) PART(pooling, down) \
-  PART(pooling, across) INT(operation) PART(grid, grid)
+  PART(pooling, across) INT(operation) INT(precise) PART(grid, grid)
 
 #define QF_FIELDS_resize(PTR, INT, INTS, REAL, PART) \
   PART(tensor, x) PART(tensor, y) INT(images) INT(channels) PART(sampling, down) \
@@ -129,7 +132,7 @@ typedef ptrdiff_t qf_int;
   PART(tensor, y) PART(tensor, a) PART(tensor, b) PART(walk, walk) PTR(table)
 
 #define QF_FIELDS_scan(PTR, INT, INTS, REAL, PART) \
-  PART(tensor, x) PART(tensor, y) INT(operation) INT(outer) INT(length) INT(inner) \
+  PART(tensor, x) PART(tensor, y) INT(operation) INT(precise) INT(outer) INT(length) INT(inner) \
   PART(grid, grid)
 
 #define QF_FIELDS_embedding(PTR, INT, INTS, REAL, PART) \
@@ -156,14 +159,48 @@ typedef ptrdiff_t qf_int;
   PTR(last_hidden) PTR(last_cell) PTR(inner) PTR(lengths) INT(steps) INT(batch) INT(reverse) \
   PART(stage, first) PART(stage, second)
 
+#define QF_FIELDS_elementary(PTR, INT, INTS, REAL, PART) \
+  PTR(y) PTR(a) PTR(b) INT(function) PART(walk, walk)
+
+#define QF_FIELDS_argsort(PTR, INT, INTS, REAL, PART) \
+  PART(tensor, x) PTR(y) INT(descending) INT(outer) INT(length) INT(inner) INT(picks) \
+  PART(grid, grid)
+
+#define QF_FIELDS_nonzero(PTR, INT, INTS, REAL, PART) \
+  PTR(mask) PTR(y) INT(length) INT(picks)
+
+#define QF_FIELDS_scatter(PTR, INT, INTS, REAL, PART) \
+  PART(tensor, y) PART(tensor, updates) PTR(places) INT(operation) INT(outer) INT(length) \
+  INT(inner) INT(picks) PART(grid, grid)
+
+#define QF_FIELDS_nms(PTR, INT, INTS, REAL, PART) \
+  PTR(boxes) PTR(candidates) PTR(y) REAL(threshold) INT(groups) INT(length) PART(grid, grid)
+
+#define QF_FIELDS_resample(PTR, INT, INTS, REAL, PART) \
+  PTR(x) PTR(taps) PTR(weights) PTR(y) INT(outer) INT(length) INT(inner) INT(outputs) INT(window) \
+  PART(grid, grid)
+
+#define QF_FIELDS_grid_sample(PTR, INT, INTS, REAL, PART) \
+  PART(tensor, x) PTR(coordinates) PTR(y) INT(images) INT(channels) INT(points) INT(rank) \
+  INTS(sizes, 3) INT(mode) INT(padding) INT(align_corners) PART(grid, grid)
+
+#define QF_FIELDS_roi_align(PTR, INT, INTS, REAL, PART) \
+  PART(tensor, x) PTR(boxes) PTR(y) INT(images) INT(channels) INT(height) INT(width) INT(count) \
+  INT(out_height) INT(out_width) REAL(scale) INT(samples) INT(max_samples) INT(aligned) \
+  PART(grid, grid)
+
+#define QF_FIELDS_dft(PTR, INT, INTS, REAL, PART) \
+  PTR(x) PTR(imaginary) PTR(y) INT(rows) INT(length) INT(bins) PART(grid, grid) INT(size)
+
 #define QF_PARTS(X) X(tensor) X(activation) X(epilogue) X(window) X(pooling) X(sampling) X(grid) X(walk) \
   X(stage)
 
 /* Each is the functions qf_prepare_<name> and qf_run_<name> in operators/<name>.h. */
 #define QF_KERNELS(X) \
   X(gemm) X(depthwise) X(winograd) X(pack) X(attention) X(rows) X(pool) X(resize) X(map) \
-  X(integer) X(copy) X(scan) X(embedding) X(embedding_bag) X(search) X(recurrent) \
-  X(positions)
+  X(integer) X(copy) X(scan) X(embedding) X(embedding_bag) X(search) X(recurrent) X(positions) \
+  X(elementary) X(argsort) X(nonzero) X(scatter) X(nms) X(resample) X(grid_sample) X(roi_align) \
+  X(dft)
 
 #define QF_ENUMERATOR(name) QF_##name,
 enum { QF_TYPES(QF_ENUMERATOR) QF_TYPE_COUNT };

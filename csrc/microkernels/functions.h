@@ -35,9 +35,24 @@ INLINE vf vf_erfc(vf x) {
   return exp_parts(power, vf_mul(vf_sub(y, vf_from_int(power)), K(0.693147181f)));
 }
 
-INLINE vf vf_erf(vf x) {
+INLINE vf vf_coarse_erf(vf x) {
   const vf magnitude = vf_abs(vf_sub(K(1), vf_erfc(at_most(vf_abs(x), 4))));
   return vf_from_bits(vi_or(vf_bits(magnitude), vi_and(vf_bits(x), vi_set(INT32_MIN))));
+}
+
+INLINE vf vf_erf(vf x) {
+  const vf square = vf_mul(x, x);
+  vf y = vf_fma(vf_fma(K(-0.0008548327f), square, K(0.0052239776f)), square, K(-0.026866171f));
+  y = vf_fma(vf_fma(y, square, K(0.11283792f)), square, K(-0.37612639f));
+  y = vf_mul(x, vf_fma(y, square, K(1.1283792f)));
+  return vf_select(vf_less(square, K(0.25f)), y, vf_coarse_erf(x));
+}
+
+/* For x up to 0. */
+INLINE vf vf_expm1(vf x) {
+  vf y = vf_fma(vf_fma(K(1 / 720.0f), x, K(1 / 120.0f)), x, K(1 / 24.0f));
+  y = vf_fma(vf_mul(x, x), vf_fma(vf_fma(y, x, K(1 / 6.0f)), x, K(0.5f)), x);
+  return vf_select(vf_less(K(-0.25f), x), y, vf_sub(vf_exp(x), K(1)));
 }
 
 INLINE vf vf_gelu(vf x) {
@@ -78,6 +93,15 @@ INLINE vf vf_log(vf x) {
 }
 
 INLINE vf vf_softplus(vf x) {
+  const vf e = vf_exp(vf_negate(vf_abs(x)));
+  const vf s = vf_div(e, vf_add(e, K(2)));
+  const vf z = vf_mul(s, s);
+  vf y = vf_fma(vf_fma(K(2 / 13.0f), z, K(2 / 11.0f)), z, K(2 / 9.0f));
+  y = vf_fma(vf_fma(vf_fma(y, z, K(2 / 7.0f)), z, K(2 / 5.0f)), z, K(2 / 3.0f));
+  return vf_fma(s, vf_fma(y, z, K(2)), at_least(x, 0));
+}
+
+INLINE vf vf_coarse_softplus(vf x) {
   return vf_add(at_least(x, 0), vf_log(vf_add(K(1), vf_exp(vf_negate(vf_abs(x))))));
 }
 
@@ -122,7 +146,10 @@ OUTLINED void apply_function(const qf_activation *activation, float *values, qf_
   switch (activation->function) {
     APPLY(ABS, vf_abs(x));
     APPLY(COS, vf_cos(x));
-    APPLY(ELU, vf_select(vf_less(K(0), x), x, vf_mul(p, vf_sub(vf_exp(x), K(1)))));
+    APPLY(ELU, vf_select(vf_less(K(0), x), x, vf_mul(p, vf_expm1(x))));
+    APPLY(COARSE_ERF, vf_coarse_erf(x));
+    APPLY(COARSE_SOFTPLUS, vf_coarse_softplus(x));
+    APPLY(COARSE_ELU, vf_select(vf_less(K(0), x), x, vf_mul(p, vf_sub(vf_exp(x), K(1)))));
     APPLY(ERF, vf_erf(x));
     APPLY(EXP, vf_exp(x));
     APPLY(GELU, vf_gelu(x));

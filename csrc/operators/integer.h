@@ -7,6 +7,18 @@ INLINE int64_t weighted(int64_t a, int64_t a_weight, int64_t b, int64_t b_weight
   return (int64_t)((uint64_t)a * (uint64_t)a_weight + (uint64_t)b * (uint64_t)b_weight);
 }
 
+/* A negative power is truncated to zero, unless the base is 1 or -1. */
+INLINE int64_t integer_power(int64_t base, int64_t exponent) {
+  if (exponent < 0 && base != 1 && base != -1) return 0;
+  uint64_t power = 1;
+  uint64_t square = (uint64_t)base;
+  for (uint64_t bits = (uint64_t)exponent; bits; bits >>= 1) {
+    if (bits & 1) power *= square;
+    square *= square;
+  }
+  return (int64_t)power;
+}
+
 INLINE int integer_result(const qf_integer *p, int64_t a, int64_t b, int64_t *y) {
   switch (p->operation) {
   case QF_ADD: *y = weighted(a, p->a_weight, b, p->b_weight); break;
@@ -22,6 +34,11 @@ INLINE int integer_result(const qf_integer *p, int64_t a, int64_t b, int64_t *y)
   case QF_OFFSET:
     if (b < -p->limit || b >= p->limit) return QF_BAD_INDEX;
     *y = weighted(a, 1, b < 0 ? b + p->limit : b, p->b_weight);
+    break;
+  case QF_POW: *y = integer_power(a, b); break;
+  case QF_FMOD:
+    if (b == 0) return QF_ZERO_DIVISOR;
+    *y = b == -1 ? 0 : a % b;
     break;
   case QF_FLOOR_DIVIDE:
   case QF_REMAINDER:

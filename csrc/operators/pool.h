@@ -100,6 +100,28 @@ INLINE panel summed(const qf_tensor *x, const pool_area area, qf_int n) {
   return sum;
 }
 
+/* The most floats in a row that a precise step sums as floats. It adds those sums in doubles. */
+#define POOL_PART 64
+
+OUTLINED panel precisely_summed(const qf_tensor *x, const pool_area area, qf_int n) {
+  double totals[PANEL];
+  float sums[PANEL];
+  panel sum = panel_of(vf_set(0));
+  qf_int terms = 0;
+  for (int c = 0; c < PANEL; c++) totals[c] = 0;
+  EACH_TAP(at, area) {
+    const panel next = load_floats((const float *)x->data + at, n);
+    EACH_VECTOR (v) sum.v[v] = vf_add(sum.v[v], next.v[v]);
+    if (++terms % POOL_PART) continue;
+    store_panel(sums, sum);
+    sum = panel_of(vf_set(0));
+    for (int c = 0; c < PANEL; c++) totals[c] += sums[c];
+  }
+  store_panel(sums, sum);
+  for (int c = 0; c < PANEL; c++) sums[c] = (float)(totals[c] + sums[c]);
+  return load_panel(sums);
+}
+
 INLINE double most_taps(const qf_pooling *axis) {
   return (double)(axis->kernel ? min(axis->kernel, axis->size)
                                : ceil_div(axis->size, axis->outputs));
@@ -129,11 +151,12 @@ static int qf_run_pool(const void *arguments, qf_task task) {
                       .pixels = across.taps,
                       .pixel_stride = p.across.dilation * p.x.pitch};
     const vf divisor = vf_set((float)(down.divisor * across.divisor));
+    const int is_long = p.precise && p.x.type == QF_FLOAT32 && area.lines * area.pixels > POOL_PART;
     qf_int out = pixel * p.y.pitch + b.column;
     for (qf_int left = b.columns, n; left > 0; left -= n, area.first += n, out += n) {
       n = min(left, PANEL);
       if (p.operation == QF_SUM) {
-        panel mean = summed(&p.x, area, n);
+        panel mean = is_long ? precisely_summed(&p.x, area, n) : summed(&p.x, area, n);
         EACH_VECTOR (v) mean.v[v] = vf_div(vf_mul(mean.v[v], vf_set(p.x.scale)), divisor);
         store_reals(&p.y, out, n, mean);
       } else if (p.x.type == QF_FLOAT32) {

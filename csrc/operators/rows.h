@@ -3,6 +3,16 @@
 #include "../microkernels/rows.h"
 #include "tasks.h"
 
+/* The longest part of a row that a precise step sums in floats. It adds the parts in a double. */
+#define ROW_PART (32 * STRANDS)
+
+INLINE float row_sum(const qf_rows *p, int operation, float *row, qf_int n) {
+  const qf_int part = p->precise ? ROW_PART : n;
+  double total = 0;
+  for (qf_int i = 0; i < n; i += part) total += fold_row(operation, row + i, min(part, n - i), 0);
+  return (float)total;
+}
+
 /* Multiplies by `factor`, then by `gain`, and adds `shift`; the last two may be absent. */
 INLINE void rescale_row(float *row, qf_int n, vf factor, const float *gain, const float *shift) {
   for (qf_int i = 0; i < n; i += PANEL) {
@@ -26,8 +36,8 @@ INLINE void subtract_from_row(float *row, qf_int n, vf amount) {
 
 OUTLINED void normalize_row(const qf_rows *p, float *row, qf_int n) {
   if (p->operation == QF_LAYER_NORM)
-    subtract_from_row(row, n, vf_set(fold_row(QF_SUM, row, n, 0) / (float)n));
-  const vf deviation = vf_sqrt(vf_set(fold_row(QF_MUL, row, n, 0) / (float)n + p->epsilon));
+    subtract_from_row(row, n, vf_set(row_sum(p, QF_SUM, row, n) / (float)n));
+  const vf deviation = vf_sqrt(vf_set(row_sum(p, QF_MUL, row, n) / (float)n + p->epsilon));
   rescale_row(row, n, vf_div(vf_set(1), deviation), (float *)p->weight, (float *)p->bias);
 }
 
@@ -36,7 +46,7 @@ OUTLINED void softmax_row(const qf_rows *p, float *row, qf_int n) {
   float *powers = p->operation == QF_SOFTMAX ? row : row + round_up(n, STRANDS);
   subtract_from_row(row, n, vf_set(fold_row(QF_AMAX, row, n, first_lane(MINUS_INFINITE))));
   for (qf_int i = 0; i < n; i += LANES) vf_store(powers + i, vf_exp(vf_load(row + i)));
-  const vf total = vf_set(fold_row(QF_SUM, powers, n, 0));
+  const vf total = vf_set(row_sum(p, QF_SUM, powers, n));
   if (p->operation == QF_SOFTMAX)
     rescale_row(row, n, vf_div(vf_set(1), total), 0, 0);
   else
@@ -70,7 +80,7 @@ static int qf_run_rows(const void *arguments, qf_task task) {
     for (qf_int i = 0; i < n; i += PANEL)
       store_panel(row + i, load_reals(&x, r * x.pitch + i, n - i));
     if (p->operation == QF_SUM) {
-      const float sum = fold_row(QF_SUM, row, n, 0) * p->x.scale / (float)p->divisor;
+      const float sum = row_sum(p, QF_SUM, row, n) * p->x.scale / (float)p->divisor;
       store_reals(&y, r, 1, panel_of(vf_set(sum)));
       continue;
     }

@@ -1,4 +1,4 @@
-/* Reductions and running sums, element by element, along the middle axis of a dense
+/* Reductions, and running sums and products, element by element, along the middle axis of a dense
  * [rows, length, columns] tensor. A NaN is both the largest and the smallest float. */
 #include "../microkernels/numbers.h"
 #include "tasks.h"
@@ -22,15 +22,22 @@ INLINE void scan_extreme(const qf_scan *p, qf_int first, qf_int out) {
     copy_bytes(element(&p->y, out), element(&p->x, first + best * step), size_of(p->x.type));
 }
 
-INLINE void scan_sum(const qf_scan *p, qf_int first, qf_int out) {
-  uint64_t integer = 0;
-  float real = 0;
+/* A sum or a product, or a running one. Floats gather in a double if the step is `precise`. */
+INLINE void scan_total(const qf_scan *p, qf_int first, qf_int out) {
+  const int multiplies = p->operation == QF_PROD || p->operation == QF_CUMPROD;
+  const int runs = p->operation == QF_CUMSUM || p->operation == QF_CUMPROD;
+  uint64_t integer = (uint64_t)multiplies;
+  double real = multiplies;
   for (qf_int i = 0, at = first; i < p->length; i++, at += p->grid.columns) {
-    const qf_int to = p->operation == QF_CUMSUM ? at : out;
-    if (p->x.type == QF_FLOAT32)
-      set_real(&p->y, to, real += real_at(&p->x, at));
-    else
-      set_integer(&p->y, to, (int64_t)(integer += (uint64_t)integer_at(&p->x, at)));
+    if (p->x.type == QF_FLOAT32) {
+      const float x = real_at(&p->x, at);
+      real = multiplies ? real * x : p->precise ? real + x : (float)real + x;
+      set_real(&p->y, runs ? at : out, (float)real);
+    } else {
+      const uint64_t x = (uint64_t)integer_at(&p->x, at);
+      integer = multiplies ? integer * x : integer + x;
+      set_integer(&p->y, runs ? at : out, (int64_t)integer);
+    }
   }
 }
 
@@ -47,10 +54,10 @@ static int qf_run_scan(const void *arguments, qf_task task) {
   for (qf_int row = b.row; row < b.row + b.rows; row++)
     for (qf_int column = b.column; column < b.column + b.columns; column++) {
       const qf_int first = row * p.length * p.grid.columns + column;
-      if (p.operation == QF_SUM || p.operation == QF_CUMSUM)
-        scan_sum(&p, first, row * p.grid.columns + column);
-      else
+      if (p.operation == QF_AMAX || p.operation == QF_AMIN || p.operation == QF_ARGMAX)
         scan_extreme(&p, first, row * p.grid.columns + column);
+      else
+        scan_total(&p, first, row * p.grid.columns + column);
     }
   return QF_OK;
 }

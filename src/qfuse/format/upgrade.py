@@ -41,6 +41,12 @@ _OPERANDS_1 = {
     }.items()
     for op in ops.split()
 }
+# Version 1 computed these less accurately.
+_COARSE_FUNCTIONS_1 = ("elu", "erf", "softplus")
+_FLOAT32_SUMS_1 = (
+    "adaptive_avg_pool", "avg_pool", "cumsum", "layer_norm", "layer_norm_rows", "mean", "softmax",
+    "sum",
+)  # fmt: skip
 
 
 def upgrade(document: Document) -> None:
@@ -51,7 +57,7 @@ def upgrade(document: Document) -> None:
 
 
 def _from_version_1(document: Document) -> None:
-    """Names each operand, and states the type of each value's codes."""
+    """Names each operand, states the type of each value's codes, and keeps the arithmetic."""
     for graph in _objects(document, "graphs"):
         for value in _objects(graph, "values"):
             if "quant" in value:
@@ -76,8 +82,19 @@ def _name_operands(block: Document, depth: int) -> None:
         check(len(given) == len(names), f"a {op} node has the wrong number of operands")
         named = zip(names, given, strict=True)
         node["inputs"] = {name.rstrip("*"): item for name, item in named if item is not None}
+        _keep_arithmetic(node)
         for inner in _objects(node, "blocks"):
             _name_operands(inner, depth + 1)
+
+
+def _keep_arithmetic(node: Document) -> None:
+    """Asks for the forms of operators that give version 1's bits."""
+    attrs = expect(node.setdefault("attrs", {}), dict, "a node's attributes")
+    if node["op"] in _FLOAT32_SUMS_1:
+        attrs["precise"] = False
+    for holder, key in ((node, "op"), (attrs, "activation")):
+        if holder.get(key) in _COARSE_FUNCTIONS_1:
+            holder[key] = f"coarse_{holder[key]}"
 
 
 def _objects(parent: Document, key: str) -> list[Document]:

@@ -15,6 +15,8 @@ F = np.float32
 # Minimax fits: e^r on [-ln 2 / 2, ln 2 / 2], and log2(erfc(x)) / x on [0, 4], highest power first.
 EXP = (0.008312521, 0.041890297, 0.16667116, 0.4999923, 1.0, 1.0)
 LOG2_ERFC = (0.00014204167, -0.0036642721, 0.030896174, -0.14969942, -0.91816545, -1.627925)
+# Taylor's series of erf(x) / x, in powers of x squared.
+ERF = (-0.0008548327, 0.0052239776, -0.026866171, 0.11283792, -0.37612639, 1.1283792)
 # A fit of sin(2 pi t) / t on [0, 1/4], in powers of t squared.
 SINE = (39.760498, -76.58125, 81.60248, -41.341682, 6.2831855)
 
@@ -56,8 +58,18 @@ def _erfc(magnitude: Array) -> Array:
     return _exp_parts(power, (log2 - power) * F(0.693147181))
 
 
-def erf(x: Array) -> Array:
+def _coarse_erf(x: Array) -> Array:
     return np.asarray(np.copysign(F(1) - _erfc(np.abs(x)), x))
+
+
+def erf(x: Array) -> Array:
+    return np.where(x * x < F(0.25), x * _polynomial(x * x, ERF), _coarse_erf(x))
+
+
+def _expm1(x: Array) -> Array:
+    """For x up to 0."""
+    series = fma(x * x, _polynomial(x, (1 / 720, 1 / 120, 1 / 24, 1 / 6, 1 / 2)), x)
+    return np.where(x > F(-0.25), series, exp(x) - F(1))
 
 
 def gelu(x: Array) -> Array:
@@ -106,6 +118,14 @@ def log(x: Array) -> Array:
 
 
 def softplus(x: Array) -> Array:
+    """`max(x, 0) + log(1 + e)` with `e = exp(-|x|)`, and that is `2 atanh(e / (e + 2))`."""
+    e = exp(-np.abs(x))
+    s = e / (e + F(2))
+    series = _polynomial(s * s, [2 / n for n in (13, 11, 9, 7, 5, 3, 1)])
+    return fma(s, series, np.maximum(x, F(0)))
+
+
+def _coarse_softplus(x: Array) -> Array:
     return np.asarray(np.maximum(x, F(0)) + log(F(1) + exp(-np.abs(x))))
 
 
@@ -139,7 +159,7 @@ def cos(x: Array) -> Array:
 FUNCTIONS: dict[str, Callable[[Array, np.float32], Array]] = {
     "abs": lambda x, p: np.abs(x),
     "cos": lambda x, p: cos(x),
-    "elu": lambda x, p: np.where(x > 0, x, p * (exp(x) - F(1))),
+    "elu": lambda x, p: np.where(x > 0, x, p * _expm1(x)),
     "erf": lambda x, p: erf(x),
     "exp": lambda x, p: exp(x),
     "gelu": lambda x, p: gelu(x),
@@ -156,4 +176,8 @@ FUNCTIONS: dict[str, Callable[[Array, np.float32], Array]] = {
     "softplus": lambda x, p: softplus(x),
     "sqrt": lambda x, p: np.sqrt(x),
     "tanh": lambda x, p: tanh(x),
+    # Version-1 files keep these forms, which lose the digits of results near zero.
+    "coarse_elu": lambda x, p: np.where(x > 0, x, p * (exp(x) - F(1))),
+    "coarse_erf": lambda x, p: _coarse_erf(x),
+    "coarse_softplus": lambda x, p: _coarse_softplus(x),
 }

@@ -36,6 +36,8 @@ _WINDOW = {
     "padding": spatial(INTEGER),
     "ceil_mode": FLAG(False),
 }
+# Kernels add long sums up in float64. Version-1 files, whose sums drift, say otherwise.
+PRECISE = {"precise": FLAG(True)}
 # NumPy's sums of floats differ from CPU to CPU.
 _AVERAGE: dict[str, Any] = {"kind": Kind.AVERAGE, "scales": Scales.OBSERVED, "exact": False}
 _EXTREME: dict[str, Any] = {"kind": Kind.EXTREME, "scales": Scales.SHARED, "exact": True}
@@ -100,10 +102,14 @@ def _over_windows(attrs: Attrs, x: Array, reduce: Callable[[Array, int], Array])
     return x
 
 
+def widened(x: Array) -> Array:
+    return x.astype(np.float64) if x.dtype == np.float32 else x
+
+
 def _average(node: Node, x: Array, add_up: Callable[[Array], Array], divisor: Any) -> Array:
     """Codes are summed as integers; then `sum * scale / divisor` in float32."""
     quant = quant_of(node["x"])
-    sums = np.asarray(add_up(centred(x, quant) if quant else x), np.float32)
+    sums = np.asarray(add_up(centred(x, quant) if quant else widened(x)), np.float32)
     scaled = sums * np.float32(quant.scale if quant else 1)
     return store(node.output, scaled / np.asarray(divisor, np.float32))
 
@@ -124,6 +130,7 @@ def _pool(name: str, summary: str, **attrs: Attribute) -> None:
     # Which of two zeros NumPy calls the larger may differ from the kernels' choice.
     largest = {**_EXTREME, "exact": False}
     reference, traits = (_max_pool, largest) if "max" in name else (_avg_pool, _AVERAGE)
+    attrs |= {} if "max" in name else PRECISE
     declare(
         name, "x:codes", summary, _pool_shape, reference, attrs=attrs, axes=Axes.SPATIAL, **traits
     )
@@ -142,6 +149,7 @@ _pool("adaptive_avg_pool", "Average pooling to a given size.", size=spatial(DIM)
 
 # `axes` are non-negative and ascending.
 _REDUCTION = {"axes": each(INTEGER), "keepdim": FLAG(False)}
+_SUM = _REDUCTION | PRECISE
 
 
 def _reduced_shape(attrs: Attrs, x: Shape) -> Shape:
@@ -160,7 +168,7 @@ def _extreme_shape(attrs: Attrs, x: Shape) -> Shape:
     return shape
 
 
-@operator("mean", "x:codes", _reduced_shape, attrs=_REDUCTION, axes=Axes.OTHER, **_AVERAGE)
+@operator("mean", "x:codes", _reduced_shape, attrs=_SUM, axes=Axes.OTHER, **_AVERAGE)
 def mean(node: Node, attrs: Attrs, x: Array) -> Array:
     """The mean of floats over `axes`."""
     axes, keep = attrs["axes"], attrs["keepdim"]
@@ -168,7 +176,7 @@ def mean(node: Node, attrs: Attrs, x: Array) -> Array:
     return _average(node, x, lambda values: values.sum(axes, keepdims=keep), terms)
 
 
-@operator("sum", "x:codes|int64", _reduced_shape, attrs=_REDUCTION, axes=Axes.OTHER, **_AVERAGE)
+@operator("sum", "x:codes|int64", _reduced_shape, attrs=_SUM, axes=Axes.OTHER, **_AVERAGE)
 def sum_(node: Node, attrs: Attrs, x: Array) -> Array:
     """The sum of floats or of int64 over `axes`."""
     axes, keep = attrs["axes"], attrs["keepdim"]
@@ -219,7 +227,7 @@ def along_axis(attrs: Attrs, x: Shape) -> Shape:
     "cumsum",
     "x:float32|int64",
     along_axis,
-    attrs={"axis": INTEGER},
+    attrs={"axis": INTEGER, **PRECISE},
     kind=Kind.OTHER,
     axes=Axes.KEPT,
     scales=Scales.NONE,
@@ -228,20 +236,16 @@ def along_axis(attrs: Attrs, x: Shape) -> Shape:
 )
 def cumsum(node: Node, attrs: Attrs, x: Array) -> Array:
     """The running sum of floats or of int64 along `axis`."""
-    return np.cumsum(x, attrs["axis"], dtype=x.dtype)
+    return (widened(x) if attrs["precise"] else x).cumsum(attrs["axis"]).astype(x.dtype)
 
 
 _PRODUCT: dict[str, Any] = {"kind": Kind.OTHER, "scales": Scales.NONE, "exact": False}
 
 
-def _widened(x: Array) -> Array:
-    return x.astype(np.float64) if x.dtype == np.float32 else x
-
-
 @operator("prod", "x:float32|int64", _reduced_shape, attrs=_REDUCTION, axes=Axes.OTHER, **_PRODUCT)
 def prod(node: Node, attrs: Attrs, x: Array) -> Array:
     """The product of floats or of int64 over `axes`."""
-    return np.asarray(_widened(x).prod(attrs["axes"], keepdims=attrs["keepdim"]), x.dtype)
+    return np.asarray(widened(x).prod(attrs["axes"], keepdims=attrs["keepdim"]), x.dtype)
 
 
 @operator(
@@ -249,4 +253,4 @@ def prod(node: Node, attrs: Attrs, x: Array) -> Array:
 )
 def cumprod(node: Node, attrs: Attrs, x: Array) -> Array:
     """The running product of floats or of int64 along `axis`."""
-    return _widened(x).cumprod(attrs["axis"]).astype(x.dtype)
+    return widened(x).cumprod(attrs["axis"]).astype(x.dtype)

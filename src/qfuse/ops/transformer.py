@@ -12,17 +12,21 @@ from qfuse.ops.attributes import (
     NUMBER,
 )
 from qfuse.ops.codes import real, store
-from qfuse.ops.pooling import along_axis
+from qfuse.ops.pooling import PRECISE, along_axis, widened
 from qfuse.ops.quantization import ROW_DTYPES, quantize_rows, row_shapes
 from qfuse.ops.registry import Attrs, Scales, broadcast, operator, require, require_shape
 
 # With `rms`, the mean is not subtracted.
 _NORM: dict[str, Any] = {
-    "attrs": {"eps": NUMBER(1e-5), "rms": FLAG(False)},
+    "attrs": {"eps": NUMBER(1e-5), "rms": FLAG(False), **PRECISE},
     "why_float": "norms run in float: they rescale each row by its own statistics",
 }
 # NumPy's sums of floats differ from CPU to CPU.
 _ON_ROWS: dict[str, Any] = {"kind": Kind.OTHER, "axes": Axes.OTHER, "exact": False}
+
+
+def _row_means(x: Array) -> Array:
+    return np.asarray(widened(x).mean(-1, keepdims=True), np.float32)
 
 
 def _norm_shape(attrs: Attrs, x: Shape, weight: Shape | None, bias: Shape | None) -> Shape:
@@ -36,8 +40,8 @@ def layer_norm(node: Node, attrs: Attrs, x: Array, weight: Any, bias: Any) -> Ar
     """Layer norm or RMS norm over the last axis."""
     x = real(node["x"], x)
     if not attrs["rms"]:
-        x = x - x.mean(-1, keepdims=True)
-    x = x / np.sqrt((x * x).mean(-1, keepdims=True) + np.float32(attrs["eps"]))
+        x = x - _row_means(x)
+    x = x / np.sqrt(_row_means(x * x) + np.float32(attrs["eps"]))
     x = x if weight is None else x * weight
     return store(node.output, x if bias is None else x + bias)
 
@@ -67,7 +71,7 @@ def layer_norm_rows(
     "softmax",
     "x:codes",
     along_axis,
-    attrs={"axis": INTEGER, "log": FLAG(False)},
+    attrs={"axis": INTEGER, "log": FLAG(False), **PRECISE},
     scales=Scales.FLOAT,
     why_float="softmax runs in float: its results are too small for 8 bits",
     **_ON_ROWS,
@@ -76,7 +80,7 @@ def softmax(node: Node, attrs: Attrs, x: Array) -> Array:
     """Softmax along `axis`, or with `log` its logarithm."""
     x = real(node["x"], x)
     x = x - x.max(attrs["axis"], keepdims=True, initial=-np.inf)
-    total = np.exp(x).sum(attrs["axis"], keepdims=True)
+    total = widened(np.exp(x)).sum(attrs["axis"], keepdims=True).astype(np.float32)
     return store(node.output, x - np.log(total) if attrs["log"] else np.exp(x) / total)
 
 

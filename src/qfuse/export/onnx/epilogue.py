@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 import numpy as np
 
+from qfuse import ops
 from qfuse.export.onnx.scope import Scope, Tensor
 from qfuse.ir import Node, QuantParams
 from qfuse.ops import quant_of
@@ -33,6 +34,7 @@ FUNCTIONS: dict[str, Callable[[Tensor, float], Tensor]] = {
     "sqrt": lambda x, p: x.apply("Sqrt"),
     "tanh": lambda x, p: x.apply("Tanh"),
 }
+FUNCTIONS |= {name: FUNCTIONS[name.removeprefix("coarse_")] for name in ops.FUNCTIONS}
 
 
 def activate(node: Node, x: Tensor) -> Tensor:

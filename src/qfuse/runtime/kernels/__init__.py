@@ -9,15 +9,11 @@ from qfuse.runtime.kernels import (
     ragged,
     recurrent,
     rows,
+    sampling,
+    selection,
 )
 
 __all__ = [
-    "convolution",
-    "elementwise",
-    "matrix",
-    "movement",
-    "pooling",
-    "ragged",
-    "recurrent",
-    "rows",
-]
+    "convolution", "elementwise", "matrix", "movement", "pooling", "ragged", "recurrent", "rows",
+    "sampling", "selection",
+]  # fmt: skip

@@ -4,6 +4,7 @@ from typing import Any
 
 from qfuse.ir import QuantParams
 from qfuse.ops import FUNCTIONS, Attrs
+from qfuse.ops.elementary import ELEMENTARY
 from qfuse.ops.registry import require
 from qfuse.runtime.planning.planner import (
     Planner,
@@ -72,7 +73,17 @@ def arithmetic(p: Planner, a: View, b: View) -> View:
     return _elementwise_integers(p, a, b, a_weight=weights[0], b_weight=weights[1])
 
 
-@plans("and", "or", "floor_divide", "remainder")
+@plans(*ELEMENTARY)
+def elementary(p: Planner, *operands: View) -> View:
+    if not is_real(operands[0]):
+        return _elementwise_integers(p, *operands)
+    y = p.output_like(*operands)
+    fields = {"y": y, **dict(zip("ab", operands, strict=False)), "function": code(p.node.op)}
+    p.emit("elementary", {**fields, "walk": walk(y, [view.expand(y.shape) for view in operands])})
+    return y
+
+
+@plans("and", "or")
 def integer_only(p: Planner, a: View, b: View) -> View:
     require(not is_real(a), "it takes integers")
     return _elementwise_integers(p, a, b)

@@ -1,11 +1,11 @@
 """Operators that move elements. Most only change a view; the rest use the `copy` kernel."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from qfuse.ir import ChannelQuantParams, Dim
+from qfuse.ir import ChannelQuantParams, Dim, Shape
 from qfuse.ir.assumptions import agree
 from qfuse.ir.sizes import call
 from qfuse.ops.codes import store
@@ -116,16 +116,23 @@ def pad(p: Planner, x: View) -> View:
     return y
 
 
+def checked_offsets(p: Planner, indices: Sequence[View], sizes: Shape, strides: Shape) -> View:
+    """Where indices on axes of these sizes and strides lead. One out of range fails the call."""
+    shape = broadcast(*(view.shape for view in indices))
+    offsets = constant_view(np.zeros((), np.int64)).expand(shape)
+    for view, size, stride in zip(indices, sizes, strides, strict=True):
+        bounds = {"limit": size, "b_weight": stride}
+        offsets = integer_op(p, "int64", "offset", offsets, view.expand(shape), **bounds)
+    return offsets
+
+
 @plans("index")
 def index(p: Planner, x: View, *indices: View) -> View:
     require(all(view.dtype == "int64" for view in indices), "indices must be int64")
     first = p.attrs["axis"]
     after = first + len(indices)
-    shape: Any = broadcast(*(view.shape for view in indices))
-    offsets = constant_view(np.zeros((), np.int64)).expand(shape)
-    for axis, view in enumerate(indices, first):
-        bounds = {"limit": x.shape[axis], "b_weight": x.strides[axis]}
-        offsets = integer_op(p, "int64", "offset", offsets, view.expand(shape), **bounds)
+    offsets = checked_offsets(p, indices, x.shape[first:after], x.strides[first:after])
+    shape = offsets.shape
     rest = x.restride(x.shape[:first] + x.shape[after:], x.strides[:first] + x.strides[after:])
     y = p.output_like()
     p.copy(

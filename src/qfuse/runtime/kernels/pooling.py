@@ -33,6 +33,7 @@ def _pool(
         "y": written(y, sizes[1]),
         **dict(zip(("images", "channels", "down", "across"), (*sizes, *axes), strict=True)),
         "operation": code("amax" if largest else "sum"),
+        "precise": p.attrs.get("precise"),
     }
     p.emit("pool", fields)
 
@@ -86,7 +87,7 @@ def resize_linear(p: Planner, x: View) -> View:
     return y
 
 
-def _around(p: Planner, x: View, axes: Ints) -> tuple[View, Ints, Shape]:
+def around(p: Planner, x: View, axes: Ints) -> tuple[View, Ints, Shape]:
     """The tensor dense as [outer, the axes, inner], its order, and those three sizes."""
     order = [axis for axis in x.order if x.shape[axis] != 1 or axis in axes]
     start = next(
@@ -101,20 +102,21 @@ def _around(p: Planner, x: View, axes: Ints) -> tuple[View, Ints, Shape]:
 
 def _scan(p: Planner, x: View, y: View, sizes: Shape) -> View:
     fields = {"x": tensor(x), "y": tensor(y), "operation": code(p.node.op)}
+    fields["precise"] = p.attrs.get("precise", True)
     p.emit("scan", fields | dict(zip(("outer", "length", "inner"), sizes, strict=True)))
     return y
 
 
-@plans("cumsum")
-def cumsum(p: Planner, x: View) -> View:
-    x, order, sizes = _around(p, x, (p.attrs["axis"],))
+@plans("cumsum", "cumprod")
+def running(p: Planner, x: View) -> View:
+    x, order, sizes = around(p, x, (p.attrs["axis"],))
     return _scan(p, x, p.output(order), sizes)
 
 
-@plans("mean", "sum", "amax", "amin", "argmax")
+@plans("mean", "sum", "prod", "amax", "amin", "argmax")
 def reduce(p: Planner, x: View) -> View:
     op, axes = p.node.op, p.attrs["axes"]
-    x, order, (outer, length, inner) = _around(p, x, axes)
+    x, order, (outer, length, inner) = around(p, x, axes)
     kept = [axis for axis in range(len(order)) if p.attrs["keepdim"] or axis not in axes]
     y = p.output(tuple(kept.index(axis) for axis in order if axis in kept))
     sums = op == "mean" or (op == "sum" and is_real(x))

@@ -15,7 +15,16 @@ def along_rows(p: Planner, x: View, order: Ints | None, operation: str, **fields
     x, pitch = p.rows(x, order)
     *outer, inner = order or range(len(x.shape))
     sizes = {"rows": count(x.shape[axis] for axis in outer), "columns": x.shape[inner]}
-    p.emit("rows", {**fields, **sizes, "x": reals(x, pitch), "operation": code(operation)})
+    p.emit(
+        "rows",
+        {
+            "precise": p.attrs.get("precise"),
+            **fields,
+            **sizes,
+            "x": reals(x, pitch),
+            "operation": code(operation),
+        },
+    )
 
 
 def _norm(p: Planner, x: View, weight: View | None, bias: View | None, **fields: Any) -> None:
