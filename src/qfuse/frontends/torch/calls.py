@@ -61,11 +61,14 @@ class OpCall:
         return Source(plain.removesuffix("_with_indices"), self.module)
 
 
-def fold(call: OpCall) -> Any:
+def fold(call: OpCall, symbols: Symbols) -> Any:
     """The result of a call on constants, as PyTorch computes it."""
     operands: list[Value] = []
     attrs = _encode_call(call, operands)
     result = fallback.call(call.op, attrs, [v.data for v in operands if v.data is not None])
+    for real, traced in zip(tree_leaves(result), tree_leaves(call.expected), strict=False):
+        if torch.is_tensor(real) and torch.is_tensor(traced):
+            symbols.adopt(traced.shape, tuple(real.shape))
     return tree_map(lambda x: constant(to_array(x)) if torch.is_tensor(x) else x, result)
 
 

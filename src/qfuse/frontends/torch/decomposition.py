@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_flatten, tree_unflatten
 from qfuse.frontends.torch.mutation import mutates_visibly
 
 # Unrolled, these would fix the sequence length and be slower than PyTorch's own kernels.
-_KEPT_WHOLE = frozenset({"gru", "lstm", "rnn_relu", "rnn_tanh", "upsample_bicubic2d"})
+_KEPT_WHOLE = frozenset({"gru", "lstm", "rnn_relu", "rnn_tanh"})
 
 
 @functools.cache

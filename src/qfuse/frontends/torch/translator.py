@@ -16,10 +16,12 @@ from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 from qfuse.errors import QfuseError, warn
 from qfuse.frontends.torch import aten, calls
 from qfuse.frontends.torch.builder import TRANSLATIONS, Builder, Translation
+from qfuse.frontends.torch.complex_numbers import complex_translation, involves_complex
 from qfuse.frontends.torch.decomposition import decompose
 from qfuse.frontends.torch.errors import NotExportable, Unsupported, summary
 from qfuse.frontends.torch.mutation import is_operator, mutates_visibly, pure_twin
 from qfuse.frontends.torch.naming import innermost_module
+from qfuse.frontends.torch.narrow_floats import NarrowFloats
 from qfuse.frontends.torch.simplify import simplify
 from qfuse.frontends.torch.symbols import Symbols, Unbound
 from qfuse.frontends.torch.tensors import dtype_name, to_array
@@ -105,6 +107,7 @@ class _Translator:
         self.symbols = Symbols()
         self.nodes: list[Node] = []
         self.depth = 0
+        self.narrow_floats = NarrowFloats((), ())
         # By identity, so that tied weights stay one value. The tensor is held to keep its id.
         self.constants: dict[int, tuple[torch.Tensor, Value]] = {}
 
@@ -124,6 +127,7 @@ class _Translator:
             Value(dtype_name(tensor.dtype), shape, name=name)
             for (name, tensor), shape in zip(named, self.symbols.declare(named), strict=True)
         ]
+        self.narrow_floats = NarrowFloats(map(_traced, inputs), constants.values())
         known: dict[fx.Node, Any] = dict(zip(inputs, params, strict=True))
         for node in placeholders:
             if node.name in constants:
@@ -196,8 +200,18 @@ class _Translator:
             elif node.op == "call_module" and not node.users:
                 continue  # An exported module checks its inputs with one.
             else:
-                known[node] = self.call(node, args, kwargs)
+                known[node] = self.result(node, args, kwargs, known)
         raise AssertionError("an fx graph ends in its output")
+
+    def result(self, node: fx.Node, args: Any, kwargs: Any, known: Mapping[fx.Node, Any]) -> Any:
+        """A call's result, also where it depends on how PyTorch stores tensors."""
+        name = getattr(node.target, "__name__", "").partition(".")[0]
+        builder = Builder(name, _traced(node), self.symbols)
+        builder.nodes = self.nodes
+        if aten.strided.addresses_memory(name):
+            args, kwargs = aten.strided.restated(builder, node, known), {}
+        result = self.call(node, args, kwargs)
+        return result if self.depth else self.narrow_floats.rounded(builder, node, result)
 
     def call(self, node: fx.Node, args: Any, kwargs: Any) -> Any:
         target, traced = node.target, _traced(node)
@@ -253,8 +267,10 @@ class _Translator:
         used = frozenset(int(user.args[1]) for user in picks if user.users)  # type: ignore[arg-type]
         call = calls.OpCall(op, args, kwargs, _traced(node), used, self.module_name(node))
         if call.key not in self.translations and call.is_constant:
-            return calls.fold(call)
+            return calls.fold(call, self.symbols)
         translation = self.translations.get(call.key, TRANSLATIONS.get(call.key))
+        if involves_complex(args, kwargs, call.expected):
+            translation = complex_translation(call.name)
         try:
             if translation is None:
                 return self.decomposed(node, call)

@@ -2,19 +2,26 @@
 
 from qfuse.frontends.torch.aten import (
     arithmetic,
+    complex_arithmetic,
     convolution,
     creation,
+    fourier,
     indexing,
     matrix,
     movement,
     normalization,
+    ordering,
     pooling,
     ragged,
     recurrent,
     reduction,
+    sampling,
+    scattering,
+    strided,
 )
 
 __all__ = [
-    "arithmetic", "convolution", "creation", "indexing", "matrix", "movement", "normalization",
-    "pooling", "ragged", "recurrent", "reduction",
+    "arithmetic", "complex_arithmetic", "convolution", "creation", "fourier", "indexing", "matrix",
+    "movement", "normalization", "ordering", "pooling", "ragged", "recurrent", "reduction",
+    "sampling", "scattering", "strided",
 ]  # fmt: skip

@@ -6,8 +6,9 @@ from typing import Any
 from qfuse.frontends.torch.builder import Builder, Operand, floats, number, translates
 from qfuse.frontends.torch.errors import need
 from qfuse.ir import Value
+from qfuse.ops.composites import xor
 
-_FUNCTION_ALIASES = {"special_expit": "sigmoid", "special_erf": "erf"}
+_SHORT_POWERS = (-4, -3, -2, -1, -0.5, 0.5, 1, 2, 3, 4)
 _COMPARISONS = {
     "greater": "gt", "greater_equal": "ge", "less": "lt", "less_equal": "le", "not_equal": "ne",
 }  # fmt: skip
@@ -16,16 +17,29 @@ _COMPARISONS = {
 def _common_dtype(*operands: Operand) -> str:
     """The dtype to compute in. Narrow integers are widened, and cast back afterwards."""
     kinds = {x.dtype if isinstance(x, Value) else type(x).__name__ for x in operands}
-    need(not any("complex" in kind for kind in kinds), "no native operator computes on complex")
     if kinds & {"float32", "float"}:
         return "float32"
     return "bool" if kinds == {"bool"} else "int64"
 
 
+def _wrapped(b: Builder, x: Operand, beside: Operand) -> Operand:
+    """Beside a tensor of narrow integers, an integer scalar wraps to their type."""
+    if not isinstance(beside, Value) or beside.dtype not in ("uint8", "int32"):
+        return x
+    yields = not isinstance(x, Value) or x.rank == 0 < beside.rank
+    return b.cast(x, beside.dtype) if yields else x
+
+
+def _alike(b: Builder, x: Operand, y: Operand, dtype: str) -> tuple[Value, Value]:
+    if dtype == "int64":
+        x, y = _wrapped(b, x, y), _wrapped(b, y, x)
+    return b.cast(x, dtype), b.cast(y, dtype)
+
+
 def _binary(b: Builder, op: str, x: Operand, y: Operand, **attrs: Any) -> Value:
     dtype = _common_dtype(x, y)
-    dtype = "int64" if dtype == "bool" else dtype
-    return b.cast(b.op(op, b.cast(x, dtype), b.cast(y, dtype), **attrs), b.dtype)
+    operands = _alike(b, x, y, "int64" if dtype == "bool" else dtype)
+    return b.cast(b.op(op, *operands, **attrs), b.dtype)
 
 
 def _weighted(b: Builder, x: Operand, y: Operand, sign: int, alpha: Any) -> Value:
@@ -62,20 +76,22 @@ def neg(b: Builder, x: Operand) -> Value:
 @translates("div divide true_divide")
 def div(b: Builder, x: Operand, y: Operand, rounding_mode: str | None = None) -> Value:
     if rounding_mode is None:
-        need("complex" not in b.dtype, "no native operator computes on complex")
         return b.op("div", b.cast(x, "float32"), b.cast(y, "float32"))
-    need(rounding_mode == "floor", "no native division rounds toward zero")
-    return _of_integers(b, "floor_divide", x, y)
+    if rounding_mode == "floor":
+        return _binary(b, "floor_divide", x, y)
+    if b.dtype == "float32":
+        return b.op("trunc", div(b, x, y))
+    return _binary(b, "floor_divide", sub(b, x, _binary(b, "fmod", x, y)), y)
 
 
-@translates("floor_divide remainder")
-def integer_division(b: Builder, x: Operand, y: Operand) -> Value:
-    return _of_integers(b, b.name, x, y)
+@translates("floor_divide remainder fmod")
+def division(b: Builder, x: Operand, y: Operand) -> Value:
+    return _binary(b, b.name, x, y)
 
 
-def _of_integers(b: Builder, op: str, x: Operand, y: Operand) -> Value:
-    need(_common_dtype(x, y) != "float32", "it is native only for integers")
-    return _binary(b, op, x, y)
+@translates("atan2 arctan2 hypot copysign")
+def of_two_floats(b: Builder, x: Operand, y: Operand) -> Value:
+    return b.op(b.name.replace("arc", "a"), b.cast(x, "float32"), b.cast(y, "float32"))
 
 
 @translates("reciprocal")
@@ -93,16 +109,27 @@ def square(b: Builder, x: Operand) -> Value:
     return mul(b, x, x)
 
 
-@translates("pow")
+@translates("fmax fmin")
+def extreme_number(b: Builder, x: Value, y: Value) -> Value:
+    return where(b, isnan(b, x), y, where(b, isnan(b, y), x, extreme(b, x, y)))
+
+
+@translates("ldexp")
+def ldexp(b: Builder, x: Value, exponent: Value) -> Value:
+    return mul(b, x, b.op("exp2", b.cast(exponent, "float32")))
+
+
+@translates("pow float_power")
 def power(b: Builder, base: Operand, exponent: Operand) -> Value:
-    if isinstance(base, int | float):
-        need(base > 0 and b.dtype == "float32", "its base is not a positive float")
-        return b.op("exp", mul(b, exponent, math.log(base)))
-    need(not isinstance(exponent, Value) or exponent.rank == 0, "its exponent is a tensor")
-    p, x = number(exponent, "exponent"), b.cast(base, b.dtype)
+    """The commonest exponents become roots and products, which are faster and can be fused."""
+    is_known = isinstance(exponent, Value) and exponent.rank == 0 and exponent.data is not None
+    p = number(exponent, "exponent") if is_known else exponent
+    x = b.cast(base, b.dtype)
+    if not isinstance(p, int | float) or p not in _SHORT_POWERS or (p < 0 and not x.is_float):
+        is_two = x.is_float and isinstance(base, int | float) and base == 2
+        return b.op("exp2", b.cast(p, b.dtype)) if is_two else _binary(b, "pow", x, p)
     if p in (0.5, -0.5):
         return b.op("sqrt" if p > 0 else "rsqrt", x)
-    need(abs(p) in (1, 2, 3, 4), f"there is no native power of {p}")
     product = x if abs(p) == 1 else mul(b, x, x)
     if abs(p) > 2:
         product = mul(b, product, x if abs(p) == 3 else product)
@@ -110,27 +137,51 @@ def power(b: Builder, base: Operand, exponent: Operand) -> Value:
 
 
 @translates("cos erf exp hardsigmoid hardswish log mish rsqrt sigmoid silu sin sqrt tanh")
-@translates(" ".join(_FUNCTION_ALIASES))
+@translates("exp2 expm1 log1p log2 log10 tan sinh cosh asin acos atan asinh acosh atanh")
+@translates("arcsin arccos arctan arcsinh arccosh arctanh")
+@translates("special_expit special_erf special_exp2 special_expm1 special_log1p")
 def function(b: Builder, x: Operand) -> Value:
-    return b.op(_FUNCTION_ALIASES.get(b.name, b.name), b.cast(x, b.dtype))
+    name = b.name.removeprefix("special_").replace("arc", "a").replace("expit", "sigmoid")
+    return b.op(name, b.cast(x, b.dtype))
 
 
-@translates("log2 log10")
-def logarithm(b: Builder, x: Value) -> Value:
-    base = int(b.name.removeprefix("log"))
-    return div(b, b.op("log", b.cast(x, b.dtype)), math.log(base))
+@translates("floor ceil trunc fix")
+def rounded(b: Builder, x: Value) -> Value:
+    return b.op(b.name.replace("fix", "trunc"), x) if x.is_float else x
+
+
+@translates("round")
+def nearest(b: Builder, x: Value, decimals: int = 0) -> Value:
+    if not decimals:
+        return rounded(b, x)
+    floats(x)
+    up, down = (mul, div) if decimals > 0 else (div, mul)
+    scale = 10.0 ** abs(decimals)
+    return down(b, b.op("round", up(b, x, scale)), scale)
+
+
+@translates("frac")
+def fraction(b: Builder, x: Value) -> Value:
+    return sub(b, x, b.op("trunc", x))
 
 
 @translates("abs absolute")
 def absolute(b: Builder, x: Value) -> Value:
+    if x.dtype == "uint8":
+        return x
     return b.op("abs", x) if x.is_float else _binary(b, "maximum", x, neg(b, x))
 
 
 @translates("sign sgn")
 def sign(b: Builder, x: Value) -> Value:
-    zero = b.cast(0, x.dtype)
-    above, below = (b.cast(b.op("lt", *pair), b.dtype) for pair in ((zero, x), (x, zero)))
-    return sub(b, above, below)
+    return b.cast(b.op("sign", b.cast(x, "float32")), b.dtype)
+
+
+@translates("signbit")
+def is_negative(b: Builder, x: Value) -> Value:
+    return b.op(
+        "lt", b.op("copysign", b.cast(1, "float32"), b.cast(x, "float32")), b.cast(0, "float32")
+    )
 
 
 @translates("gelu")
@@ -172,11 +223,11 @@ def celu(b: Builder, x: Value, alpha: float) -> Value:
 
 @translates("softplus")
 def softplus(b: Builder, x: Value, beta: float, threshold: float) -> Value:
+    scaled = x if beta == 1 else mul(b, x, beta)
+    y = b.op("softplus", scaled)
+    y = y if beta == 1 else div(b, y, beta)
     # From 15 on, softplus is the identity to within float32's precision.
-    need(threshold >= 15, "its threshold is low enough to show")
-    if beta == 1:
-        return b.op("softplus", x)
-    return div(b, b.op("softplus", mul(b, x, beta)), beta)
+    return y if threshold >= 15 else where(b, b.op("lt", b.cast(threshold, b.dtype), scaled), x, y)
 
 
 @translates("log_sigmoid")
@@ -227,8 +278,7 @@ def compare(b: Builder, x: Operand, y: Operand) -> Value:
     op = _COMPARISONS.get(b.name, b.name)
     if op in ("gt", "ge"):
         op, x, y = op.replace("g", "l"), y, x
-    dtype = _common_dtype(x, y)
-    return b.cast(b.op(op, b.cast(x, dtype), b.cast(y, dtype)), b.dtype)
+    return b.cast(b.op(op, *_alike(b, x, y, _common_dtype(x, y))), b.dtype)
 
 
 @translates("isnan")
@@ -238,8 +288,7 @@ def isnan(b: Builder, x: Value) -> Value:
 
 @translates("isinf")
 def isinf(b: Builder, x: Value) -> Value:
-    floats(x)
-    return b.op("eq", b.op("abs", x), b.cast(math.inf, "float32"))
+    return b.op("eq", b.op("abs", b.cast(x, "float32")), b.cast(math.inf, "float32"))
 
 
 @translates("logical_and logical_or logical_xor")
@@ -250,9 +299,25 @@ def logical(b: Builder, x: Value, y: Value) -> Value:
 
 @translates("bitwise_and bitwise_or bitwise_xor __and__ __or__ __xor__")
 def bitwise(b: Builder, x: Operand, y: Operand) -> Value:
-    op = b.name.removeprefix("bitwise").strip("_").replace("xor", "ne")
-    need(op != "ne" or b.dtype == "bool", "it is native only for booleans")
-    return b.op(op, b.cast(x, b.dtype), b.cast(y, b.dtype))
+    op, operands = (
+        b.name.removeprefix("bitwise").strip("_"),
+        (b.cast(x, b.dtype), b.cast(y, b.dtype)),
+    )
+    return xor(b, *operands) if op == "xor" else b.op(op, *operands)
+
+
+@translates("bitwise_left_shift bitwise_right_shift __lshift__ __rshift__")
+def shift(b: Builder, x: Operand, bits: Operand) -> Value:
+    """In two halves, since 2 ** 63 is no int64. A negative count shifts everything out."""
+    need(b.dtype != "float32", "it is native only for integers")
+    y, bits = (b.cast(b.cast(operand, b.dtype), "int64") for operand in (x, bits))
+    zero, two, width = (b.cast(n, "int64") for n in (0, 2, 64))
+    bits = b.op("where", width, b.op("minimum", bits, width), b.op("lt", bits, zero))
+    half = b.op("floor_divide", bits, two)
+    op = "mul" if "left" in b.name or "lshift" in b.name else "floor_divide"
+    for part in (half, b.op("add", bits, half, weights=(1, -1))):
+        y = b.op(op, y, b.op("pow", two, part))
+    return b.cast(y, b.dtype)
 
 
 @translates("logical_not bitwise_not")

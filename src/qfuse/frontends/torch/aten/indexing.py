@@ -1,12 +1,15 @@
 """Operators that pick or replace parts of a tensor."""
 
+import math
 from typing import Any
 
 from qfuse.frontends.torch.aten.arithmetic import where
 from qfuse.frontends.torch.builder import Builder, axis_of, per_axis, translates
 from qfuse.frontends.torch.errors import need
 from qfuse.ir import Dim, Value
-from qfuse.ir.sizes import call, count
+from qfuse.ir.sizes import call
+from qfuse.ops.composites import flatten, gather_along, true_positions, unravel
+from qfuse.ops.registry import require_shape
 
 
 def _wrapped(position: Dim, size: Dim) -> Dim:
@@ -54,13 +57,25 @@ def split(b: Builder, x: Value, sizes: Any, dim: int) -> list[Value]:
 @translates("unfold unfold_copy")
 def unfold(b: Builder, x: Value, dim: int, size: Dim, step: Dim) -> Value:
     axis = axis_of(x, dim)
-    windows = b.shape[axis]
-    if size == step:
-        whole = b.slice(x, axis, 0, windows * size)
-        y = b.reshape(whole, (*x.shape[:axis], windows, size, *x.shape[axis + 1 :]))
-    else:
-        y = b.op("index", x, _window_positions(b, windows, step, size, 1), axis=axis)
+    y = frames(b, x, axis, b.shape[axis], size, step)
     return b.permute(y, [*(a for a in range(y.rank) if a != axis + 1), axis + 1])
+
+
+def frames(b: Builder, x: Value, axis: int, windows: Dim, size: Dim, step: Dim) -> Value:
+    """Puts [window, element] in the place of an axis."""
+    before, after = x.shape[:axis], x.shape[axis + 1 :]
+    covered = b.slice(x, axis, 0, (windows - 1) * step + size)
+    if size != step:
+        pieces, unit = frame_pieces(b, windows, size, step)
+        cut = b.reshape(covered, (*before, covered.shape[axis] // unit, unit, *after))
+        covered = b.op("index", cut, pieces, axis=axis)
+    return b.reshape(covered, (*before, windows, size, *after))
+
+
+def frame_pieces(b: Builder, windows: Dim, size: Dim, step: Dim) -> tuple[Value, int]:
+    """Which pieces of an axis each window has, and their length. Long pieces copy fast."""
+    unit = math.gcd(size, step) if isinstance(size, int) and isinstance(step, int) else 1
+    return _window_positions(b, windows, step // unit, size // unit, 1), unit
 
 
 def _window_positions(b: Builder, rows: Dim, row_step: Dim, columns: Dim, step: Dim) -> Value:
@@ -90,30 +105,58 @@ def embedding(b: Builder, table: Value, ids: Value, *training_options: Any) -> V
     return b.op("embedding" if is_weight else "index", table, b.cast(ids, "int64"))
 
 
+def advanced_indices(
+    b: Builder, x: Value, indices: list[Value | None]
+) -> tuple[list[int], int, list[Value]]:
+    """An order of the axes that makes the indexed ones neighbours, the first, and the indices."""
+    by_axis: list[Value | None] = []
+    for picks in indices:
+        if picks is not None and picks.dtype in ("bool", "uint8"):
+            need(picks.rank > 0, "its mask has no axis")
+            masked = x.shape[len(by_axis) : len(by_axis) + picks.rank]
+            require_shape(picks.shape, masked, "the mask")
+            by_axis += unravel(b, true_positions(b, picks, b.new_symbol()), masked)
+        else:
+            by_axis.append(picks and b.cast(picks, "int64"))
+    axes = [axis for axis, picks in enumerate(by_axis) if picks is not None]
+    given = list(filter(None, by_axis))
+    if axes[-1] - axes[0] < len(axes):
+        return list(range(x.rank)), axes[0], given
+    # Indices that are not neighbours put their axes in front.
+    return [*axes, *(a for a in range(x.rank) if a not in axes)], 0, given
+
+
 @translates("index _unsafe_index")
 def index(b: Builder, x: Value, indices: list[Value | None]) -> Value:
-    axes = [axis for axis, picks in enumerate(indices) if picks is not None]
-    given = list(filter(None, indices))
-    need(all(p.dtype not in ("bool", "uint8") for p in given), "a mask decides its result's size")
-    first = axes[0]
-    if axes[-1] - first >= len(axes):
-        # Indices that are not neighbours put their axes in front.
-        x, first = b.permute(x, [*axes, *(a for a in range(x.rank) if a not in axes)]), 0
-    return b.op("index", x, *(b.cast(picks, "int64") for picks in given), axis=first)
+    order, axis, given = advanced_indices(b, x, indices)
+    return b.op("index", b.permute(x, order), *given, axis=axis)
 
 
 @translates("index_select")
 def index_select(b: Builder, x: Value, dim: int, picks: Value) -> Value:
-    flat = b.reshape(b.cast(picks, "int64"), (count(picks.shape),))
-    return b.op("index", x, flat, axis=axis_of(x, dim))
+    return b.op("index", x, flatten(b, b.cast(picks, "int64")), axis=axis_of(x, dim))
 
 
 @translates("gather")
 def gather(b: Builder, x: Value, dim: int, picks: Value, sparse_grad: bool = False) -> Value:
-    axis = axis_of(x, dim)
     need(picks.rank == x.rank, "its index has another rank")
-    indices = [picks if a == axis else b.positions(picks.shape, a) for a in range(x.rank)]
-    return b.op("index", x, *(b.cast(positions, "int64") for positions in indices))
+    return gather_along(b, x, axis_of(x, dim), picks)
+
+
+def diagonal_indices(
+    b: Builder, x: Value, offset: int, axes: tuple[int, int], length: Dim
+) -> tuple[list[int], list[Value]]:
+    """An order with the two axes last, and the indices of their diagonal."""
+    last = [axis_of(x, dim) for dim in axes]
+    along = b.op("arange", length=length)
+    indices = [b.op("add", along, b.cast(max(n, 0), "int64")) for n in (-offset, offset)]
+    return [*(a for a in range(x.rank) if a not in last), *last], indices
+
+
+@translates("diagonal diagonal_copy")
+def diagonal(b: Builder, x: Value, offset: int, first: int, second: int) -> Value:
+    order, indices = diagonal_indices(b, x, offset, (first, second), b.shape[-1])
+    return b.op("index", b.permute(x, order), *indices, axis=x.rank - 2)
 
 
 @translates("slice_scatter")
@@ -140,15 +183,6 @@ def slice_scatter(b: Builder, x: Value, part: Value, dim: int, *bounds: Any) -> 
 @translates("select_scatter")
 def select_scatter(b: Builder, x: Value, part: Value, dim: int, position: Dim) -> Value:
     return slice_scatter(b, x, b.unsqueeze(part, axis_of(x, dim)), dim, position, None, 1)
-
-
-@translates("index_put")
-def index_put(b: Builder, x: Value, indices: list[Any], values: Value, accumulate: bool) -> Value:
-    *skipped, mask = indices
-    is_fill = mask is not None and mask.dtype == "bool" and not any(skipped)
-    need(is_fill and values.rank == 0 and not accumulate, "only filling through a mask is native")
-    trailing = x.rank - len(skipped) - mask.rank
-    return where(b, b.reshape(mask, (*mask.shape, *[1] * trailing)), values, x)
 
 
 @translates("tril triu")

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from qfuse.frontends.torch.aten.ordering import repeated_positions
 from qfuse.frontends.torch.builder import Builder, axis_of, number, translates
 from qfuse.frontends.torch.errors import need
 from qfuse.frontends.torch.tensors import narrow
@@ -102,10 +103,14 @@ def repeat(b: Builder, x: Value, repeats: list[Dim]) -> Value:
 
 @translates("repeat_interleave")
 def repeat_interleave(b: Builder, x: Value, *args: Any, output_size: Any = None) -> Value:
-    need(args and not isinstance(args[0], Value), "its repeats are a tensor")
+    if not args:
+        return b.cast(repeated_positions(b, x), b.dtype)
     repeats, dim = args
     x = b.reshape(x, (count(x.shape),)) if dim is None else x
     after = axis_of(x, dim or 0) + 1
+    if isinstance(repeats, Value):
+        positions = repeated_positions(b, b.expand(repeats, x.shape[after - 1 : after]))
+        return b.op("index", x, positions, axis=after - 1)
     repeated = b.expand(b.unsqueeze(x, after), (*x.shape[:after], repeats, *x.shape[after:]))
     return b.reshape(repeated, b.shape)
 

@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from qfuse.frontends.torch.aten.arithmetic import div, extreme
+from qfuse.frontends.torch.aten.arithmetic import div, extreme, power
 from qfuse.frontends.torch.builder import Builder, axis_of, floats, number, translates
 from qfuse.frontends.torch.errors import need
 from qfuse.ir import Value
@@ -21,22 +21,27 @@ def _reduce(b: Builder, op: str, x: Value, dim: Any, keepdim: bool) -> Value:
 
 def _summable(b: Builder, x: Value) -> Value:
     x = b.cast(x, b.dtype)
-    return x if x.is_float or "complex" in x.dtype else b.cast(x, "int64")
+    return x if x.is_float else b.cast(x, "int64")
 
 
-@translates("sum mean")
+@translates("sum mean prod")
 def total(b: Builder, x: Value, dim: Any = None, keepdim: bool = False, dtype: Any = None) -> Value:
     return b.cast(_reduce(b, b.name, _summable(b, x), dim, keepdim), b.dtype)
 
 
-@translates("cumsum")
-def cumsum(b: Builder, x: Value, dim: int, dtype: Any = None) -> Value:
-    return b.cast(b.op("cumsum", _summable(b, x), axis=axis_of(x, dim)), b.dtype)
+@translates("cumsum cumprod")
+def running(b: Builder, x: Value, dim: int, dtype: Any = None) -> Value:
+    return b.cast(b.op(b.name, _summable(b, x), axis=axis_of(x, dim)), b.dtype)
 
 
 @translates("amax amin")
 def amax(b: Builder, x: Value, dim: Any, keepdim: bool) -> Value:
     return _reduce(b, b.name, x, dim, keepdim)
+
+
+@translates("aminmax")
+def aminmax(b: Builder, x: Value, dim: Any = None, keepdim: bool = False) -> list[Value]:
+    return [_reduce(b, op, x, dim, keepdim) for op in ("amin", "amax")]
 
 
 @translates("any all")
@@ -51,8 +56,10 @@ def argmax(b: Builder, x: Value, dim: int | None, keepdim: bool) -> Value:
     if dim is None or x.rank == 0:
         return b.reshape(argmax(b, b.reshape(x, (count(x.shape),)), 0, False), b.shape)
     if "min" in b.name:
+        # Integers are complemented, since the lowest has no negative.
         x = x if x.is_float else b.cast(x, "int64")
-        x = b.op("mul", x, b.cast(-1, x.dtype))
+        minus = b.cast(-1, x.dtype)
+        x = b.op("mul", x, minus) if x.is_float else b.op("add", minus, x, weights=(1, -1))
     return _reduce(b, "argmax", x, dim, keepdim)
 
 
@@ -77,10 +84,10 @@ def variance(
     centred = b.op("add", x, mean, weights=(1, -1))
     squares = b.op("mul", centred, centred)
     lost = int(unbiased) if correction is None else number(correction, "correction")
-    need(lost == int(lost), "its correction is a fraction")
     if lost:
         terms = count(x.shape[axis] for axis in _axes(x, dim))
-        spread = div(b, _reduce(b, "sum", squares, dim, keepdim), terms - int(lost))
+        freedom = b.op("clamp", b.add(terms, -lost), clamp=(0.0, math.inf))
+        spread = div(b, _reduce(b, "sum", squares, dim, keepdim), freedom)
     else:
         spread = _reduce(b, "mean", squares, dim, keepdim)
     spread = b.op("sqrt", spread) if "std" in b.name else spread
@@ -94,5 +101,8 @@ def norm(
     floats(x)
     if order in (2, None):
         return b.op("sqrt", _reduce(b, "sum", b.op("mul", x, x), dim, keepdim))
-    need(order in (1, math.inf), f"there is no native norm of order {order}")
-    return _reduce(b, "sum" if order == 1 else "amax", b.op("abs", x), dim, keepdim)
+    order, magnitudes = number(order, "order"), b.op("abs", x)
+    if math.isinf(order):
+        return _reduce(b, "amax" if order > 0 else "amin", magnitudes, dim, keepdim)
+    terms = power(b, magnitudes, order) if order else b.op("sign", magnitudes)
+    return power(b, _reduce(b, "sum", terms, dim, keepdim), 1 / (order or 1))
