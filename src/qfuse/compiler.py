@@ -18,6 +18,7 @@ from qfuse.quantization.calibrator import Calibrator, Conversion
 from qfuse.quantization.diagnosis import warn_of_shortcomings
 from qfuse.quantization.regions import mask_inputs
 from qfuse.recipe import Recipe
+from qfuse.runtime.input_ranges import RangeObserver
 from qfuse.runtime.stream import Stream
 from qfuse.spill import spill
 
@@ -32,9 +33,14 @@ NO_CALIBRATION = (
 
 
 class Compilation:
-    """Fuses a graph, observes it batch by batch, and converts it, as often as asked."""
+    """Fuses a graph, observes it batch by batch, and converts it, as often as asked.
 
-    def __init__(self, captured: Graph, recipe: Recipe, threads: int | None = None) -> None:
+    With `user_inputs`, the result warns of an input that is far outside the calibrated range.
+    """
+
+    def __init__(
+        self, captured: Graph, recipe: Recipe, threads: int | None = None, user_inputs: bool = False
+    ) -> None:
         self.captured, self.recipe = captured, recipe
         self.fused = passes.fuse(captured, recipe)
         self.calibrator = Calibrator(self.fused, recipe, threads=threads)
@@ -43,6 +49,9 @@ class Compilation:
         self.on_stage: Callable[[str], None] = lambda title: None
         self.conversion: Conversion | None = None
         self.stream = Stream(captured, self.calibrator.run)
+        self._names = [param.name for param in captured.body.params]
+        self._masks = {self._names[index] for index in mask_inputs(self.fused)}
+        self._ranges = RangeObserver(self._masks) if user_inputs else None
 
     def observe(self, arrays: Sequence[Array]) -> list[Array]:
         """The float graph's flat outputs. Its state carries over from batch to batch."""
@@ -50,6 +59,8 @@ class Compilation:
         if not arrays or any(array.size for array in arrays):
             self.sizes = self.sizes or bind_inputs(self.captured, self.stream.arguments(arrays))
             self.batches += 1
+        if self._ranges:
+            self._ranges.observe(zip(self._names, arrays, strict=False))
         return outputs
 
     def convert(self) -> StageGraphs:
@@ -57,6 +68,8 @@ class Compilation:
         lowered = quantization.lower(conversion.qdq)
         lowered.metadata["qfuse.recipe"] = self.recipe.to_dict()
         journal.record_sizes(lowered, self.sizes)
+        if self._ranges and any(map(quantization.is_int8, lowered.walk())):
+            lowered.metadata |= self._ranges.metadata()
         names = lowered.signature.output_names()
         for index, snr_db in enumerate(conversion.snrs_db[: len(lowered.outputs)]):
             journal.record_error(lowered, names.get(index, f"output_{index}"), snr_db)
@@ -76,11 +89,9 @@ class ModelCompilation(Compilation):
 
     def __init__(self, captured: Graph, recipe: Recipe, threads: int | None = None) -> None:
         recipe.check_matches(captured.walk())
-        super().__init__(captured, recipe, threads)
+        super().__init__(captured, recipe, threads, user_inputs=True)
         self.notes: list[str] = []
         self.calls = 0
-        self._names = [param.name for param in captured.body.params]
-        self._masks = {self._names[index] for index in mask_inputs(self.fused)}
 
     def observe(self, arrays: Sequence[Array]) -> list[Array]:
         batch, self.calls = self.calls, self.calls + 1

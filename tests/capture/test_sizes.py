@@ -44,7 +44,6 @@ def test_an_operand_that_broadcasts_keeps_its_size_of_one():
 
 SPECIAL_AT_ONE = {
     "squeeze": lambda x: x.squeeze().softmax(0),
-    "branch": lambda x: x - x.mean(0) if x.shape[0] > 1 else x,
     "length": lambda x: x * 2 if len(x) == 1 else x,
 }
 
@@ -57,6 +56,12 @@ def test_a_model_that_treats_size_one_apart_is_refused_on_the_other_side(functio
         run(graph, randn(other, 3))
 
 
+@pytest.mark.parametrize(("example", "other"), [(1, 4), (4, 1)])
+def test_a_branch_on_size_one_is_captured_from_either_side(example, other):
+    model = Function(lambda x: x - x.mean(0) if x.shape[0] > 1 else x)
+    assert_matches(captured(model, randn(example, 3)), model, randn(other, 3))
+
+
 def test_a_guard_against_one_is_dropped_where_both_sides_agree():
     model = Function(lambda x: x.clone() if x.shape[0] > 1 else x + 0)
     assert_matches(captured(model, randn(4, 3)), model, randn(1, 3))
@@ -65,10 +70,10 @@ def test_a_guard_against_one_is_dropped_where_both_sides_agree():
 @pytest.mark.parametrize(
     ("function", "fits", "misfit", "message"),
     [
-        (lambda x: x + 1 if x.shape[0] % 2 else x, 6, 5, r"mod\(batch, 2\) == 0"),
-        (lambda x: x + 1 if x.shape[0] > 7 else x, 7, 8, "batch <= 7"),
+        (lambda x: x.sum(0) if x.shape[0] % 2 else x, 6, 5, r"mod\(batch, 2\) == 0"),
+        (lambda x: x.sum(0) if x.shape[0] > 7 else x, 7, 8, "batch <= 7"),
         (lambda x: x + torch.arange(5.0)[: x.shape[0], None], 5, 6, "batch <= 5"),
-        (lambda x: x * 2 if x.shape[0] / 3 < 1.5 else x, 2, 5, "batch"),
+        (lambda x: x.sum(0) if x.shape[0] / 3 < 1.5 else x, 2, 5, "batch"),
     ],
 )
 def test_guards_are_saved_and_checked(function, fits, misfit, message):

@@ -1,6 +1,8 @@
 """How calibration data, in whatever form it comes, becomes calls of the model."""
 
+import contextlib
 import inspect
+import itertools
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -8,11 +10,20 @@ import numpy as np
 import torch
 
 from qfuse import compiler
-from qfuse.errors import QfuseError
-from qfuse.frontends.torch.models import as_module, signature_of
+from qfuse.errors import QfuseError, held_warnings
+from qfuse.frontends.torch.arguments import is_input, runs, tensors_in
+from qfuse.frontends.torch.errors import NotExportable
+from qfuse.frontends.torch.isolation import one_tracer
+from qfuse.frontends.torch.models import as_module, runnable_copy, signature_of
 from qfuse.frontends.torch.tensors import dense, to_array
+from qfuse.ir import Array, Graph
+from qfuse.runtime.arguments import call_leaves
+from qfuse.torch_internals import tree_map_only
 
 _LABELS = ("labels", "label")
+_TARGETS = ("y", "gt", "y_true", "ground_truth")
+_TENSOR_ANNOTATIONS = (torch.Tensor, "Tensor", "torch.Tensor")
+_LOOK_AHEAD = 8
 _VARIADIC = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
 
 
@@ -42,7 +53,7 @@ class Feeder:
         if inputs is not None and not callable(inputs):
             raise QfuseError("`inputs` must be a function from a batch to the model's arguments.")
         self.inputs = inputs
-        model = as_module(model)
+        self.model = model = as_module(model)
         self.parameters = list(signature_of(model).parameters.values())
         self.required = [
             p for p in self.parameters if p.default is p.empty and p.kind not in _VARIADIC
@@ -50,6 +61,9 @@ class Feeder:
         weights = model.parameters()
         self.float_type = next((w.dtype for w in weights if w.is_floating_point()), torch.float32)
         self.notes: dict[str, None] = {}
+        # By position, whether an item past the required ones is an input, and not a label.
+        self._is_input: dict[int, bool] = {}
+        self._variadic_count = 0
 
     def calls(self, data: Any) -> Iterator[Call]:
         for batch in batches_of(data):
@@ -57,10 +71,32 @@ class Feeder:
             if any(tensor.numel() for _, tensor in self.named_tensors(call)):
                 yield call
 
+    def look_ahead(self, calls: Iterator[Call]) -> list[Call]:
+        """The next call and, while they leave out an optional tensor, a few after it.
+
+        The first call of a stream has no state to pass, and cannot show the model's whole work.
+        """
+        taken: list[Call] = []
+        for call in itertools.islice(calls, _LOOK_AHEAD):
+            rest = self.parameters[len(call.args) :]
+            omits = any(p.default is None and p.name not in call.kwargs for p in rest)
+            has_none = any(item is None for item in (*call.args, *call.kwargs.values()))
+            if not (has_none or (omits and not taken)):
+                return [*taken, call]
+            # A loader may fill the same tensors again.
+            taken.append(Call(*tree_map_only(torch.Tensor, torch.clone, tuple(call))))
+        return taken
+
+    def fullest(self, calls: Iterable[Call]) -> Call:
+        """The first of the calls that pass the most tensors."""
+        return max(calls, key=lambda call: len(list(self.named_tensors(call))))
+
     def call(self, batch: Any) -> Call:
         if self.inputs is not None:
             batch = self.inputs(batch)
-        if isinstance(batch, Mapping):
+        if isinstance(batch, Mapping) and self._is_one_argument(batch):
+            call = self._from_sequence([dict(batch)])
+        elif isinstance(batch, Mapping):
             call = Call((), dict(batch)) if self.inputs else self._from_mapping(batch)
         elif isinstance(batch, tuple | list):
             call = Call(tuple(batch), {}) if self.inputs else self._from_sequence(batch)
@@ -75,6 +111,12 @@ class Feeder:
             )
         return call
 
+    def float_arrays(self, call: Call) -> Iterator[tuple[str, Array]]:
+        """The float inputs but the masks, for a model whose graphs do not tell which are masks."""
+        for name, tensor in self.named_tensors(Call(*map(self._on_cpu, call))):
+            if tensor.is_floating_point() and "mask" not in name.lower():
+                yield name, to_array(tensor)
+
     def named_tensors(self, call: Call) -> Iterator[tuple[str, torch.Tensor]]:
         names = [p.name for p in self.parameters if p.kind not in _VARIADIC]
         for index, argument in enumerate(call.args):
@@ -84,17 +126,58 @@ class Feeder:
 
     def _from_sequence(self, items: Any) -> Call:
         count = len(self.required) or 1
+        if len(items) > count and any(p.kind is p.VAR_POSITIONAL for p in self.parameters):
+            count = self._variadic_count = self._variadic_count or self._fewest(items, count)
         if len(items) < count:
             names = ", ".join(p.name for p in self.required)
             raise QfuseError(
                 f"The model needs {count} arguments ({names}), but a batch has {len(items)}. Make "
                 f"each batch a tuple of them all, and the data a list of batches: [({names}), ...]."
             )
+        while count < len(items) and self._fills_optional(items, count):
+            count += 1
         if len(items) > count:
             self._note_dropped(f"the last {len(items) - count} of the {len(items)} items")
         named = [p.name for p in self.required if p.kind is p.KEYWORD_ONLY]
         positional = count - len(named)
         return Call(tuple(items[:positional]), dict(zip(named, items[positional:], strict=False)))
+
+    def _fewest(self, items: Any, least: int) -> int:
+        """How many items a `forward(*inputs)` needs in order to run."""
+        with one_tracer(), held_warnings():
+            module, given = runnable_copy(self.model), self._on_cpu(list(items))
+            counts = range(least, len(items) + 1)
+            return next((count for count in counts if runs(module, given[:count])), least)
+
+    def _fills_optional(self, items: Any, index: int) -> bool:
+        """Whether an item past the required ones is for the next parameter."""
+        if index >= len(self.parameters) or any(p.kind is p.KEYWORD_ONLY for p in self.required):
+            return False
+        parameter, item = self.parameters[index], self._on_cpu(items[index])
+        if parameter.default is not None or parameter.kind is parameter.KEYWORD_ONLY:
+            return False
+        if item is not None and index not in self._is_input:
+            is_last = all(p.default is not None for p in self.parameters[index + 1 :])
+            fills = not _looks_like_labels(item, parameter.name.lower(), is_last)
+            if fills:
+                with one_tracer(), held_warnings():
+                    given = self._on_cpu(list(items[: index + 1]))
+                    fills = is_input(runnable_copy(self.model), given)
+            self._is_input[index] = fills
+            if fills:
+                self.notes[
+                    f"Calibration gave item {index + 1} of each batch to {parameter.name!r}."
+                ] = None
+        return item is None or self._is_input[index]
+
+    def _is_one_argument(self, batch: Mapping[Any, Any]) -> bool:
+        """Whether `forward` takes the mapping itself, as in `forward(features)`."""
+        first = next(iter(self.required or self.parameters), None)
+        if first is None or len(self.required) > 1 or first.kind in _VARIADIC:
+            return False
+        # Without a required parameter, any that a key names shows that the keys are names.
+        names = {first.name} if self.required else {p.name for p in self.parameters}
+        return names.isdisjoint(batch) and first.annotation not in _TENSOR_ANNOTATIONS
 
     def _from_mapping(self, batch: Mapping[Any, Any]) -> Call:
         declared = {p.name for p in self.parameters if p.kind not in _VARIADIC}
@@ -133,6 +216,19 @@ class Feeder:
         return {k: self._on_cpu(v) for k, v in item.items()} if type(item) is dict else item
 
 
+def _looks_like_labels(item: Any, name: str, is_last: bool) -> bool:
+    """Whether an item is unfit for the optional parameter of this name, even if the model runs."""
+    tensors = tensors_in(item)
+    if not tensors or name in _TARGETS or "label" in name or "target" in name:
+        return True
+    first = tensors[0]
+    are_classes = first.dim() < 2 and not first.is_floating_point() and first.dtype != torch.bool
+    if "mask" in name:
+        return are_classes or bool(first.numel() and first.max() > 1)
+    # One integer for each sample is a class, unless nothing else could be meant by the parameter.
+    return are_classes and not is_last and "len" not in name
+
+
 def _is_text(item: Any) -> bool:
     return isinstance(item, list | tuple) and any(isinstance(part, str) for part in item)
 
@@ -147,6 +243,16 @@ def _tensors(name: str, item: Any) -> Iterator[tuple[str, torch.Tensor]]:
         for key, child in getattr(item, "__dict__", {}).items():
             if isinstance(child, torch.Tensor):
                 yield f"{name}.{key}", child
+
+
+def refuse_other_arguments(graph: Graph, captured: Call, other: Call) -> None:
+    """Raises `NotExportable` if the other call leaves out a tensor that the graph needs."""
+    if len(tensors_in(tuple(other))) >= len(tensors_in(tuple(captured))):
+        return
+    with contextlib.suppress(QfuseError):
+        if all(leaf is not None for leaf in call_leaves(graph, *other)):
+            return
+    raise NotExportable("Some batches leave out a tensor that others pass.")
 
 
 def refuse_non_finite(

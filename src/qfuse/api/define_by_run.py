@@ -13,7 +13,7 @@ from torch import nn
 from qfuse import format as file
 from qfuse import passes, quantization
 from qfuse.api.batches import Call, Feeder, refuse_non_finite
-from qfuse.api.module import CpuModule, float_seconds
+from qfuse.api.module import CpuModule, float_timer
 from qfuse.api.python_module import PythonModule, float_model
 from qfuse.compiler import Compilation
 from qfuse.errors import QfuseError
@@ -24,6 +24,7 @@ from qfuse.frontends.torch.lazy.template import capture_tape
 from qfuse.ir import Graph
 from qfuse.quantization.lint import Finding
 from qfuse.recipe import Recipe
+from qfuse.runtime.input_ranges import RangeCheck, RangeObserver
 
 if TYPE_CHECKING:
     from qfuse.report import Comparison, Report
@@ -48,7 +49,7 @@ class LazyPreparedModule(CpuModule):
         self.notes.append(
             f"The model was captured as it ran. {str(cause)[:1].upper()}{str(cause)[1:]}"
         )
-        self._feeder = Feeder(model)
+        self._feeder, self._ranges = Feeder(model), RangeObserver()
 
     @property
     def compilations(self) -> list[Compilation]:
@@ -63,14 +64,19 @@ class LazyPreparedModule(CpuModule):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         call = Call(*self.compilation.caller.arguments(args, kwargs))
         refuse_non_finite(self._feeder.named_tensors(call), self.compilation.calls, masks=())
-        return self.compilation.observe(call)
+        result = self.compilation.observe(call)
+        self._ranges.observe(self._feeder.float_arrays(call))
+        return result
 
     def reset(self) -> None:
         """Starts a new stream, as between two recordings. What was observed is kept."""
         self.compilation.reset()
 
     def convert(self, threads: int | None = None) -> LazyQuantizedModule:
-        return LazyQuantizedModule(*self.compilation.convert(threads))
+        program, stages = self.compilation.convert(threads)
+        if program.graphs:
+            program.graphs.metadata |= self._ranges.metadata()
+        return LazyQuantizedModule(program, stages)
 
 
 class LazyQuantizedModule(PythonModule):
@@ -80,10 +86,15 @@ class LazyQuantizedModule(PythonModule):
         self._program = program
         graphs, config = cast(Graph, program.graphs), getattr(program.host.module, "config", None)
         super().__init__(graphs, stages=stages, threads=program.threads, config=config)
+        self._ranges = RangeCheck(program.graphs.metadata)
+        self._named_floats = Feeder(program.host.module).float_arrays
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        return self._program.run(args, kwargs)
+        result = self._program.run(args, kwargs)
+        if self._ranges.limits:
+            self._ranges.scan(self._named_floats(Call(args, kwargs)))
+        return result
 
     def reference(self, *args: Any, **kwargs: Any) -> Any:
         """The result from the plain reference operators: slow and obviously right."""
@@ -116,6 +127,7 @@ class LazyQuantizedModule(PythonModule):
         """Takes the segments of another quantization of the same float model."""
         self._program = _program(state.cpu().numpy().tobytes(), self._program.host, self.threads)
         self._adopt({"lowered": cast(Graph, self._program.graphs)})
+        self._ranges = RangeCheck(self.metadata)
 
     def lint(self) -> list[Finding]:
         """What could be faster or more accurate. Paths met since calibration are among it."""
@@ -123,14 +135,14 @@ class LazyQuantizedModule(PythonModule):
 
     def report(self, *, model: Any = None, data: Any = None, inputs: Any = None) -> Report:
         """Each step's precision. With the float model and batches, also its error and time."""
-        from qfuse.report import build_report
+        from qfuse.report.report import build_report, saturation_findings
 
         if (model is None) != (data is None):
             raise QfuseError("To measure each layer, the report needs both model= and data=.")
         comparisons, seconds = ([], None) if model is None else self._compare(model, data, inputs)
         notes = self.metadata["qfuse.notes"]
         report = build_report(self._program.graphs, comparisons, notes, seconds)
-        report.findings = self.lint()
+        report.findings = self.lint() + saturation_findings(report.layers)
         return report
 
     def _compare(self, model: Any, data: Any, inputs: Any) -> tuple[list[Comparison], float]:
@@ -140,6 +152,7 @@ class LazyQuantizedModule(PythonModule):
         program = self._program.session()
         comparisons: dict[Graph, Comparison] = {}
         seconds: list[float] = []
+        float_seconds = float_timer(model)
         for args, kwargs in Feeder(model, inputs).calls(data):
             for (template, graph), tape in program.served(args, kwargs):
                 assert graph is not None
@@ -147,7 +160,7 @@ class LazyQuantizedModule(PythonModule):
                     fused = passes.fuse(capture_tape(tape, template), self.recipe)
                     comparisons[graph] = Comparison(fused, self._program.models[graph])
                 comparisons[graph].add(template.arrays(tape))
-            seconds.append(float_seconds(model, args, kwargs))
+            seconds.append(float_seconds(args, kwargs))
         if not seconds:
             raise QfuseError("`data` holds no batches. Pass at least one.")
         for comparison in comparisons.values():

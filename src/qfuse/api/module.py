@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import copy
+import itertools
 import os
-import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
 import torch
@@ -202,15 +202,18 @@ class QuantizedModule(CpuModule):
             raise QfuseError("To measure each layer, the report needs both model= and data=.")
         model, comparison, seconds = as_module(model), None, 0.0
         stream = self._model.session().stream
-        for args, kwargs in Feeder(model, inputs).calls(data):
+        feeder, float_seconds = Feeder(model, inputs), float_timer(model)
+        calls = feeder.calls(data)
+        first = feeder.look_ahead(calls)
+        for args, kwargs in itertools.chain(first, calls):
             if comparison is None:
-                fused = passes.fuse(capture(model, args, kwargs), self.recipe)
+                fused = passes.fuse(capture(model, *feeder.fullest(first)), self.recipe)
                 comparison = Comparison(fused, self._model)
             arrays = flat_inputs(self.graph, args, kwargs)
             comparison.add(stream.arguments(arrays))
             if self.graph.state:
                 stream.run(arrays)
-            seconds += float_seconds(model, args, kwargs)
+            seconds += float_seconds(args, kwargs)
         if comparison is None:
             raise QfuseError("`data` holds no batches. Pass at least one.")
         return build_report([self.graph], [comparison], float_seconds=seconds / comparison.batches)
@@ -257,12 +260,17 @@ def _unpickle(
     return module
 
 
-def float_seconds(model: Any, args: Any, kwargs: Any) -> float:
-    """How long the float model takes for one call, which leaves it and its arguments alone."""
-    with held_warnings(), torch.no_grad():
+def float_timer(model: Any) -> Callable[[Any, Any], float]:
+    """Tells how long a copy of the float model takes for a call, whose arguments it leaves."""
+    from qfuse.report.timing import median_seconds
+
+    with held_warnings():
         module = evaluation_copy(as_module(model))
-        for _ in range(2):  # The first warms the caches, as for the quantized model.
-            private_args, private_kwargs = copy.deepcopy((args, kwargs))
-            start = time.perf_counter()
-            module(*private_args, **private_kwargs)
-        return time.perf_counter() - start
+
+    def seconds(args: Any, kwargs: Any) -> float:
+        with held_warnings(), torch.no_grad():
+            return median_seconds(
+                lambda args, kwargs: module(*args, **kwargs), lambda: copy.deepcopy((args, kwargs))
+            )
+
+    return seconds

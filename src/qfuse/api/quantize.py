@@ -2,13 +2,13 @@
 
 import contextlib
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 
 from qfuse.api.arguments import check_recipe
-from qfuse.api.batches import Call, Feeder, batches_of, refuse_non_finite
+from qfuse.api.batches import Call, Feeder, batches_of, refuse_non_finite, refuse_other_arguments
 from qfuse.api.module import CpuModule, QuantizedModule
 from qfuse.api.prepared import PreparedModule
 from qfuse.api.progress import Stages, stages
@@ -94,14 +94,14 @@ def calibrate(
         return _calibrate_parts(model, calibration, recipe, inputs, threads, shown, call)
     feeder, batches = Feeder(model, inputs), batches_of(calibration)
     calls = feeder.calls(batches)
-    first = next(calls, None)
-    if first is None:
+    first = feeder.look_ahead(calls)
+    if not first:
         raise QfuseError(_NO_DATA)
-    refuse_non_finite(feeder.named_tensors(first), 0)
+    refuse_non_finite(feeder.named_tensors(first[0]), 0)
     shown.begin("Capturing")
-    prepared = _prepare(model, first, recipe or Recipe(), threads)
+    prepared = _prepare(model, feeder.fullest(first), recipe or Recipe(), threads, first)
     shown.begin("Calibrating", _length(batches))
-    for args, kwargs in itertools.chain([first], calls):
+    for args, kwargs in itertools.chain(first, calls):
         prepared(*args, **kwargs)
         shown.advance()
     prepared.notes += feeder.notes
@@ -135,9 +135,13 @@ def _calibrate_parts(
     return prepared
 
 
-def _prepare(model: Any, call: Call, recipe: Recipe, threads: int | None) -> Any:
+def _prepare(
+    model: Any, call: Call, recipe: Recipe, threads: int | None, others: Sequence[Call] = ()
+) -> Any:
     try:
         captured = capture(model, *call)
+        for other in others:
+            refuse_other_arguments(captured, call, other)
     except NotExportable as error:
         from qfuse.api.define_by_run import LazyPreparedModule
 

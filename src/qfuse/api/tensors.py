@@ -10,7 +10,7 @@ from qfuse.errors import QfuseError
 from qfuse.frontends.torch.tensors import to_array
 from qfuse.ir import Array, Graph
 from qfuse.passes import journal
-from qfuse.runtime.model import call_leaves
+from qfuse.runtime.arguments import call_leaves
 
 
 def flat_inputs(graph: Graph, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Array]:

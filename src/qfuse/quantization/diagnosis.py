@@ -9,8 +9,8 @@ from qfuse.passes import journal
 from qfuse.quantization import is_int8
 from qfuse.quantization.steps import reason, steps
 
-# Below this, the error is a fair part of the output itself.
-POOR_SNR_DB = 8.0
+# Below this, the error is over an eighth of the output's spread, and decisions start to change.
+POOR_SNR_DB = 18.0
 
 
 def warn_of_shortcomings(graphs: Sequence[Graph]) -> None:

@@ -1,7 +1,7 @@
-"""Measures each step of a lowered graph: its time, and its error against the float graph."""
+"""Measures each step of a lowered graph: its time, its saturation and its error."""
 
 import math
-import time
+import statistics
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -10,17 +10,17 @@ import numpy as np
 
 from qfuse import ops
 from qfuse.errors import QfuseError
-from qfuse.ir import Array, Graph, Node
+from qfuse.ir import Array, Graph, Node, QuantParams
 from qfuse.ops.codes import real
 from qfuse.passes import journal
 from qfuse.passes.kinds import channel_axis
 from qfuse.quantization.steps import steps
-from qfuse.runtime import Model
+from qfuse.report.timing import median_seconds, repeat
+from qfuse.runtime import Model, input_ranges
 from qfuse.runtime.executor import Executor
 
 # Of a larger activation, this many elements are compared, so that memory stays bounded.
 SAMPLE = 1 << 16
-REPEATS = 3
 LIMIT_DB = 200.0
 
 
@@ -52,6 +52,25 @@ class Energy:
         return max(-LIMIT_DB, min(decibels, LIMIT_DB))
 
 
+@dataclass
+class Saturation:
+    """Counts the values that lie beyond the last codes."""
+
+    clipped: int = 0
+    total: int = 0
+
+    def add(self, values: Array, quant: QuantParams) -> None:
+        low, high = quant.range
+        # A mask's lowest float is meant to end at the lowest code.
+        below = (values < low - quant.scale / 2) & (values > -1e30)
+        self.clipped += int((below | (values > high + quant.scale / 2)).sum())
+        self.total += values.size
+
+    @property
+    def share(self) -> float:
+        return self.clipped / max(self.total, 1)
+
+
 class Comparison:
     """Runs a model and the fused float graph that it came from side by side, batch by batch."""
 
@@ -61,6 +80,7 @@ class Comparison:
         self.total_seconds = 0.0
         self.seconds: dict[Node, float] = defaultdict(float)
         self.errors: dict[Node, Energy] = defaultdict(Energy)
+        self.saturation: dict[Node, Saturation] = defaultdict(Saturation)
         self.outputs: dict[int, Energy] = defaultdict(Energy)
 
         keys = journal.step_keys(self.graph)
@@ -71,13 +91,22 @@ class Comparison:
             key
             for key, node in self._steps.items()
             if key in floats
+            and node.op != "quantize"
             and floats[key].output.is_float
             and ops.real_dtype(node.output) == "float32"
         }
         self._factors = {e["step"]: e["factors"] for e in journal.read(self.graph, "factors")}
         self._expected: dict[str, list[tuple[tuple[int, ...], Array]]] = defaultdict(list)
-        self._float = _watched(fused, sites, self._keep)
-        self._int8 = _watched(self.graph, sites, self._compare)
+        self._float = _watched(fused, {floats[key]: key for key in sites}, self._keep)
+        # A `quantize` has no twin in the float graph. What it clips shows in its own operand.
+        self._quantizers = {
+            f"quantize {index}": node
+            for index, node in enumerate(steps(self.graph.body))
+            if node.op == "quantize"
+        }
+        watched = {self._steps[key]: key for key in sites}
+        watched |= {node: key for key, node in self._quantizers.items()}
+        self._int8 = _watched(self.graph, watched, self._compare)
 
     def add(self, arrays: Sequence[Array]) -> None:
         """Takes one batch, as the graph's flat inputs."""
@@ -91,13 +120,9 @@ class Comparison:
 
     def _time(self, arrays: Sequence[Array]) -> None:
         executor = self._model.executor
-        executor.run(arrays)  # Makes the plan.
-        start = time.perf_counter()
-        executor.run(arrays)
-        self.total_seconds += time.perf_counter() - start
-        # A step is short, so one interruption would dwarf it.
-        for records in zip(*[executor.profile(arrays) for _ in range(REPEATS)], strict=False):
-            self.seconds[records[0].node] += min(record.seconds for record in records)
+        self.total_seconds += median_seconds(lambda: executor.run(arrays))
+        for records in zip(*repeat(lambda: executor.profile(arrays)), strict=False):
+            self.seconds[records[0].node] += statistics.median(r.seconds for r in records)
 
     def _check_origin(self, fused: Graph, floats: dict[str, Node]) -> None:
         ours, theirs = ([len(g.body.params), len(g.body.results)] for g in (self.graph, fused))
@@ -117,16 +142,25 @@ class Comparison:
 
     def _compare(self, site: Node, array: Array) -> None:
         key = site.attrs["site"]
+        if node := self._quantizers.get(key):
+            self._count_clipped(node, _sample(array))
+            return
         # The two graphs may take different branches, or loop for longer.
         shape, expected = self._expected[key].pop(0) if self._expected[key] else (None, array)
         if shape != array.shape:
             return
         node, actual = self._steps[key], real(site.operands[0], _sample(array))
+        scaling: Array | float = 1.0
         if key in self._factors:
             trailing = array.ndim - 1 - channel_axis(node, node.output)
             factors = np.reshape(self._factors[key], (-1, *[1] * trailing))
-            actual = actual / _sample(np.broadcast_to(factors, shape))
-        self.errors[node].add(expected, actual)
+            scaling = _sample(np.broadcast_to(factors, shape))
+        self.errors[node].add(expected, actual / scaling)
+        self._count_clipped(node, expected * scaling)
+
+    def _count_clipped(self, node: Node, values: Array) -> None:
+        if quant := ops.quant_of(node.output):
+            self.saturation[node].add(values, quant)
 
 
 def _weight_shape(node: Node | None) -> object:
@@ -146,12 +180,18 @@ def _sample(array: Array) -> Array:
     return rows[:, np.random.default_rng(0).integers(rows.shape[1], size=SAMPLE // len(rows) + 1)]
 
 
-def _watched(graph: Graph, sites: set[str], observer: Callable[[Node, Array], None]) -> Executor:
-    """An executor that shows the observer the outputs of the steps named in `sites`."""
-    graph = graph.copy()
-    keys = journal.step_keys(graph)
-    for block in graph.body.blocks():
-        for node in list(block.nodes):
-            if keys.get(node) in sites:
-                block.insert_after(node.output, ops.build("observe", node.output, site=keys[node]))
-    return Executor(graph, observer=observer)
+def _watched(
+    graph: Graph, sites: dict[Node, str], observer: Callable[[Node, Array], None]
+) -> Executor:
+    """An executor that shows the observer what each step in `sites` gives, or quantizes."""
+    twin = graph.copy()
+    # The model's own executor gives that warning.
+    twin.metadata.pop(input_ranges.KEY, None)
+    names = {
+        new: sites[old] for old, new in zip(graph.walk(), twin.walk(), strict=True) if old in sites
+    }
+    for block in twin.body.blocks():
+        for node in [node for node in block.nodes if node in names]:
+            value = node["x"] if node.op == "quantize" else node.output
+            block.insert_after(node.output, ops.build("observe", value, site=names[node]))
+    return Executor(twin, observer=observer)

@@ -23,6 +23,10 @@ class Layer:
     snr_db: float | None = None
     seconds: float | None = None
     activation_bits: int | None = None
+    saturated: float | None = None
+    """The share of its values that lay beyond the range of its codes."""
+    work: int = 0
+    """Its multiply-adds. In float, no fewer than its weights; in PyTorch, than its values too."""
 
     @property
     def converts(self) -> bool:
@@ -40,6 +44,15 @@ class Range:
     counts: list[int]
 
 
+@dataclass(frozen=True)
+class Trial:
+    """A change of method that calibration tried on held-out samples."""
+
+    change: str
+    gain_db: float
+    taken: bool
+
+
 @dataclass(repr=False)
 class Contents:
     """What runs, in what precision and why. Times are per batch; `errors` are SNRs by output."""
@@ -53,6 +66,7 @@ class Contents:
     notes: list[str] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)
     ranges: list[Range] = field(default_factory=list)
+    trials: list[Trial] = field(default_factory=list)
 
     @property
     def macs(self) -> int:
@@ -60,9 +74,10 @@ class Contents:
 
     @property
     def int8_mac_share(self) -> float:
-        """Of the multiply-adds; in a model that has none, of the steps that do its work."""
+        """Of the layers' work; in a model without multiply-adds, of the steps that compute."""
         if self.macs:
-            return sum(layer.macs for layer in self.layers if not layer.reason) / self.macs
+            work = sum(layer.work for layer in self.layers)
+            return sum(layer.work for layer in self.layers if not layer.reason) / work
         working = [layer for layer in self.layers if not layer.converts]
         return sum(not layer.reason for layer in working) / max(len(working), 1)
 

@@ -20,6 +20,19 @@ def macs(node: Node) -> Dim:
     return rule(node, *[value.shape for value in node.operands]) if rule else 0
 
 
+def float_extent(node: Node) -> list[Dim]:
+    """The sizes of the tensors that a step in float goes through, whatever its multiply-adds.
+
+    A table has no multiply-adds, and those of many of PyTorch's operators are unknown. Without
+    this, such a step would not lower the share of the work that is in int8.
+    """
+    if node.op == "torch":
+        values = [*node.operands, *node.outputs]
+    else:
+        values = [node["weight"]] if node.operator.has_weight else []
+    return [count(value.shape) for value in values if value.is_float]
+
+
 def is_uncounted(node: Node) -> bool:
     """Whether PyTorch multiplies by weights here in a way that we cannot count."""
     if node.op != "torch" or torch_name(node) in _RULES:

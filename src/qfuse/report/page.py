@@ -9,7 +9,7 @@ from qfuse.report import drawings
 from qfuse.report.comparison import LIMIT_DB
 from qfuse.report.contents import Contents, Layer, Range
 from qfuse.report.markup import Content, Markup, tag
-from qfuse.report.wording import NUMBERS, amount, columns, decibels, duration, summary
+from qfuse.report.wording import NUMBERS, amount, columns, decibels, duration, summary, trials
 
 _HEAD = Markup(
     '<meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">'
@@ -28,6 +28,7 @@ def render(report: Contents) -> str:
     sections: dict[str, Content] = {
         "Per layer": _charts(report),
         "Findings": _findings(report),
+        "Accuracy trials": _trials(report),
         "Graph": _graph(report.layers),
         "Left in float": _float_parts(report.layers),
         "Ranges": _ranges(report.ranges),
@@ -107,6 +108,11 @@ def _findings(report: Contents) -> Content:
         remarks.append(f"Signal to noise by output: {', '.join(errors)}.")
     notes = [tag("li", tag("span", "note", class_="chip"), remark) for remark in remarks]
     return tag("ul", findings or tag("li", "Lint finds nothing."), notes, class_="card")
+
+
+def _trials(report: Contents) -> Content:
+    items = [tag("li", sentence) for sentence in trials(report)]
+    return tag("ul", items, class_="card") if items else None
 
 
 def _graph(layers: Sequence[Layer]) -> Content:

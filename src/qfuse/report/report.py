@@ -13,13 +13,17 @@ from qfuse.errors import QfuseError
 from qfuse.ir import Block, ChannelQuantParams, Graph, Node, Value
 from qfuse.ir.sizes import evaluate, resolve
 from qfuse.passes import journal
-from qfuse.quantization.lint import lint
+from qfuse.quantization.lint import Finding, lint
 from qfuse.quantization.steps import activation_bits, reason, source_ops, step_name, steps
 from qfuse.report.comparison import Comparison
-from qfuse.report.contents import Contents, Layer, Range
-from qfuse.report.macs import is_uncounted, macs
+from qfuse.report.contents import Contents, Layer, Range, Trial
+from qfuse.report.macs import float_extent, is_uncounted, macs
 from qfuse.report.page import save_page
 from qfuse.report.table import as_text, renderable
+
+# Calibration clips rare outliers on purpose, but far fewer than this.
+_MUCH_SATURATION = 0.01
+_SATURATION_FINDINGS = 5
 
 
 class Report(Contents):
@@ -62,9 +66,28 @@ def build_report(
             Range(entry["layer"], entry["seen"], entry["chosen"], entry["counts"])
             for entry in journal.read(graph, "ranges")
         ]
+        report.trials += [
+            Trial(entry["change"], entry["gain_db"], entry["taken"])
+            for entry in journal.read(graph, "trials")
+        ]
+    report.findings += saturation_findings(report.layers)
     report.notes = list(dict.fromkeys(report.notes))
     report.weight_bytes, report.float_weight_bytes = _weight_bytes(graphs)
     return report
+
+
+def saturation_findings(layers: Sequence[Layer]) -> list[Finding]:
+    """Only the first few steps get one, since later ones mostly suffer from the same cause."""
+    saturated = [(x.name, x.saturated) for x in layers if (x.saturated or 0) >= _MUCH_SATURATION]
+    return [
+        Finding(
+            "saturated",
+            name,
+            f"{share:.1%} of its values lie outside the calibrated range, and are clipped.",
+            "Preprocess this data as the calibration data was, or calibrate on data like it.",
+        )
+        for name, share in saturated[:_SATURATION_FINDINGS]
+    ]
 
 
 def _add_layers(
@@ -76,6 +99,7 @@ def _add_layers(
     places = dict(_places(graph.body, place))
     inputs = _step_inputs(graph.body, positions, {})
     for node in positions:
+        work = [macs(node), *(float_extent(node) if reason(node) else ())]
         layer = Layer(
             name=step_name(node),
             ops=source_ops(node),
@@ -85,13 +109,18 @@ def _add_layers(
             activation_bits=activation_bits(node),
             shape=list(resolve(node.output.shape, sizes)) if node.outputs else [],
             macs=evaluate(macs(node), sizes),
+            work=max(evaluate(amount, sizes) for amount in work),
             block=places[node],
             inputs=sorted({i for value in node.operands for i in inputs.get(value, ())}),
         )
         if comparison is not None:
             error, seconds = comparison.errors.get(node), comparison.seconds.get(node, 0.0)
+            saturation = comparison.saturation.get(node)
             layer = replace(
-                layer, snr_db=error.snr_db if error else None, seconds=seconds / batches
+                layer,
+                snr_db=error.snr_db if error else None,
+                seconds=seconds / batches,
+                saturated=saturation.share if saturation else None,
             )
         report.layers.append(layer)
 

@@ -8,7 +8,7 @@ from rich.table import Table
 from rich.text import Text
 
 from qfuse.report.contents import Contents
-from qfuse.report.wording import NUMBERS, columns, summary
+from qfuse.report.wording import NUMBERS, columns, summary, trials
 
 
 def renderable(report: Contents) -> RenderableType:
@@ -21,6 +21,7 @@ def renderable(report: Contents) -> RenderableType:
         style = "red" if layer.engine == "torch" else "yellow" if layer.reason else None
         table.add_row(*map(_plain, row), style=style)
     lines = [f"{figure.label}: {figure.value} ({figure.detail})" for figure in summary(report)]
+    lines += [f"Trial: {trial}" for trial in trials(report)]
     lines += [f"Note: {note}" for note in report.notes]
     lines += [f"Lint: {finding}" for finding in report.findings]
     return Group(table, "", *map(_plain, lines))

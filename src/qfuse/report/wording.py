@@ -8,7 +8,7 @@ from qfuse.report.comparison import LIMIT_DB
 from qfuse.report.contents import Contents, Layer
 
 # The columns that are aligned to the right.
-NUMBERS = ("multiply-adds", "SNR", "time")
+NUMBERS = ("multiply-adds", "SNR", "saturated", "time")
 
 
 class Figure(NamedTuple):
@@ -82,6 +82,19 @@ def columns(layers: Sequence[Layer]) -> dict[str, list[str]]:
     return {heading: cells for heading, cells in table.items() if any(cells)}
 
 
+def trials(report: Contents) -> list[str]:
+    """A sentence for each accuracy method that calibration tried."""
+    return [
+        f"{trial.change} changed the held-out SNR by {trial.gain_db:+.1f} dB, and was "
+        f"{'taken' if trial.taken else 'not taken'}."
+        for trial in report.trials
+    ]
+
+
+def _saturated(part: float | None) -> str:
+    return "" if not part else "<0.01%" if part < 1e-4 else f"{part:.2%}"
+
+
 def _cells(layer: Layer) -> dict[str, str]:
     return {
         "block": layer.block,
@@ -93,6 +106,7 @@ def _cells(layer: Layer) -> dict[str, str]:
         "output": "×".join(map(str, layer.shape)),
         "multiply-adds": amount(layer.macs) if layer.macs else "",
         "SNR": "" if layer.snr_db is None else decibels(layer.snr_db),
+        "saturated": _saturated(layer.saturated),
         "time": duration(layer.seconds) if layer.seconds else "",
         "why not int8": layer.reason or "",
     }

@@ -11,6 +11,7 @@ from qfuse.errors import QfuseError
 from qfuse.ir import Array, Graph, Size
 from qfuse.ops import bind_inputs
 from qfuse.ops.interpreter import Symbols
+from qfuse.runtime.input_ranges import RangeCheck
 from qfuse.runtime.planning.formulas import Formulas
 from qfuse.runtime.planning.views import Ints, order_of, row_major
 
@@ -20,6 +21,7 @@ class InputCheck:
         self._graph, params = graph, graph.body.params
         self._types: list[Any] = [(param.dtype, param.rank) for param in params]
         self._floats = [index for index, param in enumerate(params) if param.is_float]
+        self._ranges = RangeCheck(graph.metadata)
         dims = [size for param in params for size in param.shape]
         self._symbols = {
             n.symbol: i for i, n in enumerate(dims) if isinstance(n, Size) and n.symbol
@@ -49,6 +51,8 @@ class InputCheck:
                     f"The input {self._graph.body.params[index].name!r} holds NaN, which integers "
                     "cannot stand for. Replace it first, for example with nan_to_num."
                 )
+            if arrays[index].size:
+                self._ranges.check(self._graph.body.params[index].name, low, high)
 
 
 def memory_order(array: Array) -> Ints:

@@ -1,13 +1,13 @@
 """A graph as a callable on NumPy arrays."""
 
-from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from qfuse.errors import QfuseError, warn
+from qfuse.errors import QfuseError
 from qfuse.format import from_bytes, to_bytes
-from qfuse.ir import Array, Fixed, Graph, Signature
+from qfuse.ir import Array, Graph, Signature
+from qfuse.runtime.arguments import call_leaves, takes_liberties
 from qfuse.runtime.executor import Executor
 from qfuse.runtime.plan import Timing
 from qfuse.runtime.stream import Stream
@@ -36,7 +36,7 @@ class Model:
         self._threads = threads
         names = [parameter.name for parameter in graph.signature.parameters]
         plain = Signature.plain(names, 1).parameters == graph.signature.parameters
-        self._plain_count = len(names) if plain else -1
+        self._plain_count = len(names) if plain and not takes_liberties(graph) else -1
 
     @property
     def inputs(self) -> tuple[Input, ...]:
@@ -78,22 +78,6 @@ class Model:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _restore, (to_bytes([self.graph], {}), self._threads, self.stream.state)
-
-
-def call_leaves(graph: Graph, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
-    """A call's tensors. Warns if it counts on a default that calibration overrode."""
-    leaves = graph.signature.flatten(args, kwargs)
-    changed = graph.metadata.get("qfuse.changed_defaults")
-    if isinstance(changed, list):
-        for parameter in graph.signature.parameters[len(args) :]:
-            omitted = parameter.name in changed and parameter.name not in kwargs
-            if omitted and isinstance(parameter.tree, Fixed):
-                warn(
-                    f"The argument {parameter.name!r} is left out, but was fixed at "
-                    f"{parameter.tree.value!r} when the model was quantized, so the result is not "
-                    "that for its default. Pass that value, or quantize again without it."
-                )
-    return leaves
 
 
 def _restore(data: bytes, threads: int | None, state: list[Array] | None = None) -> Model:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-import time
+import functools
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -164,6 +164,7 @@ class PartsModule(PythonModule):
         self, model: Any, batches: list[Any], call: Driver | None
     ) -> tuple[list[Comparison], float]:
         from qfuse.report import Comparison
+        from qfuse.report.timing import median_seconds
 
         if call is None:
             raise QfuseError("A file does not hold `call`. Pass it again: report(call=...).")
@@ -186,11 +187,8 @@ class PartsModule(PythonModule):
             run_call(call, host.model, batch)
         for comparison in comparisons.values():
             comparison.batches = len(batches)
-        run_call(call, plain, batches[0])  # Warms the caches, as for the quantized model.
-        start = time.perf_counter()
-        for batch in batches:
-            run_call(call, plain, batch)
-        return list(comparisons.values()), (time.perf_counter() - start) / len(batches)
+        seconds = [median_seconds(functools.partial(run_call, call, plain, b)) for b in batches]
+        return list(comparisons.values()), sum(seconds) / len(batches)
 
     def _refuse_export(self, form: str) -> NoReturn:
         raise QfuseError(

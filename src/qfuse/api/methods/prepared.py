@@ -60,7 +60,7 @@ class PreparedParts(CpuModule):
             for observer in self._observers:
                 stack.enter_context(observer.lifted())
             graph = capture_part(self._models[1], name, args, kwargs)
-        return Compilation(graph, self.recipe, self.threads)
+        return Compilation(graph, self.recipe, self.threads, user_inputs=True)
 
     def convert(self, threads: int | None = None) -> PartsModule:
         if not any(observer.was_called for observer in self._observers):

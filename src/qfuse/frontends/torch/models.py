@@ -9,6 +9,8 @@ from torch import nn
 from torch.export import ExportedProgram
 
 from qfuse.errors import QfuseError, warn
+from qfuse.frontends.torch import trees
+from qfuse.frontends.torch.arguments import without_unread_keys, zero_defaults
 from qfuse.frontends.torch.copying import PARALLEL, evaluation_copy
 from qfuse.frontends.torch.errors import summary
 from qfuse.frontends.torch.export.dynamic_shapes import capture_free, reproduces
@@ -18,7 +20,8 @@ from qfuse.frontends.torch.isolation import isolated
 from qfuse.frontends.torch.replay import Replay
 from qfuse.frontends.torch.script import ScriptedModule
 from qfuse.frontends.torch.state import export_with_state, record_restarts, refuse_hidden_state
-from qfuse.ir import Fixed, Graph
+from qfuse.ir import Branch, Fixed, Graph
+from qfuse.runtime.arguments import UNREAD_KEYS, ZERO_DEFAULTS
 
 
 def capture(model: Any, args: Sequence[Any], kwargs: Mapping[str, Any] | None = None) -> Graph:
@@ -28,12 +31,19 @@ def capture(model: Any, args: Sequence[Any], kwargs: Mapping[str, Any] | None = 
     """
     with isolated():
         module = runnable_copy(as_module(model))
-        flat = FlatModel(module, args, kwargs or {}, signature_of(module))
+        call = trees.bind(signature_of(module), args, kwargs or {})
+        unread = without_unread_keys(module, call)
+        args, kwargs = (call.args, call.kwargs) if unread else (args, kwargs or {})
+        flat = FlatModel(module, args, kwargs, call.signature)
         expected = _float_result(flat)
         refuse_hidden_state(flat, expected)
         graph = capture_free(flat, export_with_state)
         if graph.state:
             record_restarts(graph, flat)
+        if unread:
+            graph.metadata[UNREAD_KEYS] = unread
+        if zeros := list(zero_defaults(module, call, graph)):
+            graph.metadata[ZERO_DEFAULTS] = zeros
         _record_wider_outputs(graph, flat)
         _record_changed_defaults(graph, flat)
         if not reproduces(graph, flat, expected) and all(t.isfinite().all() for t in flat.examples):
@@ -122,6 +132,9 @@ def _float_result(flat: FlatModel) -> Any:
         raise
     except Exception as error:
         given = ", ".join(f"{str(t.dtype)[6:]}{list(t.shape)}" for t in flat.examples)
+        first = flat.call[0] if flat.call else None
+        if first and isinstance(first.tree, Branch) and first.tree.kind == "dict":
+            given += f" with the keys {list(first.tree.keys)}, given whole as {first.name!r}"
         raise QfuseError(
             f"The float model fails on a batch of {given or 'no tensors'}: {summary(error)}. "
             "Pass batches that it accepts, or inputs= to make them so."

@@ -53,6 +53,18 @@ def describe_result(result: Any, leaves: list[Any]) -> Tree:
     return clean(describe(result, leaves))
 
 
+def bind(
+    signature: inspect.Signature, args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> inspect.BoundArguments:
+    try:
+        return signature.bind(*args, **kwargs)
+    except TypeError as error:
+        raise QfuseError(
+            f"The batch does not fit forward({', '.join(signature.parameters)}): {error}. "
+            "Pass inputs=, a function from a batch to the model's arguments."
+        ) from None
+
+
 def describe_call(
     forward: Callable[..., Any] | inspect.Signature,
     args: Sequence[Any],
@@ -61,13 +73,7 @@ def describe_call(
 ) -> tuple[Parameter, ...]:
     """Every parameter of `forward`, with the tree of what this call gives it."""
     signature = forward if isinstance(forward, inspect.Signature) else inspect.signature(forward)
-    try:
-        given = signature.bind(*args, **kwargs).arguments
-    except TypeError as error:
-        raise QfuseError(
-            f"The batch does not fit forward({', '.join(signature.parameters)}): {error}. "
-            "Pass inputs=, a function from a batch to the model's arguments."
-        ) from None
+    given = bind(signature, args, kwargs).arguments
     parameters = []
     for name, declared in signature.parameters.items():
         if declared.kind is declared.VAR_POSITIONAL:

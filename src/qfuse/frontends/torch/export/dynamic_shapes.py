@@ -5,6 +5,7 @@ then compared with the float model at size 1, which it either passes or is guard
 """
 
 import dataclasses
+import functools
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
@@ -13,21 +14,29 @@ import torch
 
 from qfuse.errors import QfuseError
 from qfuse.frontends.torch.errors import NotExportable
+from qfuse.frontends.torch.export.comparing import (
+    Tensors,
+    agrees,
+    calls_of,
+    float_result,
+    holds,
+    resized,
+    sizes_of,
+)
 from qfuse.frontends.torch.export.exporting import COARSE_TOLERANCE, Axis, FlatModel
-from qfuse.frontends.torch.export.probing import CheckedBounds
-from qfuse.frontends.torch.isolation import own_random_numbers
-from qfuse.frontends.torch.tensors import same, to_array
-from qfuse.ir import Graph, Guard, Size, symbol
-from qfuse.ir.sizes import call, count, evaluate, resolve, symbols_in
+from qfuse.frontends.torch.export.size_branches import (
+    Trace,
+    recording_branches,
+    with_other_branches,
+)
+from qfuse.frontends.torch.tensors import to_array
+from qfuse.ir import Graph, Guard, symbol
+from qfuse.ir.sizes import call, count, resolve, symbols_in
 from qfuse.ops import bind_inputs
 from qfuse.runtime.executor import Executor
-from qfuse.runtime.stream import Stream, initial_state
+from qfuse.runtime.stream import initial_state
 
-Tensors: TypeAlias = Sequence[torch.Tensor]
 Exporter: TypeAlias = Callable[[FlatModel, Tensors, set[Axis]], Graph]
-
-# A model with state is compared after so many calls.
-_CALLS = 3
 
 
 def capture_free(flat: FlatModel, export: Exporter) -> Graph:
@@ -35,16 +44,23 @@ def capture_free(flat: FlatModel, export: Exporter) -> Graph:
     failure = NotExportable("No graph fits the example.")
     for tensors, free in _attempts(flat):
         try:
-            graph = export(flat, tensors, free)
+            first = _trace(flat, export, free, tensors)
         except NotExportable as error:
             failure = error
             if _depends_on_data(error):
                 break
             continue
-        _check_size_one(graph, flat, tensors)
+        graph = with_other_branches(first, flat, functools.partial(_trace, flat, export, free))
         if _accepts(graph, flat.examples):
             return graph
     raise failure
+
+
+def _trace(flat: FlatModel, export: Exporter, free: set[Axis], tensors: Tensors) -> Trace:
+    with recording_branches(flat) as branches:
+        graph = export(flat, tensors, {(i, a) for i, a in free if tensors[i].shape[a] > 1})
+    _check_size_one(graph, flat, tensors)
+    return Trace(graph, tuple(branches), tensors)
 
 
 def _depends_on_data(error: NotExportable) -> bool:
@@ -82,7 +98,7 @@ def _enlarged(flat: FlatModel) -> Tensors:
             resized(t, [size if (i, a) in axes else n for a, n in enumerate(t.shape)])
             for i, t in enumerate(tensors)
         ]
-        if _float_result(flat, grown) is None:
+        if float_result(flat, grown) is None:
             return False
         tensors[:] = grown
         return True
@@ -93,14 +109,6 @@ def _enlarged(flat: FlatModel) -> Tensors:
             for member in group:
                 grow([member])
     return tensors
-
-
-def resized(tensor: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
-    """Cut or repeated, so that it holds only values that the model takes."""
-    for axis, size in enumerate(shape):
-        if size != tensor.shape[axis]:
-            tensor = tensor.index_select(axis, torch.arange(size) % tensor.shape[axis])
-    return tensor
 
 
 def _accepts(graph: Graph, tensors: Tensors) -> bool:
@@ -114,23 +122,25 @@ def _accepts(graph: Graph, tensors: Tensors) -> bool:
 
 def _check_size_one(graph: Graph, flat: FlatModel, tensors: Tensors) -> None:
     """Lets the graph run at size 1 exactly where it then agrees with the float model."""
-    sizes, executor = _sizes(graph, tensors), None
-    for ones in _doubtful(graph, sizes, _sizes(graph, flat.examples)):
+    sizes, executor = sizes_of(graph, tensors), None
+    for ones in _doubtful(graph, sizes, sizes_of(graph, flat.examples)):
         probe = {**sizes, **dict.fromkeys(ones, 1)}
         guards = [guard for guard in graph.guards if symbols_in(guard.condition) <= sizes.keys()]
-        broken = [guard for guard in guards if not _holds(guard, probe)]
+        broken = [guard for guard in guards if not holds(guard.condition, probe)]
         # Only a guard against 1 alone is in doubt. Any other tells that the graph is wrong there.
         at_two = {**sizes, **dict.fromkeys(ones, 2)}
-        if not all(symbols_in(g.condition) <= set(ones) and _holds(g, at_two) for g in broken):
+        if not all(
+            symbols_in(g.condition) <= set(ones) and holds(g.condition, at_two) for g in broken
+        ):
             continue
         shapes = [resolve(param.shape, probe) for param in graph.inputs]
         for small in _with_small_integers(list(map(resized, tensors, shapes))):
-            if expected := _float_result(flat, small, _calls(graph)):
+            if expected := float_result(flat, small, calls_of(graph)):
                 break
         else:
             continue
         executor = executor or Executor(dataclasses.replace(graph, guards=()))
-        if _agrees(executor, small, expected[0], flat.tolerance()):
+        if agrees(executor, small, expected[0], flat.tolerance()):
             relaxed = (_relax(guard) if guard in broken else guard for guard in graph.guards)
             graph.guards = tuple(filter(None, relaxed))
         elif not broken:
@@ -155,22 +165,6 @@ def _doubtful(graph: Graph, sizes: Mapping[str, int], example: Mapping[str, int]
     return list(dict.fromkeys(tuple(group) for group in groups if group))
 
 
-def _sizes(graph: Graph, tensors: Tensors) -> dict[str, int]:
-    return {
-        size.symbol: actual
-        for param, tensor in zip(graph.inputs, tensors, strict=True)
-        for size, actual in zip(param.shape, tensor.shape, strict=True)
-        if isinstance(size, Size) and size.symbol
-    }
-
-
-def _holds(guard: Guard, sizes: Mapping[str, int]) -> bool:
-    try:
-        return bool(evaluate(guard.condition, sizes))
-    except ZeroDivisionError:
-        return False
-
-
 def _relax(guard: Guard) -> Guard | None:
     """The guard, also true where its sizes are 1; `None` if that was all it ruled out."""
     product = count(map(symbol, sorted(symbols_in(guard.condition))))
@@ -179,34 +173,8 @@ def _relax(guard: Guard) -> Guard | None:
     return Guard(guard.condition + call("eq", product, 1), f"{guard.text} or {product} == 1")
 
 
-def _float_result(flat: FlatModel, tensors: Tensors, calls: int = 1) -> list[Any] | None:
-    """The float model's result in a list of one, unless it refuses the tensors."""
-    try:
-        with CheckedBounds():
-            return [flat.run(tensors, calls)]
-    except Exception:
-        # Models refuse a size with every kind of exception.
-        return None
-
-
-def _calls(graph: Graph) -> int:
-    return _CALLS if graph.state else 1
-
-
 def reproduces(graph: Graph, flat: FlatModel, expected: Any) -> bool:
     """Whether the graph gives about the float model's result on the example."""
     if graph.state:
-        expected = flat.run(flat.examples, _CALLS)
-    return _agrees(Executor(graph), flat.examples, expected, COARSE_TOLERANCE)
-
-
-def _agrees(executor: Executor, tensors: Tensors, expected: Any, tolerance: float) -> bool:
-    stream = Stream(executor.graph, executor.run)
-    try:
-        for _ in range(_calls(executor.graph)):
-            with own_random_numbers():
-                outputs = stream.run([to_array(tensor) for tensor in tensors])
-    except QfuseError:
-        return False
-    result = executor.graph.signature.unflatten(outputs, classes=False)
-    return same(result, expected, tolerance)
+        expected = flat.run(flat.examples, calls_of(graph))
+    return agrees(Executor(graph), flat.examples, expected, COARSE_TOLERANCE)

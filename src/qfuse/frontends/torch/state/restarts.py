@@ -5,7 +5,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from qfuse.frontends.torch.export.dynamic_shapes import resized
+from qfuse.frontends.torch.export.comparing import resized
 from qfuse.frontends.torch.export.exporting import FlatModel
 from qfuse.frontends.torch.state.probing import History, Tensors
 from qfuse.frontends.torch.tensors import same

@@ -1,0 +1,113 @@
+"""Runs a captured graph and its float model at other sizes than the example's, and compares."""
+
+import dataclasses
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeAlias
+
+import torch
+
+from qfuse.errors import QfuseError
+from qfuse.frontends.torch.export.exporting import FlatModel
+from qfuse.frontends.torch.isolation import own_random_numbers
+from qfuse.frontends.torch.tensors import same, to_array
+from qfuse.ir import Dim, Graph, Size
+from qfuse.ir.sizes import evaluate, resolve
+from qfuse.runtime.executor import Executor
+from qfuse.runtime.stream import Stream
+
+Tensors: TypeAlias = Sequence[torch.Tensor]
+Sizes: TypeAlias = Mapping[str, int]
+
+# A model with state is compared after so many calls.
+_CALLS = 3
+
+
+def resized(tensor: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
+    """Cut or repeated, so that it holds only values that the model takes."""
+    for axis, size in enumerate(shape):
+        if size != tensor.shape[axis]:
+            tensor = tensor.index_select(axis, torch.arange(size) % tensor.shape[axis])
+    return tensor
+
+
+def sizes_of(graph: Graph, tensors: Tensors) -> dict[str, int]:
+    return {
+        size.symbol: actual
+        for param, tensor in zip(graph.inputs, tensors, strict=True)
+        for size, actual in zip(param.shape, tensor.shape, strict=True)
+        if isinstance(size, Size) and size.symbol
+    }
+
+
+def holds(condition: Dim, sizes: Sizes) -> bool:
+    try:
+        return bool(evaluate(condition, sizes))
+    except ZeroDivisionError:
+        return False
+
+
+def float_result(flat: FlatModel, tensors: Tensors, calls: int = 1) -> list[Any] | None:
+    """The float model's result in a list of one, unless it refuses the tensors."""
+    try:
+        return [flat.run(tensors, calls)]
+    except Exception:
+        # Models refuse a size with every kind of exception.
+        return None
+
+
+def calls_of(graph: Graph) -> int:
+    return _CALLS if graph.state else 1
+
+
+def agrees(executor: Executor, tensors: Tensors, expected: Any, tolerance: float) -> bool:
+    stream = Stream(executor.graph, executor.run)
+    try:
+        for _ in range(calls_of(executor.graph)):
+            with own_random_numbers():
+                outputs = stream.run([to_array(tensor) for tensor in tensors])
+    except QfuseError:
+        return False
+    result = executor.graph.signature.unflatten(outputs, classes=False)
+    return same(result, expected, tolerance)
+
+
+class Prober:
+    """Compares stateless graphs that take the same inputs as `graph`, and remembers the answers."""
+
+    def __init__(self, flat: FlatModel, graph: Graph, tensors: Tensors) -> None:
+        self.sizes = sizes_of(graph, tensors)
+        self._flat, self._tensors = flat, tensors
+        self._shapes = [param.shape for param in graph.inputs]
+        self._expected: dict[tuple[Any, ...], list[Any] | None] = {}
+        self._executors: dict[Graph, Executor] = {}
+        self._verdicts: dict[tuple[Graph, tuple[Any, ...]], bool] = {}
+
+    def elements(self, sizes: Sizes) -> int:
+        return sum(math.prod(resolve(shape, sizes)) for shape in self._shapes)
+
+    def tensors(self, sizes: Sizes) -> Tensors:
+        return [
+            resized(t, resolve(s, sizes)) for t, s in zip(self._tensors, self._shapes, strict=True)
+        ]
+
+    def float_takes(self, sizes: Sizes) -> bool:
+        return self._float_result(sizes) is not None
+
+    def agrees(self, graph: Graph, sizes: Sizes) -> bool:
+        """Whether the graph, its guards aside, gives the float model's result."""
+        key = graph, tuple(sizes.items())
+        if key not in self._verdicts:
+            if graph not in self._executors:
+                self._executors = {graph: Executor(dataclasses.replace(graph, guards=()))}
+            expected = self._float_result(sizes)
+            self._verdicts[key] = expected is not None and agrees(
+                self._executors[graph], self.tensors(sizes), expected[0], self._flat.tolerance()
+            )
+        return self._verdicts[key]
+
+    def _float_result(self, sizes: Sizes) -> list[Any] | None:
+        key = tuple(sizes.items())
+        if key not in self._expected:
+            self._expected[key] = float_result(self._flat, self.tensors(sizes))
+        return self._expected[key]

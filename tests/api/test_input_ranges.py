@@ -1,0 +1,58 @@
+"""An input far outside what calibration saw is warned of, once; an ordinary one never."""
+
+import pytest
+import torch
+from support.capturing import Function
+from support.checks import noise
+from torch import nn
+from torch.nn import functional as F
+
+import qfuse
+
+pytestmark = pytest.mark.filterwarnings("error:The input:qfuse.errors.QfuseWarning")
+
+
+def pixels(seed):
+    return torch.rand(4, 3, 8, 8, generator=torch.Generator().manual_seed(seed))
+
+
+def one_graph(m, x):
+    return m.conv(x)
+
+
+def python_runs(m, x):
+    return m.conv(x if x.sum() > 0 else -x)
+
+
+@pytest.mark.filterwarnings("ignore:Part of this model")
+@pytest.mark.parametrize("forward", [one_graph, python_runs])
+def test_pixels_of_the_wrong_scale_warn_once_also_after_loading(forward, tmp_path):
+    model = Function(forward, conv=nn.Conv2d(3, 4, 3))
+    q = qfuse.quantize(model, [pixels(seed) for seed in range(4)])
+    q.save(tmp_path / "m.qf")
+    callers = [q, qfuse.load(tmp_path / "m.qf", model=model)]
+    if forward is one_graph:
+        callers.append(qfuse.runtime.load(tmp_path / "m.qf"))
+    for call in callers:
+        call(pixels(9) * 1.5)
+        with pytest.warns(qfuse.QfuseWarning, match="to 255, far outside the range of .* to 1 "):
+            call(pixels(9).numpy().round() * 255)
+        call(pixels(9) * 255)
+
+
+@pytest.mark.parametrize("spread", [lambda x: x, torch.exp, lambda x: x * 0.1 + 1000])
+def test_unseen_data_of_the_same_kind_is_ordinary(spread):
+    q = qfuse.quantize(nn.Linear(16, 8).eval(), [spread(noise(256, 16))])
+    for seed in range(1, 20):
+        q(spread(noise(64, 16, seed=seed)))
+    q(torch.empty(0, 16))
+
+
+@pytest.mark.parametrize("hidden", [-1e4, -1e9, -torch.inf])
+def test_a_mask_that_calibration_saw_empty_is_ordinary(hidden):
+    def forward(m, x, bias):
+        return F.scaled_dot_product_attention(m.project(x), x, x, bias)
+
+    x, bias = noise(2, 8, 8), torch.zeros(2, 8, 8)
+    q = qfuse.quantize(Function(forward, project=nn.Linear(8, 8)), [(x, bias)])
+    q(x, bias.index_fill(2, torch.tensor(7), hidden))
