@@ -25,8 +25,12 @@ class Layer:
     activation_bits: int | None = None
     saturated: float | None = None
     """The share of its values that lay beyond the range of its codes."""
-    work: int = 0
-    """Its multiply-adds. In float, no fewer than its weights; in PyTorch, than its values too."""
+    float_elements: int = 0
+    """Of its weight, if it runs in float; of its largest float tensor, if PyTorch runs it."""
+
+    @property
+    def work(self) -> int:
+        return max(self.macs, self.float_elements)
 
     @property
     def converts(self) -> bool:

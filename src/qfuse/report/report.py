@@ -16,7 +16,7 @@ from qfuse.passes import journal
 from qfuse.quantization.lint import Finding, lint
 from qfuse.quantization.steps import activation_bits, reason, source_ops, step_name, steps
 from qfuse.report.comparison import Comparison
-from qfuse.report.contents import Contents, Layer, Range, Trial
+from qfuse.report.contents import Contents, Layer, Range
 from qfuse.report.macs import float_extent, is_uncounted, macs
 from qfuse.report.page import save_page
 from qfuse.report.table import as_text, renderable
@@ -66,10 +66,6 @@ def build_report(
             Range(entry["layer"], entry["seen"], entry["chosen"], entry["counts"])
             for entry in journal.read(graph, "ranges")
         ]
-        report.trials += [
-            Trial(entry["change"], entry["gain_db"], entry["taken"])
-            for entry in journal.read(graph, "trials")
-        ]
     report.findings += saturation_findings(report.layers)
     report.notes = list(dict.fromkeys(report.notes))
     report.weight_bytes, report.float_weight_bytes = _weight_bytes(graphs)
@@ -99,7 +95,7 @@ def _add_layers(
     places = dict(_places(graph.body, place))
     inputs = _step_inputs(graph.body, positions, {})
     for node in positions:
-        work = [macs(node), *(float_extent(node) if reason(node) else ())]
+        extent = float_extent(node) if reason(node) else []
         layer = Layer(
             name=step_name(node),
             ops=source_ops(node),
@@ -109,7 +105,7 @@ def _add_layers(
             activation_bits=activation_bits(node),
             shape=list(resolve(node.output.shape, sizes)) if node.outputs else [],
             macs=evaluate(macs(node), sizes),
-            work=max(evaluate(amount, sizes) for amount in work),
+            float_elements=max((evaluate(size, sizes) for size in extent), default=0),
             block=places[node],
             inputs=sorted({i for value in node.operands for i in inputs.get(value, ())}),
         )
