@@ -22,7 +22,7 @@ endif()
 
 add_library(qfuse_executor STATIC
   executor/dispatch.c executor/formulas.c executor/int16_groups.c executor/program.c
-  platform/clock.c platform/cpu.c platform/threads.c)
+  executor/weight_limits.c platform/clock.c platform/cpu.c platform/threads.c)
 target_compile_options(qfuse_executor PUBLIC ${flags})
 target_include_directories(qfuse_executor INTERFACE . PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
 target_link_libraries(qfuse_executor PUBLIC Threads::Threads m ${CMAKE_DL_LIBS} ${sanitizers})
@@ -62,7 +62,8 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
     list(APPEND avx -mno-avx256-split-unaligned-load -mno-avx256-split-unaligned-store)
   endif()
   try_isa(avx2 avx2.h ${avx})
-  set_source_files_properties(executor/int16_groups.c PROPERTIES COMPILE_OPTIONS -mavx2)
+  set_source_files_properties(executor/int16_groups.c executor/weight_limits.c
+    PROPERTIES COMPILE_OPTIONS -mavx2)
   try_isa(avxvnni avx2.h ${avx} -mavxvnni)
   try_isa(avx512vnni avx512.h ${avx} -mavx512f -mavx512bw -mavx512vl -mavx512vnni)
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")

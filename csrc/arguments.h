@@ -13,13 +13,16 @@ typedef ptrdiff_t qf_int;
 #define QF_RANK 8
 #define QF_INT16_STEPS 4 /* See microkernels/gemm_int16.h. */
 #define QF_INT16_MR 3
+#define QF_SPAN_MR 6 /* See microkernels/overflow_bound.h. */
+#define QF_SEGMENT_STEPS 16
+#define QF_SEGMENT_BOUNDS 16
 
 /* clang-format off */
 #define QF_TYPES(X) X(FLOAT32) X(UINT8) X(UINT16) X(INT8) X(BOOL) X(INT32) X(INT64)
 
 /* The GEMM microkernels, by what they multiply: uint8 codes by int8 weights, the same with int16
- * accumulation, int16 by int16, or floats. */
-#define QF_GEMM_TYPES(X) X(U8S8) X(U8S8_INT16) X(S16) X(F32)
+ * accumulation in fixed groups or in spans proved at run time, int16 by int16, or floats. */
+#define QF_GEMM_TYPES(X) X(U8S8) X(U8S8_INT16) X(U8S8_SPANS) X(S16) X(F32)
 
 #define QF_FUNCTIONS(X) \
   X(IDENTITY) X(ABS) X(COS) X(ELU) X(ERF) X(EXP) X(GELU) X(GELU_TANH) X(HARDSIGMOID) X(HARDSWISH) \
@@ -84,8 +87,8 @@ typedef ptrdiff_t qf_int;
 
 #define QF_FIELDS_gemm(PTR, INT, INTS, REAL, PART) \
   PART(tensor, x) PTR(weights) PART(epilogue, epilogue) PART(window, window) INT(groups) \
-  INT(group_inputs) INT(group_rows) INT(group_columns) PTR(order) INT(rows) INT(columns) \
-  INT(direct) PART(grid, grid) INT(k) INT(im2col_bytes)
+  INT(group_inputs) INT(group_rows) INT(group_columns) PTR(order) PTR(limits) INT(rows) \
+  INT(columns) INT(direct) PART(grid, grid) INT(k) INT(im2col_bytes)
 
 #define QF_FIELDS_depthwise(PTR, INT, INTS, REAL, PART) \
   PART(tensor, x) PTR(weights) PART(epilogue, epilogue) PART(window, window) INT(images) \

@@ -17,6 +17,7 @@ extern "C" {
 #include "executor/formulas.h"
 #include "executor/int16_groups.h"
 #include "executor/program.h"
+#include "executor/weight_limits.h"
 #include "platform/cpu.h"
 #include "platform/threads.h"
 }
@@ -276,6 +277,20 @@ void find_int16_groups(nb::handle panels, nb::handle reordered, nb::handle order
                          static_cast<int8_t *>(to.buf) + i * bytes,
                          static_cast<uint16_t *>(order.buf) + i * (QF_INT16_STEPS + depth));
 }
+
+// Both are dense: [panels, k, 16] words, and SEGMENT_BOUNDS uint16 for each segment of each panel.
+void find_weight_limits(nb::handle panels, nb::handle limits) {
+  Borrowed borrowed(2);
+  const Py_buffer &from = borrowed.add(panels), &to = borrowed.add(limits);
+  require(from.ndim == 3);
+  const qf_int count = from.shape[0], k = from.shape[1], bytes = k * QF_INT16_STEP_BYTES;
+  const qf_int bounds = (k + QF_SEGMENT_STEPS - 1) / QF_SEGMENT_STEPS * QF_SEGMENT_BOUNDS;
+  require(from.len == count * bytes && to.len == 2 * count * bounds);
+  Unlocked unlocked;
+  for (qf_int i = 0; i < count; i++)
+    qf_find_weight_limits(static_cast<const int8_t *>(from.buf) + i * bytes, k,
+                          static_cast<uint16_t *>(to.buf) + i * bounds);
+}
 #endif
 
 uintptr_t address(nb::handle array) {
@@ -312,7 +327,7 @@ nb::dict constants() {
   QF_TYPES(CONSTANT) QF_GEMM_TYPES(CONSTANT) QF_FUNCTIONS(CONSTANT) QF_OPERATIONS(CONSTANT);
   QF_STATUSES(CONSTANT) QF_CELLS(CONSTANT);
   QF_KERNELS(KERNEL) CONSTANT(STATUS_COUNT) CONSTANT(RANK) CONSTANT(MAX_THREADS);
-  CONSTANT(INT16_STEPS) QF_FORMULAS(FORMULA);
+  CONSTANT(INT16_STEPS) CONSTANT(SEGMENT_STEPS) CONSTANT(SEGMENT_BOUNDS) QF_FORMULAS(FORMULA);
   return all;
 }
 
@@ -352,7 +367,7 @@ NB_MODULE(_native, module) {
   module.def("prepare", prepare).def("extremes", extremes).def("address", address);
   module.def("isas", isas).def("cpus", cpus);
 #ifdef __x86_64__
-  module.def("find_int16_groups", find_int16_groups);
+  module.def("find_int16_groups", find_int16_groups).def("find_weight_limits", find_weight_limits);
 #endif
   module.attr("STRUCTS") = structs();
   module.attr("CONSTANTS") = constants();

@@ -8,6 +8,8 @@
 /* AVX2's loops are limited by their number of instructions, so two steps share the loop's own. */
 #define STEPS_A_TURN (LANES == 8 ? 2 : 1)
 
+#define MAX_PANELS (INT16_SUMS ? 4 : TILE_PANELS)
+
 /* What one panel's sums start from, and where they go. */
 typedef struct {
   vi start[VECTORS];
@@ -21,13 +23,16 @@ typedef struct {
   qf_int pitch_bytes;
 } cold_rows;
 
-/* `weights` are up to TILE_PANELS packed `panels`, one after the other. */
+/* `weights` are packed `panels`, one after the other: at most TILE_PANELS, unless for spans. */
 typedef struct {
   const char *rows, *weights;
   qf_int count, pitch_bytes, step_bytes, k, panels, cold_count;
-  const uint16_t *order; /* For int16 accumulation only. */
+  const uint16_t *order; /* For fixed groups only. */
   cold_rows cold[2];     /* For U8S8 only. */
-  target to[TILE_PANELS];
+  /* For spans only: the rows' norms, and the panels' limits on them. */
+  const char *norms, *limits;
+  char *scratch;
+  target to[MAX_PANELS];
 } gemm_block;
 
 INLINE vi multiply_add(int type, vi sum, vi a, vi b) {

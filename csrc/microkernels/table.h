@@ -3,6 +3,7 @@
 #define QF_TABLE_H
 
 #include "gemm_int16.h"
+#include "gemm_spans.h"
 
 #define MICROKERNEL(function, rows, terms, limited, cost)   \
   {                                                         \
@@ -20,6 +21,7 @@ static const struct {
 } microkernels[QF_GEMM_TYPE_COUNT] = {
     [QF_U8S8] = MICROKERNEL(gemm_u8s8, MR, 4, PAIR_LIMITED, U8S8_CYCLES),
     [QF_U8S8_INT16] = MICROKERNEL(gemm_u8s8_int16, QF_INT16_MR, 4, 1, U8S8_CYCLES),
+    [QF_U8S8_SPANS] = MICROKERNEL(gemm_u8s8_spans, QF_SPAN_MR, 4, 1, U8S8_CYCLES),
     [QF_S16] = MICROKERNEL(gemm_s16, MR, 2, 0, S16_CYCLES),
     [QF_F32] = MICROKERNEL(gemm_f32, MR, 1, 0, F32_CYCLES),
 };

@@ -2,7 +2,8 @@
  * output channels. With `im2col_bytes`, a task first copies its pixels' windows into rows of
  * that pitch; without, the input's own rows serve. Of 16-bit codes, the rows of a block's high
  * bytes come first, and then those of its low bytes.
- * Scratch: a tile's width of sums for each row, the im2col rows, then windows to be converted. */
+ * Scratch: a tile's width of sums for each row, the im2col rows, windows to be converted, then
+ * the norms and proofs of spans. */
 #include "../microkernels/bytes.h"
 #include "../microkernels/table.h"
 #include "tasks.h"
@@ -132,11 +133,44 @@ INLINE void add_if_cold(gemm_block *m, const qf_gemm *p, const qf_tensor *t, con
 }
 
 INLINE int multiplies_bytes(const qf_epilogue *e) {
-  return e->gemm_type == QF_U8S8 || e->gemm_type == QF_U8S8_INT16;
+  return microkernels[e->gemm_type].packing.kr == 4;
+}
+
+/* Four panels of codes are a cache line. Where their weights are few enough to stay near, a tile
+ * writes them one after the other, so that no line of the output is fetched more than once. */
+INLINE qf_int panels_at_once(const qf_gemm *p) {
+  const qf_epilogue *e = &p->epilogue;
+  return e->gemm_type == QF_U8S8_SPANS && e->bounded && p->k <= 128 ? MAX_PANELS : TILE_PANELS;
 }
 
 INLINE qf_int gemm_sums_bytes(const qf_gemm *p) {
-  return sums_per_output(&p->x) * p->grid.row_block * TILE_PANELS * PANEL_BYTES;
+  return sums_per_output(&p->x) * p->grid.row_block * panels_at_once(p) * PANEL_BYTES;
+}
+
+INLINE qf_int gemm_im2col_bytes(const qf_gemm *p) {
+  const qf_int rows = sums_per_output(&p->x) * (p->grid.row_block + staged_windows(p));
+  return round_up(rows * p->im2col_bytes, PANEL_BYTES);
+}
+
+/* A thread that goes through the columns meets all rows again and again, so it measures them all
+ * at its first task. */
+INLINE qf_int measured_rows(const qf_gemm *p) {
+  return p->grid.columns_first ? p->rows : p->grid.row_block;
+}
+
+INLINE qf_int gemm_spans_bytes(const qf_gemm *p) {
+  if (p->epilogue.gemm_type != QF_U8S8_SPANS) return 0;
+  return norm_bytes(measured_rows(p), p->k) + proof_bytes(p->grid.row_block, p->k);
+}
+
+INLINE void measure_block(const qf_gemm *p, qf_task task, const block *b, gemm_block *m) {
+  char *const norms = task.scratch + gemm_sums_bytes(p) + gemm_im2col_bytes(p);
+  const qf_int all = p->grid.columns_first, before = all ? b->row : 0;
+  if (all ? task.previous < 0 || p->groups > 1 : !has_rows(&p->grid, task, b))
+    measure_rows(m->rows - before * m->pitch_bytes, all ? p->rows : b->rows, m->pitch_bytes, p->k,
+                 norms);
+  m->norms = norms + norm_bytes(before, p->k);
+  m->scratch = norms + norm_bytes(measured_rows(p), p->k);
 }
 
 /* Small weights stay in cache while blocks of rows pass; large ones pass the rows once. */
@@ -159,8 +193,10 @@ INLINE qf_grid gemm_grid(const qf_gemm *p, qf_team team) {
   qf_int down = ceil_div(rows, max(fitting, 4 * mr / parts));
   if (rows >= columns && down * p->groups > 1) down = round_up(down, team.threads);
   grid.row_block = min(block_size(rows, down, mr), rows);
-  grid.column_block =
-      block_size(columns, ceil_div(tasks, ceil_div(rows, grid.row_block)), packing.nr);
+  down = ceil_div(rows, grid.row_block);
+  const qf_int width = panels_at_once(p) * PANEL;
+  const int plenty = down * ceil_div(columns, width) >= 4 * team.threads;
+  grid.column_block = block_size(columns, ceil_div(tasks, down), plenty ? width : packing.nr);
   /* Threads share out the larger operand. An im2col serves neighbouring tasks, if it can. */
   grid.columns_first = !p->im2col_bytes && columns > rows;
   return grid;
@@ -171,22 +207,24 @@ INLINE qf_grid gemm_grid(const qf_gemm *p, qf_team team) {
 PREPARE qf_prepare_gemm(void *arguments, qf_team team) {
   qf_gemm *p = (qf_gemm *)arguments;
   const qf_int terms = p->window.kernel_height * p->window.kernel_width * p->window.channels;
+  /* For a few rows, reading the weights takes longer than multiplying in any way. */
+  if (p->epilogue.gemm_type == QF_U8S8_SPANS && p->rows < 4) p->epilogue.gemm_type = QF_U8S8;
   p->k = ceil_div(terms, microkernels[p->epilogue.gemm_type].packing.kr);
   const int direct = p->direct && 4 * p->k == terms * size_of(p->x.type) && !converts_windows(p);
   p->epilogue.joined = p->x.type == QF_UINT16;
   /* Rows a large power of two apart would share cache sets. */
   p->im2col_bytes = direct ? 0 : 4 * p->k + 64 * (p->k % 128 == 0);
   p->grid = gemm_grid(p, team);
-  const qf_int rows = sums_per_output(&p->x) * (p->grid.row_block + staged_windows(p));
   return (qf_work){.tasks = p->groups * blocks_in(&p->grid),
-                   .scratch_bytes = gemm_sums_bytes(p) + rows * p->im2col_bytes};
+                   .scratch_bytes =
+                       gemm_sums_bytes(p) + gemm_im2col_bytes(p) + gemm_spans_bytes(p)};
 }
 
 static int qf_run_gemm(const void *arguments, qf_task task) {
   const qf_gemm *p = (const qf_gemm *)arguments;
   const qf_epilogue *e = &p->epilogue;
   const block b = block_of(&p->grid, task.index);
-  const qf_int panels = ceil_div(p->grid.columns, PANEL);
+  const qf_int panels = ceil_div(p->grid.columns, PANEL), most = panels_at_once(p);
   const char *input = element(&p->x, b.group * p->group_inputs);
   gemm_block m;
   m.count = sums_per_output(&p->x) * b.rows;
@@ -202,10 +240,11 @@ static int qf_run_gemm(const void *arguments, qf_task task) {
     m.pitch_bytes = p->x.pitch * size_of(p->x.type);
     m.rows = input + b.row * m.pitch_bytes;
   }
-  for (qf_int first = b.column; first < b.column + b.columns; first += TILE_PANELS * PANEL) {
+  if (INT16_SUMS && e->gemm_type == QF_U8S8_SPANS) measure_block(p, task, &b, &m);
+  for (qf_int first = b.column; first < b.column + b.columns; first += most * PANEL) {
     const qf_int index = b.group * panels + first / PANEL;
-    patch at[TILE_PANELS];
-    m.panels = min(TILE_PANELS, ceil_div(b.column + b.columns - first, PANEL));
+    patch at[MAX_PANELS];
+    m.panels = min(most, ceil_div(b.column + b.columns - first, PANEL));
     m.weights = (const char *)p->weights + index * p->k * PANEL_BYTES;
     for (qf_int j = 0, column = first; j < m.panels; j++, column += PANEL) {
       /* The matrices of a batch lie below each other, and all columns share one scale. */
@@ -224,6 +263,7 @@ static int qf_run_gemm(const void *arguments, qf_task task) {
     add_if_cold(&m, p, &e->y, at);
     add_if_cold(&m, p, &e->residual, at);
     m.order = p->order ? (const uint16_t *)p->order + index * (QF_INT16_STEPS + p->k) : 0;
+    m.limits = p->limits ? (const char *)p->limits + index * norm_bytes(1, p->k) : 0;
     microkernels[e->gemm_type].run(&m);
     for (qf_int j = 0; j < m.panels; j++) {
       if (e->joined) join_sums(&at[j], b.rows * PANEL_BYTES, p->x.zero_point);

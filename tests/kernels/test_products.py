@@ -199,3 +199,34 @@ def test_float_sums_have_one_order(check):
         x, weight = c.factors("float32", (c.edge(), depth), (c.edge(), depth))
         results += [c("linear", x, weight), c("matmul", x, c.tensor((depth, c.edge())))]
     check(c, *results, tolerance=1e-5)
+
+
+def spans(isa):
+    return "gemm u8s8_spans" if "U8S8_SPANS" in isa.gemm else "gemm u8s8"
+
+
+def test_spans_of_every_length_are_exact(check):
+    """Rows of all loudnesses, so that a tile mixes spans of 16, 8 and 4 steps and unproved ones."""
+    for c in cases(8):
+        rows, columns, k = c.pick(4, 7, 29, 70), c.pick(128, 130, 200), c.pick(128, 150, 244, 1100)
+        loudness = (
+            c.rng.choice([8, 40, 90, 256], (rows // 6 + 1, k // 48 + 1)).repeat(6, 0).repeat(48, 1)
+        )
+        codes = (c.rng.random((rows, k)) * loudness[:rows, :k]).astype(np.uint8)
+        weight = c.int8(np.clip(c.rng.normal(0, 28, (columns, k)), -64, 64))
+        check(c, c.weighted("linear", c.given(codes, QuantParams(0.02, 0)), weight), kernel=spans)
+
+
+@pytest.mark.parametrize("steps", [4, 8, 16])
+@pytest.mark.parametrize("sign", [1, -1])
+def test_spans_are_exact_on_both_sides_of_their_bound(check, steps, sign):
+    """Equal codes and equal weights reach the Cauchy-Schwarz bound, which is 2 * steps * a * w."""
+    c, results = Case(0), []
+    for size in (31, 32, 63, 64):
+        weight = c.int8(np.full((128, 128), sign * size))
+        edge = 2**15 // (2 * steps * size)
+        levels = np.arange(edge - 5, edge + 3).repeat(6).astype(np.uint8)
+        results.append(
+            c("linear", c.given(levels[:, None].repeat(128, 1), QuantParams(1, 0)), weight)
+        )
+    check(c, *results, kernel=spans)

@@ -89,6 +89,12 @@ INLINE void vs_add_products(vi sums[VECTORS], vi a, const vi b[VECTORS]) {
                    : "+x"(sums[0]), "+x"(sums[1]), "+x"(a), "=&x"(products)
                    : "x"(b[0]), "x"(b[1]));
 }
+INLINE vi vs_widened(vi halves, const void *sum) {
+  __asm__ volatile("vpmaddwd %1, %0, %0\n\tvpaddd %2, %0, %0"
+                   : "+x"(halves)
+                   : ANYWHERE(_mm256_set1_epi16(1)), "m"(*(const __m256i_u *)sum));
+  return halves;
+}
 INLINE vi vi_add_halves(vi sum, vi halves) {
   static const vi ones = {0x1000100010001, 0x1000100010001, 0x1000100010001, 0x1000100010001};
   __asm__ volatile("vpmaddwd %2, %1, %1\n\tvpaddd %1, %0, %0"

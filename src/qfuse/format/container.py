@@ -7,6 +7,7 @@ peak of memory and kills the process if the file shrinks, so tensors are read he
 import io
 import json
 import math
+import mmap
 import zlib
 from collections.abc import Sequence
 from typing import Any, BinaryIO, NamedTuple
@@ -68,7 +69,7 @@ def unpack(stream: BinaryIO, size: int) -> tuple[dict[str, Any], list[Array]]:
 
     tensors, checksum = {}, zlib.crc32(head)
     for entry in entries:
-        raw = np.empty(entry.stop - entry.start, np.uint8)
+        raw = _allocate(entry.stop - entry.start)
         got = stream.readinto(raw)  # type: ignore[attr-defined]
         check(got == len(raw), "it was cut short while it was being read")
         check(entry.dtype != "bool" or raw.max(initial=0) <= 1, "a boolean is neither 0 nor 1")
@@ -78,6 +79,16 @@ def unpack(stream: BinaryIO, size: int) -> tuple[dict[str, Any], list[Array]]:
     stored = tensors[CHECKSUM].tobytes()
     check(stored == checksum.to_bytes(4, "little"), "its checksum does not match its contents")
     return document, [tensors[name] for name in names]
+
+
+def _allocate(size: int) -> Array:
+    """A large tensor gets pages of its own, which go back to the system once it has been packed."""
+    if size < 1 << 16:
+        return np.empty(size, np.uint8)
+    try:
+        return np.frombuffer(mmap.mmap(-1, size, access=mmap.ACCESS_COPY), np.uint8)
+    except OSError:
+        raise MemoryError from None
 
 
 def _check_length(size: int, needed: int) -> None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, TypeAlias
 
@@ -25,6 +25,13 @@ class Source(NamedTuple):
     module: str
 
 
+class _Released:
+    """Stands in for the `data` of a value that has let its array go."""
+
+    def __get__(self, value: Value | None, owner: type) -> Array | None:
+        return None if value is None else vars(value)["_restore"]()
+
+
 @dataclass(eq=False, repr=False)
 class Value:
     """A node's output, a block's parameter or, with `data`, a constant that any block may use."""
@@ -33,7 +40,7 @@ class Value:
     shape: Shape
     quant: QuantParams | ChannelQuantParams | None = None
     name: str = ""
-    data: Array | None = None
+    data: Array | None = _Released()  # type: ignore[assignment]
     producer: Node | None = None
     users: list[Node] = field(default_factory=list)
 
@@ -44,6 +51,15 @@ class Value:
     @property
     def is_float(self) -> bool:
         return self.dtype == "float32"
+
+    @property
+    def is_released(self) -> bool:
+        return "data" not in vars(self)
+
+    def release(self, restore: Callable[[], Array]) -> None:
+        """Lets a constant's array go. Each later reading of `data` makes it anew with `restore`."""
+        vars(self)["_restore"] = restore
+        vars(self).pop("data", None)
 
     def like(self) -> Value:
         """A fresh value of the same type."""
@@ -224,7 +240,10 @@ class Block:
         def mapped(value: Value) -> Value:
             if value not in value_map:
                 value_map[value] = value.like()
-                value_map[value].data = value.data
+                if value.is_released:
+                    value_map[value].release(vars(value)["_restore"])
+                else:
+                    value_map[value].data = value.data
             return value_map[value]
 
         nodes = [

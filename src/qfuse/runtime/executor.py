@@ -33,7 +33,10 @@ def run_fallback(node: Node, attrs: Attrs, arrays: list[Array]) -> list[Array]:
 
 
 class Executor(Interpreter):
-    """Any number of threads may call it at once. Only making a schedule takes a lock."""
+    """Any number of threads may call it at once. Only making a schedule takes a lock.
+
+    With `release_weights`, the graph's weights are kept only as the kernels have packed them.
+    """
 
     program_type = Program
 
@@ -46,10 +49,13 @@ class Executor(Interpreter):
         observer: Observer | None = None,
         beside_torch: bool = False,
         isolate: bool = False,
+        release_weights: bool = False,
     ) -> None:
         super().__init__(graph, run_fallback, observer)
         self.target = Target(
-            isa if isinstance(isa, Isa) else choose_isa(isa), choose_threads(threads)
+            isa if isinstance(isa, Isa) else choose_isa(isa),
+            choose_threads(threads),
+            release_weights,
         )
         groups = [nodes for schedule in self.schedules.values() for nodes, _ in schedule]
         beside_torch = beside_torch or any(nodes[0].op == "torch" for nodes in groups)

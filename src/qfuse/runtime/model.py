@@ -31,7 +31,9 @@ class Model:
         self, graph: Graph, *, threads: int | None = None, beside_torch: bool = False
     ) -> None:
         self.graph = graph
-        self.executor = Executor(graph, threads=threads, beside_torch=beside_torch)
+        self.executor = Executor(
+            graph, threads=threads, beside_torch=beside_torch, release_weights=True
+        )
         self.stream = Stream(graph, self.executor.run)
         self._threads = threads
         names = [parameter.name for parameter in graph.signature.parameters]

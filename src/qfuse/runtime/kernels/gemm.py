@@ -1,17 +1,17 @@
 """What convolutions, linear layers and matrix products share: weights, epilogue, `gemm` step."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from qfuse.ir import Array, Dim, Node, Shape
+from qfuse.ir import Array, Dim, Node, Shape, Value
 from qfuse.ir.sizes import count
 from qfuse.ops import operand, quant_of
 from qfuse.ops.matrix import output_gain, sum_scales
 from qfuse.ops.registry import require
-from qfuse.ops.weights import PAIR_LIMIT, as_rows, largest_sum, pair_peaks
+from qfuse.ops.weights import PAIR_LIMIT, as_rows, from_rows, largest_sum, pair_peaks
 from qfuse.runtime.kernels import packing
 from qfuse.runtime.planning.planner import Planner, activation, reals, written
 from qfuse.runtime.planning.steps import Fields, code
@@ -22,13 +22,16 @@ from qfuse.runtime.planning.views import Ints, View, constant_view
 class Packed:
     """A node's weights for one kernel. `gemm_type` names the microkernel that reads them.
 
-    With `order`, they are grouped for int16 accumulation: see `csrc/microkernels/gemm_int16.h`.
+    `order` and `limits` are for the two kinds of int16 accumulation: see `gemm_int16.h` and
+    `gemm_spans.h` in `csrc/microkernels`. `unpack` gives the weight back.
     """
 
     weights: View
     channels: View
     gemm_type: str
     order: View | None = None
+    limits: View | None = None
+    unpack: Callable[[], Array] | None = None
 
 
 def _float_terms(node: Node) -> list[Array]:
@@ -65,12 +68,16 @@ def weight_of(p: Planner, x: View) -> Array:
     return weight.data
 
 
-def pack_weights(p: Planner, rows: Array, groups: int) -> tuple[View, str, View | None]:
+def pack_weights(
+    p: Planner, rows: Array, groups: int, *, spans: bool = False
+) -> tuple[View, str, View | None]:
     """Panels, their microkernel and their order. Weights that could saturate U8S8 go to S16."""
     gemm_type = "F32" if rows.dtype == np.float32 else "U8S8"
     if p.isa.gemm[gemm_type].pair_limited and pair_peaks(rows).max() > PAIR_LIMIT:
         rows, gemm_type = rows.astype(np.int16), "S16"
     panels = packing.panels(rows, groups, p.isa.panel)
+    if gemm_type == "U8S8" and spans and "U8S8_SPANS" in p.isa.gemm:
+        return p.keep(panels), "U8S8_SPANS", None
     groupable = gemm_type == "U8S8" and "U8S8_INT16" in p.isa.gemm
     if groupable and (grouped := packing.int16_groups(panels)):
         return p.keep(grouped[0]), "U8S8_INT16", constant_view(grouped[1].view(np.uint8))
@@ -79,9 +86,24 @@ def pack_weights(p: Planner, rows: Array, groups: int) -> tuple[View, str, View 
 
 def pack_rows(p: Planner, weight: Array, groups: int) -> Packed:
     """A layer's weights for `gemm`."""
-    channels = channel_terms(p, weight, groups)
-    weights, gemm_type, order = pack_weights(p, as_rows(weight), groups)
-    return Packed(weights, channels, gemm_type, order)
+    channels, rows = channel_terms(p, weight, groups), as_rows(weight)
+    spans = _suits_spans(p.node["x"], len(rows) // groups, rows.shape[1])
+    weights, gemm_type, order = pack_weights(p, rows, groups, spans=spans)
+    limits = p.keep(packing.weight_limits(weights.array())) if gemm_type == "U8S8_SPANS" else None
+    dtype, shape, matrix = weight.dtype, weight.shape, (len(rows), rows.shape[1])
+
+    def unpack() -> Array:
+        stored = np.int16 if gemm_type == "S16" else dtype
+        found = packing.unpacked(weights.array(), stored, matrix, order and order.array())
+        return from_rows(found.astype(dtype), shape)
+
+    return Packed(weights, channels, gemm_type, order, limits, unpack)
+
+
+def _suits_spans(x: Value, columns: int, terms: int) -> bool:
+    """Codes that crowd near 0, as after a ReLU, have small norms. Measuring them must pay, too."""
+    rectified = x.dtype == "uint8" and (quant := quant_of(x)) is not None and not quant.zero_point
+    return rectified and terms >= 128 and columns >= 64 and terms * columns >= 2**14
 
 
 def epilogue(
@@ -149,12 +171,13 @@ def multiply(
     **strides: Dim,
 ) -> None:
     """`shape` is groups, rows and columns. With `direct`, the input's rows are the windows."""
-    if packed.gemm_type in ("U8S8", "U8S8_INT16"):
+    if p.isa.gemm[packed.gemm_type].kr == 4:
         finish["code_bias"] = p.isa.code_offset - byte_zero_point(x)
     fields = {
         "x": x,
         "weights": packed.weights,
         "order": packed.order,
+        "limits": packed.limits,
         "epilogue": finish,
         "window": dict(window),
         "direct": direct,

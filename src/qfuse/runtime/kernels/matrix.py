@@ -18,6 +18,7 @@ from qfuse.runtime.planning.views import View, constant_view, dense, row_major
 def linear(p: Planner, x: View, weight: View, bias: Any, residual: Any, *rest: Any) -> View:
     _, row_scale, row_zero_point = rest
     packed = p.cached("gemm", lambda: gemm.pack_rows(p, gemm.weight_of(p, x), 1))
+    p.release("weight", packed.unpack)
     y, (columns, k) = p.output(), weight.shape
     finish = gemm.epilogue(p, packed, y, residual, row_major(len(x.shape)))
     if row_scale is not None:

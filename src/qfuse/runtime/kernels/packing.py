@@ -1,5 +1,7 @@
 """Weights and per-channel terms in the order in which kernels read them."""
 
+from typing import Any
+
 import numpy as np
 
 from qfuse import _native
@@ -25,6 +27,37 @@ def panels(rows: Array, groups: int, panel: int) -> Array:
     return columns.reshape(groups, -1, panel, words.shape[1]).swapaxes(2, 3)
 
 
+def unpacked(
+    packed: Array, dtype: Any, shape: tuple[int, int], order: Array | None = None
+) -> Array:
+    """The rows of this shape that `panels` packed, and that `int16_groups` may have reordered."""
+    groups, count, k, panel = packed.shape
+    if order is not None:
+        steps = order.view(np.uint16)[:, -k:].argsort(1).reshape(groups, count, k, 1)
+        packed = np.take_along_axis(packed, steps, 2)
+    words = packed.swapaxes(2, 3).reshape(groups, count * panel, k)[:, : shape[0] // groups]
+    return np.ascontiguousarray(words).view(dtype).reshape(shape[0], -1)[:, : shape[1]]
+
+
+def weight_limits(packed: Array) -> Array:
+    """For dense panels of int8, the norms of inputs up to which sums fit in 16 bits."""
+    flat = packed.reshape(-1, *packed.shape[2:])
+    steps, bounds = (_native.CONSTANTS[f"SEGMENT_{name}"] for name in ("STEPS", "BOUNDS"))
+    segments = len(flat) * round_up(flat.shape[1], steps) // steps
+    limits = np.zeros((segments + 3, bounds), np.uint16)  # The kernel reads four at a time.
+    _native.find_weight_limits(flat, limits[:segments])
+    return limits.view(np.uint8)
+
+
+def split_groups(weight: Array, groups: int, joined: int) -> Array:
+    """The inverse of `join_groups`."""
+    blocks = weight.reshape(
+        groups, joined, -1, joined, weight.shape[1] // joined, *weight.shape[2:]
+    )
+    parts = np.stack([blocks[:, index, :, index] for index in range(joined)], 1)
+    return parts.reshape(len(weight), *parts.shape[3:])
+
+
 def join_groups(weight: Array, groups: int, joined: int) -> Array:
     """The weight for `groups` groups, each made of `joined` of the original ones."""
     if joined == 1:
@@ -45,7 +78,11 @@ def int16_groups(packed: Array) -> tuple[Array, Array] | None:
     reordered, orders = np.empty_like(plain), np.empty((len(plain), longest + k), np.uint16)
     _native.find_int16_groups(plain, reordered, orders)
     saved = k - orders[:, :longest].sum() / len(plain)
-    return (reordered, orders) if saved > _GROUP_STEP_COST * k + _GROUP_TILE_COST else None
+    return (
+        (reordered.reshape(packed.shape), orders)
+        if saved > _GROUP_STEP_COST * k + _GROUP_TILE_COST
+        else None
+    )
 
 
 def depthwise_panels(weight: Array, panel: int) -> Array:
@@ -71,6 +108,18 @@ def winograd_panels(weight: Array, isa: Isa, packed: Array) -> None:
         pairs = block.transpose(3, 0, 1, 2).astype(np.int16, order="C").view(np.int32)
         taps = np.ascontiguousarray(pairs.swapaxes(2, 3)).view(np.int16).reshape(1, 3, -1)
         place[...] = _transform_taps(_transform_taps(taps).reshape(6, 3, -1)).reshape(place.shape)
+
+
+def _original_taps(rows: Array) -> Array:
+    """The inverse of `_transform_taps`."""
+    return np.stack([rows[:, 0] // 6, (rows[:, 2] - rows[:, 1]) // 8, rows[:, 5] // 6], 1)
+
+
+def winograd_weight(packed: Array, isa: Isa, shape: tuple[int, ...]) -> Array:
+    """The weight that `winograd_panels` packed."""
+    rows = _original_taps(packed.reshape(len(packed), 6, -1)).reshape(3 * len(packed), 6, -1)
+    taps = _original_taps(rows).reshape(len(packed), 9, -1, shape[1] // 2, isa.panel, 2)
+    return taps.transpose(0, 2, 4, 3, 5, 1).reshape(-1, *shape[1:])[: shape[0]].astype(np.int8)
 
 
 def channel_panels(terms: list[Array], groups: int, panel: int) -> Array:

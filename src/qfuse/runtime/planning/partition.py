@@ -48,7 +48,12 @@ class Partition:
 
     def __init__(self, nodes: Sequence[Node]) -> None:
         inside = set(nodes)
-        read = (value for node in nodes for value in node.operands if value.data is None)
+        read = (
+            value
+            for node in nodes
+            for value in node.operands
+            if not value.is_released and value.data is None
+        )
         self.nodes = nodes
         self.inputs = list(dict.fromkeys(v for v in read if v.producer not in inside))
         self.outputs = [v for node in nodes for v in node.outputs if not inside.issuperset(v.users)]
@@ -107,6 +112,9 @@ class Partition:
 
 
 def _constant(target: Target, value: Value) -> View:
+    if value.is_released and all(user.operator.is_layer for user in value.users):
+        # A layer's rule packs the weight itself, and needs only the shape here.
+        return dense(value.dtype, value.shape, row_major(value.rank))
     if value not in target.cache:
         assert value.data is not None
         target.cache[value] = constant_view(value.data, quant_of(value))

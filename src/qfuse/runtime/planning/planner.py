@@ -28,6 +28,7 @@ from qfuse.runtime.planning.views import (
     last,
     magnitude,
     number,
+    numbers,
     row_major,
 )
 from qfuse.runtime.planning.walks import walk
@@ -43,6 +44,7 @@ class Target:
 
     isa: Isa
     threads: int
+    releases_weights: bool = False
     cache: dict[Hashable, Any] = field(default_factory=dict)
 
     def scheduling(self) -> contextlib.AbstractContextManager[Any]:
@@ -77,7 +79,7 @@ class Planner:
         example: Mapping[str, int] | None = None,
         typical: Mapping[str, int] | None = None,
     ) -> None:
-        self.isa, self._cache = target.isa, target.cache
+        self.isa, self._cache, self._releases = target.isa, target.cache, target.releases_weights
         self.steps: list[Step] = []
         self.choices: dict[Dim, None] = {}
         self.cats: dict[Node, View] = {}  # Outputs that some parts are already written to.
@@ -108,6 +110,14 @@ class Planner:
             self._cache.setdefault(key, make())
         found: T = self._cache[key]
         return found
+
+    def release(self, operand: str, unpack: Callable[[], Array] | None) -> None:
+        """Has the graph keep a weight only in its packed form, if no other node reads it."""
+        value = self.node[operand]
+        if self._releases and unpack is not None and value.users == [self.node]:
+            shape = numbers(value.shape)
+            value.release(lambda: unpack().reshape(shape))
+            self._cache.pop(value, None)
 
     def reserve(self, shape: Ints, dtype: Any) -> Array:
         """Memory next to the last, so that weights lie in their order of use, in huge pages."""
