@@ -5,9 +5,10 @@ each interface is looked up before that can happen, and a missing one is an erro
 """
 
 import contextlib
+import operator
 import pkgutil
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -50,12 +51,86 @@ __all__ = [
 ]  # fmt: skip
 
 check = _find("torch:_check")
+detect_fake_mode = _find("torch._guards:detect_fake_mode")
+inline_calls = _find("torch._C:_jit_pass_inline")
+is_alias_of = _find("torch._C:_is_alias_of")
+make_wrapper_subclass = _find("torch:Tensor._make_wrapper_subclass")
+parse_schema = _find("torch._C:parse_schema")
 without_torch_function = _find("torch._C:DisableTorchFunction")
-_find("torch:ops.aten.add.Tensor._schema")
 
 
-def schema(op: Any) -> Any:
-    return op._schema
+def _member(example: object, name: str) -> Callable[[Any], Any]:
+    """Reads an attribute that such objects as the example must have."""
+    if not hasattr(example, name):
+        raise _missing(f"{type(example).__name__}.{name}")
+    return operator.attrgetter(name)
+
+
+_OPERATOR, _MODULE = torch.ops.aten.add.Tensor, torch.nn.Module()
+schema = _member(_OPERATOR, "_schema")
+# How often a tensor has been written to.
+version_of = _member(torch.Tensor, "_version")
+children_of = _member(_MODULE, "_modules")
+parameters_of = _member(_MODULE, "_parameters")
+buffers_of = _member(_MODULE, "_buffers")
+_can_decompose = _member(_OPERATOR, "_can_decompose")
+_python_kernels, _dispatch_cache = (
+    _member(_OPERATOR, n) for n in ("py_kernels", "_dispatch_cache")
+)
+_hooks = [_member(_MODULE, name) for name in ("_forward_pre_hooks", "_forward_hooks")]
+
+
+def hooks_of(module: torch.nn.Module) -> list[Any]:
+    """Those that run before `forward`, and those after it."""
+    return [hooks(module) for hooks in _hooks]
+
+
+def is_composite(op: Any) -> bool:
+    return bool(_can_decompose(op)())
+
+
+def dynamo_error() -> Any:
+    """The base of Dynamo's errors. Dynamo is slow to import."""
+    return _find("torch._dynamo.exc:TorchDynamoException")
+
+
+class Script:
+    """The compiled side of a scripted module."""
+
+    def __init__(self, module: Any) -> None:
+        self._compiled = _member(module, "_c")(module)
+
+    def _call(self, name: str, *args: Any) -> Any:
+        return _member(self._compiled, name)(self._compiled)(*args)
+
+    def attribute(self, name: str) -> Any:
+        return self._call("getattr", name)
+
+    def declared_type(self) -> Any:
+        return _find("torch._C:ConcreteModuleType.from_jit_type")(self._call("_type"))
+
+    def method(self, name: str) -> Any:
+        return self._call("_get_method", name)
+
+    def method_names(self) -> list[str]:
+        return list(self._call("_method_names"))
+
+
+@contextlib.contextmanager
+def traced_as(ops: Sequence[Any], kernel: Callable[..., Any]) -> Iterator[None]:
+    """Inside, tracing finds the results of these composite operators by calling `kernel`."""
+    key = _find("torch._C:DispatchKey.CompositeImplicitAutograd")
+    originals = [dict(_python_kernels(op)) for op in ops]
+    try:
+        for op in ops:
+            _python_kernels(op)[key] = kernel
+            _dispatch_cache(op).clear()
+        yield
+    finally:
+        for op, original in zip(ops, originals, strict=True):
+            _python_kernels(op).clear()
+            _python_kernels(op).update(original)
+            _dispatch_cache(op).clear()
 
 
 @contextlib.contextmanager

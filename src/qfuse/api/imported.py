@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_leaves, tree_map
 
 from qfuse.api.batches import Feeder
 from qfuse.api.module import QuantizedModule
@@ -14,6 +13,7 @@ from qfuse.errors import QfuseError
 from qfuse.frontends.torch.quantized import Grid, as_importable, capture_quantized
 from qfuse.frontends.torch.quantized.legacy import LegacyModel
 from qfuse.runtime.machine import check_threads
+from qfuse.torch_internals import tree_leaves, tree_map
 
 
 def from_quantized(model: Any, example: Any, *, threads: int | None = None) -> QuantizedModule:

@@ -47,7 +47,7 @@ def call(op: Any, attrs: Attrs, arrays: Sequence[Array]) -> Any:
     torch = require("torch")
     args = [_decode(item, arrays, torch) for item in attrs["args"]]
     kwargs = {name: _decode(item, arrays, torch) for name, item in attrs["kwargs"]}
-    declared = {argument.name: str(argument.real_type) for argument in op._schema.arguments}
+    declared = {argument.name: str(argument.real_type) for argument in _schema(op).arguments}
     given = dict(zip(declared, args, strict=False)) | kwargs
     for name, item in given.items():
         # PyTorch would take any number for one of these, unchecked.
@@ -60,19 +60,24 @@ def call(op: Any, attrs: Attrs, arrays: Sequence[Array]) -> Any:
 
 
 @functools.cache
+def _schema(op: Any) -> Any:
+    return require("qfuse.torch_internals").schema(op)
+
+
+@functools.cache
 def _operator(target: str) -> Any:
     torch = require("torch")
     try:
         namespace, name, overload = target.split(".")
         op = getattr(getattr(getattr(torch.ops, namespace), name), overload)
-        pure = not op._schema.is_mutable
+        pure = not _schema(op).is_mutable
     except (AttributeError, RuntimeError, ValueError):
         raise QfuseError(
             f"PyTorch has no operator {target}. Import the package that defines it first."
         ) from None
     if not pure:
         raise QfuseError(f"{target} changes its operands, so no model may use it. Quantize again.")
-    if "Tensor" not in str(op._schema):
+    if "Tensor" not in str(_schema(op)):
         # TorchScript's arithmetic shares these names, and traps on a division by zero.
         raise QfuseError(f"{target} is not an operator on tensors. Quantize again.")
     return op

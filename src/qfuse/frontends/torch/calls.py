@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_leaves, tree_map
 
 from qfuse.frontends.torch.builder import Builder, Translation
 from qfuse.frontends.torch.errors import Unsupported, need
@@ -18,6 +17,7 @@ from qfuse.ir import Node, Size, Source, Value, constant
 from qfuse.ir.sizes import Shape
 from qfuse.ops.registry import ShapeError, agree
 from qfuse.runtime import fallback
+from qfuse.torch_internals import schema, tree_leaves, tree_map
 
 # They only arrange operands for the node that does the work, so reports do not list them.
 _HELPERS = frozenset({"arange", "bind", "cast", "expand", "permute", "reshape", "size", "slice"})
@@ -102,7 +102,7 @@ def attribute(nodes: list[Node], source: Source) -> None:
 def _by_schema(call: OpCall) -> tuple[list[Any], dict[str, Any]]:
     """Every argument that may be positional in its place, with defaults filled in."""
     args, kwargs = list(call.args), dict(call.kwargs)
-    for declared in call.op._schema.arguments[len(args) :]:
+    for declared in schema(call.op).arguments[len(args) :]:
         if not declared.kwarg_only:
             args.append(kwargs.pop(declared.name, declared.default_value))
     return tree_map(lambda leaf: leaf, args), kwargs
@@ -147,7 +147,7 @@ def traced_value(traced: Any, symbols: Symbols) -> Value:
 
 def _encode_call(call: OpCall, operands: list[Value]) -> dict[str, Any]:
     """The arguments in the form that `qfuse.runtime.fallback` decodes."""
-    types = {argument.name: str(argument.type) for argument in call.op._schema.arguments}
+    types = {argument.name: str(argument.type) for argument in schema(call.op).arguments}
 
     def encode(item: Any, declared: str) -> Any:
         if isinstance(item, Value):

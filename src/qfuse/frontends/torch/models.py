@@ -22,6 +22,7 @@ from qfuse.frontends.torch.script import ScriptedModule
 from qfuse.frontends.torch.state import export_with_state, record_restarts, refuse_hidden_state
 from qfuse.ir import Branch, Fixed, Graph
 from qfuse.runtime.arguments import UNREAD_KEYS, ZERO_DEFAULTS
+from qfuse.torch_internals import children_of
 
 
 def capture(model: Any, args: Sequence[Any], kwargs: Mapping[str, Any] | None = None) -> Graph:
@@ -67,7 +68,7 @@ def as_module(model: Any) -> nn.Module:
             "ScriptModule."
         )
     # `torch.compile` only wraps a module.
-    original = model._modules.get("_orig_mod")
+    original = children_of(model).get("_orig_mod")
     return model if original is None else original
 
 

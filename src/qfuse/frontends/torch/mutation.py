@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch import fx
 
+from qfuse.torch_internals import HigherOrderOperator, OpOverload, schema
+
 # These may return a view of an operand, though their schemas do not say so.
 _UNDECLARED_VIEWS = frozenset({
     "_unsafe_view", "alpha_dropout", "atleast_1d", "atleast_2d", "atleast_3d", "broadcast_tensors",
@@ -18,26 +20,26 @@ _UNDECLARED_VIEWS = frozenset({
 
 
 def is_operator(target: Any) -> bool:
-    return isinstance(target, torch._ops.OpOverload)
+    return isinstance(target, OpOverload)
 
 
 def pure_twin(op: Any) -> Any:
     """`add` for `add_`; the operator itself if it is pure; `None` if there is no such twin."""
-    if not op._schema.is_mutable:
+    if not schema(op).is_mutable:
         return op
-    if len(op._schema.returns) != 1:
+    if len(schema(op).returns) != 1:
         return None
     name = op.overloadpacket.__name__
     name = name.replace("__i", "__") if name.startswith("__i") else name.removesuffix("_")
     packet = getattr(getattr(torch.ops, op.namespace), name, None)
     # Overloads' names do not pair up: `pow_.Scalar` is `pow.Tensor_Scalar`.
     forms = [getattr(packet, form) for form in packet.overloads()] if packet is not None else []
-    twins = (f for f in forms if not f._schema.is_mutable and _arguments(f) == _arguments(op))
+    twins = (f for f in forms if not schema(f).is_mutable and _arguments(f) == _arguments(op))
     return next(twins, None)
 
 
 def _arguments(op: Any) -> list[tuple[str, str]]:
-    return [(argument.name, str(argument.type)) for argument in op._schema.arguments]
+    return [(argument.name, str(argument.type)) for argument in schema(op).arguments]
 
 
 def mutates_visibly(module: fx.GraphModule) -> bool:
@@ -48,7 +50,7 @@ def mutates_visibly(module: fx.GraphModule) -> bool:
     for node in module.graph.nodes:
         sources = _viewed(node)
         group = list({alias: None for source in sources for alias in aliases[source]})
-        if is_operator(node.target) and node.target._schema.is_mutable:
+        if is_operator(node.target) and schema(node.target).is_mutable:
             if pure_twin(node.target) is None:
                 return True
             if any(alias.op != "call_function" for alias in group):
@@ -66,8 +68,8 @@ def _viewed(node: fx.Node) -> list[fx.Node]:
     """The nodes whose memory this one's result may share."""
     target: Any = node.target
     if is_operator(target):
-        if any(result.alias_info for result in target._schema.returns):
+        if any(result.alias_info for result in schema(target).returns):
             return node.all_input_nodes[:1]
         return node.all_input_nodes if target.overloadpacket.__name__ in _UNDECLARED_VIEWS else []
-    is_block = isinstance(target, torch._ops.HigherOrderOperator)
+    is_block = isinstance(target, HigherOrderOperator)
     return node.all_input_nodes if is_block or target is operator.getitem else []

@@ -2,9 +2,9 @@
 
 from collections.abc import Mapping
 
-import torch
 from torch import fx
-from torch.utils._pytree import tree_leaves
+
+from qfuse.torch_internals import HigherOrderOperator, tree_leaves
 
 
 def innermost_module(node: fx.Node) -> str:
@@ -26,7 +26,7 @@ def module_names(
         if outer is not None and len(names[node]) <= len(outer):
             owners = (weights[n].rpartition(".")[0] for n in node.all_input_nodes if n in weights)
             names[node] = next((owner for owner in owners if owner.startswith(outer)), outer)
-        if isinstance(node.target, torch._ops.HigherOrderOperator):
+        if isinstance(node.target, HigherOrderOperator):
             arguments = tree_leaves(node.args)
             for inner in _nested(module, node):
                 params = inner.graph.find_nodes(op="placeholder")

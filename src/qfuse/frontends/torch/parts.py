@@ -14,7 +14,7 @@ from qfuse.frontends.torch.replay import Replay
 from qfuse.frontends.torch.snapshots import Snapshot
 from qfuse.frontends.torch.tensors import to_array
 from qfuse.ir import Branch, Fixed, Graph, Source, Tree
-from qfuse.torch_internals import tree_map_only
+from qfuse.torch_internals import hooks_of, tree_map_only
 
 _PLAIN = (type(None), bool, int, float, str)
 
@@ -84,7 +84,7 @@ def _cloned(call: Any) -> Any:
 
 def _without_hooks(part: nn.Module) -> nn.Module:
     """The submodule's own hooks go on running around the graph."""
-    if not (part._forward_hooks or part._forward_pre_hooks):
+    if not any(hooks_of(part)):
         return part
     bare = object.__new__(type(part))
     vars(bare).update(vars(part), _forward_hooks={}, _forward_pre_hooks={})

@@ -12,6 +12,7 @@ import torch
 from torch import fx, nn
 
 from qfuse.frontends.torch.copying import private_tensor
+from qfuse.torch_internals import schema
 
 _MODULE_KEY = "qfuse_module"
 
@@ -69,7 +70,7 @@ def replayed_module(node: fx.Node) -> str | None:
 
 def training_flag(op: Any, args: Sequence[Any]) -> int | None:
     """Where a recorded call says that it trains, if `eval()` would have changed that."""
-    named = dict(zip((argument.name for argument in op._schema.arguments), args, strict=False))
+    named = dict(zip((argument.name for argument in schema(op).arguments), args, strict=False))
     if "running_mean" in named and named["running_mean"] is None:
         return None
     flags = ("train", "training", "use_input_stats") if "running_mean" in named else ("train",)

@@ -10,6 +10,8 @@ import numpy as np
 import torch
 from torch import nn
 
+from qfuse.torch_internals import buffers_of, children_of, parameters_of, version_of
+
 # Stands for the value of an attribute that is not set.
 ABSENT = type("Absent", (), {})()
 # A larger parameter is not copied: it is a weight, and only watched.
@@ -85,9 +87,9 @@ class Snapshot:
         self._owners.add(id(owner))
         holders = [owner if isinstance(owner, Namespace) else vars(owner)]
         if isinstance(owner, nn.Module):
-            holders += [owner._parameters, owner._buffers]
+            holders += [parameters_of(owner), buffers_of(owner)]
             for name, child in owner.named_children():
-                self._add(Attribute(prefix + name, name, owner._modules), prefix + name, child)
+                self._add(Attribute(prefix + name, name, children_of(owner)), prefix + name, child)
         for holder in holders:
             self._holders.append((prefix, holder, dict(holder)))
             for key, item in holder.items():
@@ -177,7 +179,7 @@ class _Tensor:
 
 
 def _version(tensor: torch.Tensor) -> int:
-    return 0 if tensor.is_inference() else tensor._version
+    return 0 if tensor.is_inference() else version_of(tensor)
 
 
 class _Array:

@@ -11,7 +11,6 @@ import torch
 from torch import fx
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
-from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from qfuse.errors import QfuseError, warn
 from qfuse.frontends.torch import aten, calls
@@ -26,6 +25,7 @@ from qfuse.frontends.torch.simplify import simplify
 from qfuse.frontends.torch.symbols import Symbols, Unbound
 from qfuse.frontends.torch.tensors import dtype_name, to_array
 from qfuse.ir import Block, Graph, Node, Size, Source, Value, constant
+from qfuse.torch_internals import HigherOrderOperator, tree_leaves, tree_map, tree_map_only
 
 # Python's arithmetic on floats that come from sizes or from `item()`.
 _FLOAT_ARITHMETIC: dict[str, Translation] = {
@@ -222,7 +222,7 @@ class _Translator:
             condition = _traced(node.args[0])
             if isinstance(condition, torch.SymBool):
                 self.symbols.conditions.append(condition.node.expr)
-        if isinstance(target, torch._ops.HigherOrderOperator):
+        if isinstance(target, HigherOrderOperator):
             return self.higher_order(node, name, args)
         if traced is None and not node.users:
             return None

@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch import fx
 from torch.export import ExportedProgram
-from torch.utils._pytree import tree_leaves
 
 from qfuse.frontends.torch.copying import private_tensor, warn_of_training
 from qfuse.frontends.torch.mutation import is_operator
 from qfuse.frontends.torch.naming import module_names
 from qfuse.frontends.torch.replay import Replay, as_in_evaluation, in_module, training_flag
+from qfuse.torch_internals import tree_leaves
 
 
 class ProgramModule(Replay):

@@ -5,13 +5,12 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch._dynamo.exc import TorchDynamoException
-from torch.utils._pytree import tree_map
 
 from qfuse.errors import QfuseError, warn
 from qfuse.frontends.torch.errors import summary
 from qfuse.frontends.torch.lazy.host import Host, Run
 from qfuse.frontends.torch.lazy.recorder import Runner
+from qfuse.torch_internals import dynamo_error, tree_map
 
 
 class Caller:
@@ -45,7 +44,7 @@ class Caller:
         except QfuseError:
             raise
         except Exception as error:
-            if isinstance(error, TorchDynamoException) and runner and not self.host.compiles:
+            if isinstance(error, dynamo_error()) and runner and not self.host.compiles:
                 # A path that calibration never took holds a `torch.cond`.
                 self.host.compiles = True
                 return self.call(args, kwargs, runner)

@@ -10,11 +10,10 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import torch
-from torch._subclasses.fake_tensor import FakeTensorMode
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from qfuse.frontends.torch.export.unspecializing import RECURRENT, recurrent_shapes
 from qfuse.frontends.torch.isolation import one_tracer
+from qfuse.torch_internals import FakeTensorMode, TorchDispatchMode, is_alias_of, version_of
 
 Function: TypeAlias = Callable[..., Any]
 Number: TypeAlias = int | float
@@ -191,7 +190,7 @@ def effect_of(
     except Exception:
         # If the call itself is at fault, the real one raises the real error.
         return None
-    changed = [i for i, tensor in enumerate(tensors) if tensor._version]
+    changed = [i for i, tensor in enumerate(tensors) if version_of(tensor)]
     if changed and not (len(changed) == 1 and result is tensors[changed[0]]):
         return None
     if changed and (result_layouts[0] != layouts[changed[0]] or _reshapes_in_place(spy.seen)):
@@ -221,7 +220,7 @@ def effect_of(
 
 
 def share_memory(first: torch.Tensor, second: torch.Tensor | None) -> bool:
-    return bool(torch._C._is_alias_of(first, second))  # type: ignore[attr-defined]
+    return bool(is_alias_of(first, second))
 
 
 def _is_random(operator: Any) -> bool:

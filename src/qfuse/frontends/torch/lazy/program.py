@@ -10,7 +10,6 @@ from typing import Any, Self
 
 import torch
 from torch import nn
-from torch.utils._pytree import tree_leaves
 
 from qfuse.errors import QfuseError, warn
 from qfuse.frontends.torch.lazy.caller import Caller
@@ -25,6 +24,7 @@ from qfuse.passes import journal
 from qfuse.quantization.lint import Finding, lint
 from qfuse.runtime import Model
 from qfuse.runtime.executor import run_fallback
+from qfuse.torch_internals import tree_leaves
 
 _WARNING = threading.Lock()
 

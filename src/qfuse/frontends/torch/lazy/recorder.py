@@ -22,6 +22,7 @@ from qfuse.frontends.torch.lazy import effects, pending
 from qfuse.frontends.torch.lazy.effects import Effect, Function, Layout, Number
 from qfuse.frontends.torch.lazy.pending import PendingOp, Slot
 from qfuse.frontends.torch.lazy.tape import CallSite, Result, Tape
+from qfuse.torch_internals import make_wrapper_subclass, version_of, without_torch_function
 
 _METADATA = frozenset({
     "device", "dim", "dtype", "element_size", "get_device", "grad_fn", "is_complex",
@@ -83,7 +84,7 @@ class Lazy(torch.Tensor):
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         # TorchScript and C++ extensions arrive here, with the recorder still listening.
-        with torch._C.DisableTorchFunction():
+        with without_torch_function():
             return func(*_real(args), **_real(kwargs or {}))
 
 
@@ -151,7 +152,7 @@ class Recorder(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = effects.name_of(func), kwargs or {}
         if name in _METADATA:
-            with torch._C.DisableTorchFunction():
+            with without_torch_function():
                 if args and isinstance(args[0], Lazy) and name != "hash":
                     known = args[0].handle.tensor
                     args = args if known is None else (known, *args[1:])
@@ -222,7 +223,7 @@ class Recorder(TorchFunctionMode):
 
     def _lazy(self, slot: Slot) -> Lazy:
         shape, strides, dtype = slot.layout
-        lazy: Lazy = torch.Tensor._make_wrapper_subclass(
+        lazy: Lazy = make_wrapper_subclass(
             Lazy, shape, strides, dtype=dtype, device=torch.device("cpu")
         )
         lazy.handle = Handle(self, slot)
@@ -260,10 +261,10 @@ class Recorder(TorchFunctionMode):
         if tensors := [item for item in real if isinstance(item, torch.Tensor)]:
             self.left_to_torch[name, self.modules[-1]] = None
         watched = {name: t for t in tensors if (name := self._weight_sharing(t))}
-        before = {name: (t._version, self._keep_weight(name)) for name, t in watched.items()}
+        before = {name: (version_of(t), self._keep_weight(name)) for name, t in watched.items()}
         result = func(*real_args, **real_kwargs)
         for weight, (version, copy) in before.items():
-            if watched[weight]._version != version or func.__name__ == "__set__":
+            if version_of(watched[weight]) != version or func.__name__ == "__set__":
                 self.changed_weights.add(weight)
                 if copy is not None:
                     self._weight_slots[weight].value = copy
@@ -358,7 +359,7 @@ def _joins_segments(effect: Effect, tensors: list[Any]) -> bool:
 
 def _become(lazy: Lazy, tensor: torch.Tensor) -> None:
     """Turns the object itself into an ordinary tensor."""
-    with torch._C.DisableTorchFunction():
+    with without_torch_function():
         try:
             torch.utils.swap_tensors(lazy, tensor.detach())
         except RuntimeError:

@@ -21,6 +21,7 @@ from qfuse.frontends.torch.lazy.tape import CallSite, Operand, Result, Tape, Tap
 from qfuse.frontends.torch.tensors import to_array
 from qfuse.ir import Array, Dim, Graph, Guard, Size, Source, symbol
 from qfuse.ir.sizes import Call, count, symbols_in
+from qfuse.torch_internals import check
 
 Written: TypeAlias = Callable[[CallSite], Collection[Any]]
 
@@ -222,5 +223,5 @@ class _OpModule(nn.Module):
             # The operator does not check this itself, and would write past its state.
             batch = tensors[0].shape[0 if self.effect.form[0][-1] == ("fixed", True) else 1]
             for state in tensors[1 : 3 if self.effect.name == "lstm" else 2]:
-                torch._check(state.shape[1] == batch)
+                check(state.shape[1] == batch)
         return self.run(tensors, numbers[self.numbers])

@@ -16,6 +16,7 @@ from qfuse.frontends.torch.naming import module_names
 from qfuse.frontends.torch.quantized.grids import Grid
 from qfuse.frontends.torch.quantized.weights import Weights
 from qfuse.frontends.torch.replay import Replay, as_in_evaluation, in_module, training_flag
+from qfuse.torch_internals import schema
 
 _NAMESPACES = ("quantized_decomposed", "torchao")
 
@@ -94,9 +95,9 @@ def _flat(module: fx.GraphModule, arguments: Mapping[str, Any]) -> list[Any]:
 
 def _by_name(node: fx.Node, args: Any, kwargs: Any) -> dict[str, Any]:
     target: Any = node.target
-    schema = (target if is_operator(target) else target.default)._schema
+    declared = schema(target if is_operator(target) else target.default)
     return {
-        **dict(zip((argument.name for argument in schema.arguments), args, strict=False)),
+        **dict(zip((argument.name for argument in declared.arguments), args, strict=False)),
         **kwargs,
     }
 

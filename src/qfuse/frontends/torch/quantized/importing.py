@@ -95,14 +95,14 @@ def capture_quantized(
     model: DecomposedModel | LegacyModel, args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> Graph:
     """The graph with the model's own scales and weights, in quantize/dequantize form."""
-    flat = _Unrounded(model, args, kwargs)
     with isolated():
-        expected = _run(flat)
+        expected = _run(_Unrounded(model, args, kwargs))
         if isinstance(model, DecomposedModel):
             model.any_batch = True
-            model.any_batch = _takes_any_batch(flat, expected)
+            model.any_batch = _takes_any_batch(_Unrounded(model, args, kwargs), expected)
         try:
-            graph = _capture(flat)
+            # Each run puts the model back as it was when it was wrapped, `any_batch` included.
+            graph = _capture(_Unrounded(model, args, kwargs))
         except NotExportable as error:
             raise QfuseError(
                 f"The model cannot be imported: {error} Quantize the float model instead."

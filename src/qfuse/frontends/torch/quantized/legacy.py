@@ -5,8 +5,6 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import _disable_current_modes
-from torch.utils._pytree import tree_leaves, tree_map
 
 from qfuse.errors import held_warnings
 from qfuse.frontends.torch.quantized import legacy_operators
@@ -15,6 +13,7 @@ from qfuse.frontends.torch.quantized.legacy_operators import grid_of, on_grid, s
 from qfuse.frontends.torch.quantized.weights import Weights
 from qfuse.frontends.torch.script.interpreter import Frame, ScriptedModule
 from qfuse.frontends.torch.script.program import Statement, Submodule
+from qfuse.torch_internals import outside_tracing, schema, tree_leaves, tree_map
 
 # TorchScript numbers its dtypes.
 _DTYPES = {12: torch.qint8, 13: torch.quint8, 14: torch.qint32}
@@ -59,7 +58,7 @@ class _Frame(Frame):
                 return self.state[key]
             is_parameter = "scale" in name or "zero_point" in name
             if is_parameter and isinstance(held, torch.Tensor) and held.numel() == 1:
-                with _disable_current_modes(), torch._C.DisableTorchFunction():
+                with outside_tracing():
                     return held.item()
         return super().attribute(owner, name)
 
@@ -111,7 +110,7 @@ def _result(item: Any, name: str, statement: Statement, grid: Grid) -> Any:
         return item
     if fixed := _FIXED.get(name.removesuffix("_")):
         grid = grid._replace(scale=fixed[0], zero_point=fixed[1])
-    returns = statement.op._schema.returns if statement.op else []
+    returns = schema(statement.op).returns if statement.op else []
     aliasing = [result.alias_info for result in returns if result.alias_info]
     if "dropout" in name or name == "relu_" or (aliasing and not aliasing[0].is_write):
         return on_grid(item, grid)
@@ -120,7 +119,7 @@ def _result(item: Any, name: str, statement: Statement, grid: Grid) -> Any:
 
 def _constant(tensor: torch.Tensor) -> torch.Tensor:
     """A float copy. Tracing hides its elements, so it is told its grid, or its one number."""
-    with _disable_current_modes(), torch._C.DisableTorchFunction():
+    with outside_tracing():
         values = tensor.dequantize() if tensor.is_quantized else tensor.detach().cpu()
         per_tensor = tensor.is_quantized and tensor.qscheme() is torch.per_tensor_affine
         grid = Grid.of_tensor(tensor) if per_tensor else None

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 import torch
 from torch.nn import functional
-from torch.utils._python_dispatch import _disable_current_modes
 
 from qfuse.errors import QfuseError
 from qfuse.frontends.torch.quantized.grids import Grid
 from qfuse.frontends.torch.quantized.weights import Weights
+from qfuse.torch_internals import outside_tracing
 
 _NAME = re.compile(r"(?P<base>.+?)(?P<relu>(?<!leaky)_relu)?(?P<out>_out)?")
 
@@ -100,7 +100,7 @@ def _unpacked(base: str, item: Any, weights: Weights) -> Any:
     """For packed parameters: the weight's floats, the bias and, of a convolution, its window."""
     if not isinstance(item, torch.ScriptObject):
         return item
-    with _disable_current_modes(), torch._C.DisableTorchFunction():
+    with outside_tracing():
         window = {}
         if base.startswith("linear"):
             weight, bias = torch.ops.quantized.linear_unpack(item)

@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
-from torch.utils._pytree import tree_flatten, tree_map, tree_unflatten
 
 from qfuse.errors import warn
 from qfuse.frontends.torch.copying import warn_of_training
@@ -19,6 +18,7 @@ from qfuse.frontends.torch.script import operators
 from qfuse.frontends.torch.script.operators import NUMBERS, ScriptError, as_number, as_tensor
 from qfuse.frontends.torch.script.program import METHOD_CALL, Body, Statement, Submodule, Variable
 from qfuse.frontends.torch.snapshots import Namespace, is_same
+from qfuse.torch_internals import buffers_of, tree_flatten, tree_map, tree_unflatten
 
 # Stands for a result that its branch never sets, because the path returns or breaks first.
 _UNSET = object()
@@ -89,7 +89,7 @@ class ScriptedModule(Replay):
             if name not in self.slots:
                 self.attributes[self._relative(name)] = value
             elif value is not before[name]:
-                self._buffers[self.slots[name]] = as_tensor(value)
+                buffers_of(self)[self.slots[name]] = as_tensor(value)
         return _as_declared(result, code.results[0].type)
 
     def replay(self, arguments: Mapping[str, Any]) -> Any:

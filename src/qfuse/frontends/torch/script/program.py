@@ -10,9 +10,17 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import _disable_current_modes
 
 from qfuse.errors import QfuseError
+from qfuse.torch_internals import (
+    Script,
+    children_of,
+    hooks_of,
+    inline_calls,
+    outside_tracing,
+    parse_schema,
+    schema,
+)
 
 METHOD_CALL = "qfuse::method"
 
@@ -64,18 +72,19 @@ class Submodule:
         self.script = module
         self._methods: dict[str, Body] = {}
         self.children = {
-            name: Submodule(child, self.qualified(name)) for name, child in module._modules.items()
+            name: Submodule(child, self.qualified(name))
+            for name, child in children_of(module).items()
         }
 
     def qualified(self, name: str) -> str:
         return f"{self.path}.{name}" if self.path else name
 
     def attribute(self, name: str) -> Any:
-        return self.children[name] if name in self.children else self.script._c.getattr(name)
+        return self.children[name] if name in self.children else Script(self.script).attribute(name)
 
     def attributes(self) -> Iterator[tuple[str, Any]]:
         """Those of this module and all below it that Python can hold, by qualified name."""
-        declared = torch._C.ConcreteModuleType.from_jit_type(self.script._c._type())
+        declared = Script(self.script).declared_type()
         for name in sorted(declared.get_attributes().keys() - vars(torch.nn.Module()).keys()):
             # An object of a class that Python does not know cannot be read.
             with contextlib.suppress(RuntimeError):
@@ -85,25 +94,25 @@ class Submodule:
             yield from child.attributes()
 
     def method_names(self) -> list[str]:
-        return list(self.script._c._method_names())
+        return Script(self.script).method_names()
 
     def method(self, name: str) -> Body:
         if name not in self._methods:
-            self._methods[name] = _read(self.script._c._get_method(name).graph)
+            self._methods[name] = _read(Script(self.script).method(name).graph)
         return self._methods[name]
 
     def hooks(self) -> tuple[list[Any], list[Any]]:
         """Those before and after `forward`: bodies if they were scripted, else functions."""
         before, after = (
             [_read(hook.graph) if hasattr(hook, "graph") else hook for hook in hooks.values()]
-            for hooks in (self.script._forward_pre_hooks, self.script._forward_hooks)
+            for hooks in hooks_of(self.script)
         )
         return before, after
 
     def signature(self, method: str = "forward") -> inspect.Signature:
-        if not self.script._c._has_method(method):
+        if method not in Script(self.script).method_names():
             raise QfuseError("The ScriptModule has no forward. Script a module that has one.")
-        arguments = self.script._c._get_method(method).schema.arguments[1:]
+        arguments = Script(self.script).method(method).schema.arguments[1:]
         return inspect.Signature([_parameter(argument) for argument in arguments])
 
 
@@ -116,7 +125,7 @@ def _parameter(argument: Any) -> inspect.Parameter:
 
 def declared_arguments(op: Any) -> list[tuple[str, str, bool]]:
     """Each argument's name and type, and whether it must be passed by name."""
-    return [(a.name, str(a.real_type), a.kwarg_only) for a in op._schema.arguments]
+    return [(a.name, str(a.real_type), a.kwarg_only) for a in schema(op).arguments]
 
 
 def _read(graph: Any) -> Body:
@@ -132,7 +141,7 @@ def _read(graph: Any) -> Body:
             call.insertBefore(node)
             node.output().replaceAllUsesWith(call.output().setType(node.output().type()))
             node.destroy()
-    torch._C._jit_pass_inline(graph)
+    inline_calls(graph)
     return _body(graph)
 
 
@@ -184,7 +193,7 @@ def _attributes(node: Any) -> dict[str, Any]:
 def _plain(item: Any) -> Any:
     """A trace records the numbers in its arithmetic as tensors."""
     if isinstance(item, torch.Tensor) and item.dim() == 0 and item.element_size() == 8:
-        with _disable_current_modes(), torch._C.DisableTorchFunction():
+        with outside_tracing():
             return item.item()
     return item
 
@@ -203,5 +212,5 @@ def _operator(node: Any) -> Any:
     if not node.schema().startswith(node.kind()):
         return None
     namespace, name = node.kind().split("::")
-    overload = torch._C.parse_schema(node.schema()).overload_name or "default"
+    overload = parse_schema(node.schema()).overload_name or "default"
     return getattr(getattr(getattr(torch.ops, namespace), name, None), overload, None)
