@@ -78,7 +78,7 @@ def fallback(threads: int) -> Figures:
 
     class Block(torch.nn.Conv2d):
         def forward(self, x: torch.Tensor) -> torch.Tensor:
-            return super().forward(x).relu().atan()  # No kernel of ours computes `atan`.
+            return super().forward(x).relu().erfc()  # No kernel of ours computes `erfc`.
 
     def run(model: Any, torch_threads: int) -> None:
         if torch.get_num_threads() != torch_threads:

@@ -75,10 +75,13 @@ def translations() -> str:
     for target, function in sorted(TRANSLATIONS.items()):
         if target.startswith("qfuse."):  # The importers' own, which no model is written with.
             continue
+        name = target.removeprefix("aten.").removeprefix("complex.")
         module = inspect.getmodule(getattr(function, "func", function))
-        families[module.__name__.rpartition(".")[2]].append(f"`{target.removeprefix('aten.')}`")
+        families[module.__name__.rpartition(".")[2]].append(f"`{name}`")
     return "\n\n".join(
-        textwrap.fill(f"**{family.capitalize()}:** {', '.join(names)}.", 100)
+        textwrap.fill(
+            f"**{family.capitalize().replace('_', ' ')}:** {', '.join(dict.fromkeys(names))}.", 100
+        )
         for family, names in sorted(families.items())
     )
 

@@ -57,7 +57,7 @@ def test_a_tensor_in_a_closure_is_copied_too():
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float64])
 def test_other_float_types_become_float32(dtype):
     mask = torch.tensor([0, 0, 0, torch.finfo(dtype).min], dtype=dtype)
-    model = Function(lambda m, x: (m.net(x) + mask).softmax(-1).atan(), net=small()).to(dtype)
+    model = Function(lambda m, x: (m.net(x) + mask).softmax(-1).erfc(), net=small()).to(dtype)
     graph = capture(model, (X[:1].to(dtype),))
     assert graph.signature.float_type == str(dtype).removeprefix("torch.")
     assert model.net[0].weight.dtype == dtype

@@ -188,18 +188,13 @@ POOLING = {
     ],
 }
 FALLBACK = {
-    "atan": lambda x, y: x.atan(),
-    "odd power": lambda x, y: x.abs() ** 0.3,
-    "topk": lambda x, y: tuple(x.topk(2, 1)),
+    "lgamma": lambda x, y: x.lgamma(),
+    "complex sine": lambda x, y: (torch.fft.rfft(x) * 2j).sin().abs(),
     "3-D conv": nn.Conv3d(1, 2, 2),
     "live kernel": lambda x, y: F.conv2d(x, y[:1, :, :2, :2]),
     "pool indices": lambda x, y: F.max_pool2d(x, 2, return_indices=True),
-    "bicubic": lambda x, y: F.interpolate(x, scale_factor=2, mode="bicubic"),
-    "fft": lambda x, y: (torch.fft.rfft(x) * 2j).abs(),
     "int16": lambda x, y: (x * 9).to(torch.int16) + 1,
-    "truncating": lambda x, y: torch.div(x * 9, 2, rounding_mode="trunc"),
-    "masked": lambda x, y: x[x > 0].relu() * 2,
-    "nonzero": lambda x, y: (x > 1).nonzero().float().sum(0),
+    "data-sized": lambda x, y: (x > 0).long().unique_consecutive() * 2,
 }
 TABLES = {
     "arithmetic": ARITHMETIC,
@@ -257,12 +252,10 @@ def test_needs_no_pytorch(table):
 def test_says_why_pytorch_runs_an_operator():
     reasons = {node.reason for node in traced("fallback").walk() if node.op == "torch"}
     assert reasons >= {
-        "atan runs in PyTorch: there is no native operator for it",
-        "pow runs in PyTorch: there is no native power of 0.3",
+        "lgamma runs in PyTorch: there is no native operator for it",
         "conv3d runs in PyTorch: only convolutions over one or two axes are native",
         "conv2d runs in PyTorch: its weight is computed at run time",
         "max_pool2d runs in PyTorch: only its first result is native",
-        "index runs in PyTorch: a mask decides its result's size",
     }
 
 

@@ -99,7 +99,7 @@ FAULTS = {
     "does not list its user": lambda graph, x, tanh, add: x.users.clear(),
     "lists a user": lambda graph, x, tanh, add: ops.build("exp", x),
     "cannot have QuantParams": lambda graph, x, tanh, add: setattr(x, "quant", QuantParams(1, 0)),
-    "unknown": lambda graph, x, tanh, add: setattr(tanh, "op", "tan"),
+    "unknown": lambda graph, x, tanh, add: setattr(tanh, "op", "cotangent"),
     "other attributes": lambda graph, x, tanh, add: tanh.attrs.clear(),
     "number of operands": lambda graph, x, tanh, add: setattr(tanh, "inputs", [x, x]),
     "b is missing": lambda graph, x, tanh, add: setattr(add, "inputs", [x, None]),

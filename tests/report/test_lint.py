@@ -29,9 +29,9 @@ def stack(middle):
     return nn.Sequential(nn.Linear(6, 6), nn.ReLU(), middle, nn.Linear(6, 3))
 
 
-class Sorted(nn.Module):
+class Unknown(nn.Module):
     def forward(self, x):
-        return x.sort(-1).values
+        return x.erfc()
 
 
 def test_a_clean_model_has_no_findings():
@@ -45,14 +45,14 @@ def test_a_transformer_is_clean_though_its_norms_are_float():
 
 
 def test_float_islands():
-    assert found(quantized(stack(Sorted())).lint()) == [("float-island", "2")]
+    assert found(quantized(stack(Unknown())).lint()) == [("float-island", "2")]
     kept = quantized(stack(nn.Linear(6, 6)), recipe=qfuse.Recipe(keep_float=["2"])).lint()
     assert found(kept) == [("float-island", "2")]
     assert "recipe" in kept[0].message
 
 
 def test_float_at_an_end_is_no_island():
-    assert quantized(nn.Sequential(nn.Linear(6, 6), Sorted())).lint() == []
+    assert quantized(nn.Sequential(nn.Linear(6, 6), Unknown())).lint() == []
     assert quantized(stack(nn.Linear(6, 6)), recipe=qfuse.Recipe(keep_float=["0"])).lint() == []
 
 

@@ -8,6 +8,7 @@ from torch.utils._pytree import tree_leaves
 from qfuse import format as file
 from qfuse import ops
 from qfuse.frontends.torch import capture
+from qfuse.frontends.torch.export.exporting import FlatModel, export
 from qfuse.runtime import fallback
 
 
@@ -36,6 +37,12 @@ def captured(model, *args, **kwargs):
     ops.verify(graph)
     assert_matches(graph, model, *args, **kwargs)
     return graph
+
+
+def fixed_capture(model, tensors):
+    """The graph for these sizes alone, which is much quicker to get."""
+    flat = FlatModel(model, tensors, {})
+    return export(flat, flat.examples, ())
 
 
 def run(graph, *args, **kwargs):

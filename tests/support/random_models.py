@@ -18,7 +18,7 @@ CHANNELS = (1, 2, 3, 4, 5, 8, 15, 16, 17, 33)
 ACTIVATIONS = [
     *[F.relu, torch.relu_, lambda x: F.relu(x, inplace=True)] * 3,
     F.relu6, F.hardswish, F.hardsigmoid, F.silu, F.gelu, F.mish, F.elu, F.softplus, torch.tanh,
-    torch.sigmoid, torch.abs, torch.neg, torch.sigmoid_, torch.sin, torch.atan,
+    torch.sigmoid, torch.abs, torch.neg, torch.sigmoid_, torch.sin, torch.erfc,
     lambda x: F.leaky_relu_(x, 0.2),
     lambda x: F.hardtanh_(x, -0.5, 2),
     lambda x: x.clamp(min=-0.25),

@@ -256,3 +256,34 @@ def data_sized(s):
     x, length = s.input(N, 6), s.input(dtype="int64")
     s.add(Node("bind", [length], [], {"symbol": "u"}))
     return [s("slice", x, axis=1, start=0, length=symbol("u"))]
+
+
+@specimen("float")
+def elementary(s):
+    x = s.input(N, W)
+    above_one = s("add", s("abs", x), s.floats(1), weights=(1, 4))
+    small, results = s("div", s("sin", x), above_one), []
+    for name in ops.elementary.ELEMENTARY:
+        is_binary = len(ops.OPERATORS[name].operands) == 2
+        operands = {"acosh": [above_one], "log2": [above_one], "log10": [above_one]}
+        results.append(s(name, *([above_one, x] if is_binary else operands.get(name, [small]))))
+    return [*results, s("prod", x, axes=(0,)), s("cumprod", x, axis=1)]
+
+
+@specimen("float")
+def detector(s):
+    x, scores, corners = s.input(N, 3, H, W), s.input(T), s("abs", s.input(T, 2))
+    boxes = s("cat", corners, s("add", corners, s.floats(2), weights=(1, 3)), axis=1)
+    boxes = s("index", boxes, s("argsort", scores, axis=0, length=T, descending=True))
+    kept = s("nms", boxes, s("le", scores, s.floats(1)), threshold=0.4)
+    first = s("nonzero", kept, length=2)
+    votes = s("scatter", scores, s.floats(2), first, reduce="add")
+    pooled = s("roi_align", x, s("pad", boxes, padding=((0, 0), (1, 0))), size=(2, 2), aligned=True)
+    return [kept, first, votes, pooled]
+
+
+@specimen("float")
+def sampled(s):
+    x, taps = s.input(N, 3, H, W), constant(np.array([[0, 1], [2, 2], [1, 0]]))
+    warped = s("grid_sample", x, s.input(N, 2, T, 2), padding="border")
+    return [warped, s("resample", x, taps, s.floats(3, 2), axis=2), s("dft", x, bins=W // 2 + 1)]

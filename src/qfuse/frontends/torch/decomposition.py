@@ -10,9 +10,6 @@ from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from qfuse.frontends.torch.mutation import mutates_visibly
 
-# Unrolled, these would fix the sequence length and be slower than PyTorch's own kernels.
-_KEPT_WHOLE = frozenset({"gru", "lstm", "rnn_relu", "rnn_tanh"})
-
 
 @functools.cache
 def _table() -> Any:
@@ -23,7 +20,7 @@ def decompose(op: Any, args: Any, kwargs: Any) -> tuple[fx.GraphModule, list[fx.
     """A pure graph of the call, and the nodes among its arguments that it takes as inputs."""
     # Tracing takes a composite operator apart by itself.
     function = op if op._can_decompose() else _table().get(op)
-    if function is None or op.overloadpacket.__name__ in _KEPT_WHOLE:
+    if function is None:
         return None
     leaves, structure = tree_flatten((args, kwargs))
     inputs = list({leaf: None for leaf in leaves if isinstance(leaf, fx.Node)})

@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+from qfuse.frontends.torch.aten.ordering import nonzero_by_axis
 from qfuse.frontends.torch.builder import Builder, Operand, floats, number, translates
 from qfuse.frontends.torch.errors import need
 from qfuse.ir import Value
@@ -328,6 +329,10 @@ def invert(b: Builder, x: Value) -> Value:
 
 
 @translates("where")
+def where_or_nonzero(b: Builder, condition: Value, *choices: Operand) -> Value | list[Value]:
+    return where(b, condition, *choices) if choices else nonzero_by_axis(b, condition)
+
+
 def where(b: Builder, condition: Value, x: Operand, y: Operand) -> Value:
     return b.op("where", b.cast(x, b.dtype), b.cast(y, b.dtype), b.cast(condition, "bool"))
 

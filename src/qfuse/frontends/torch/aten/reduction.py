@@ -9,6 +9,8 @@ from qfuse.frontends.torch.errors import need
 from qfuse.ir import Value
 from qfuse.ir.sizes import count
 
+_LONGEST_POINT = 16
+
 
 def _axes(x: Value, dim: Any) -> tuple[int, ...]:
     dims = [dim] if isinstance(dim, int) else dim or range(x.rank)
@@ -106,3 +108,12 @@ def norm(
         return _reduce(b, "amax" if order > 0 else "amin", magnitudes, dim, keepdim)
     terms = power(b, magnitudes, order) if order else b.op("sign", magnitudes)
     return power(b, _reduce(b, "sum", terms, dim, keepdim), 1 / (order or 1))
+
+
+@translates("cdist")
+def cdist(b: Builder, x: Value, y: Value, order: float, compute_mode: Any) -> Value:
+    """Through every pair's differences, which for long vectors would take too much memory."""
+    size = x.shape[-1]
+    need(isinstance(size, int) and 0 < size <= _LONGEST_POINT, "its points have many coordinates")
+    pairs = b.unsqueeze(x, x.rank - 1), b.unsqueeze(y, y.rank - 2)
+    return norm(b, b.op("add", *pairs, weights=(1, -1)), order, -1)

@@ -62,23 +62,6 @@ def grid_sample(b: Builder, x: Value, grid: Value, mode: int, padding: int, corn
     )
 
 
-@translates("affine_grid_generator")
-def affine_grid(b: Builder, theta: Value, size: list[Dim], corners: bool) -> Value:
-    """Spelt without a matrix product, which would be rounded to int8."""
-    sizes = b.shape[1:-1]
-    terms = b.reshape(theta, (theta.shape[0], *[1] * len(sizes), *theta.shape[1:]))
-
-    def column(index: int) -> Value:
-        return b.reshape(b.slice(terms, terms.rank - 1, index, 1), terms.shape[:-1])
-
-    grid = column(len(sizes))
-    for index, n in enumerate(reversed(sizes)):
-        centred = b.add(b.mul(b.positions(b.shape, len(sizes) - index), 2), 1 - n)
-        span = b.cast(call("max", n - bool(corners), 1), "float32")
-        grid = b.add(grid, b.mul(b.op("div", centred, span), column(index)))
-    return grid
-
-
 @translates("roi_align", namespace="torchvision")
 def roi_align(b: Builder, x: Value, boxes: Value, scale: Any, *options: Any) -> Value:
     height, width, samples, aligned = options

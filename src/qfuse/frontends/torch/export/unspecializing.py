@@ -41,6 +41,8 @@ class PlainSizes(TorchFunctionMode):
             return getattr(functional, f"adaptive_{name}")(args[0], 1)
         if name == "pad" and len(args) > 1:
             args = (args[0], _plain_padding(args[0].shape, list(args[1])), *args[2:])
+        if name in ("affine_grid", "affine_grid_generator"):
+            return _affine_grid(*args, **kwargs)
         if name in ("numel", "max") and _in_batched_nms():
             # Its branches on the number of boxes agree, but for the largest of no coordinates.
             return 1 if name == "numel" else functional.pad(args[0].flatten(), (0, 1)).max()
@@ -50,6 +52,18 @@ class PlainSizes(TorchFunctionMode):
                 if isinstance(size, torch.SymInt) and _terms(size.node.expr) > _MOST_TERMS:
                     raise SizesTooComplex
         return result
+
+
+def _affine_grid(theta: torch.Tensor, size: Sequence[Any], align_corners: Any = None) -> Any:
+    """PyTorch's own fixes the sizes, and has a matrix product that would be rounded to int8."""
+    rank = len(size) - 2
+    columns = theta[:, *[None] * rank].unbind(-1)
+    grid = columns[rank]
+    for index, n in enumerate(reversed(size[2:])):
+        centred = 2 * torch.arange(n, dtype=theta.dtype) + (1 - n)
+        span = torch.sym_max(n - bool(align_corners), 1)
+        grid = grid + (centred / span)[:, *[None] * (index + 1)] * columns[index]
+    return grid
 
 
 def _in_batched_nms() -> bool:
