@@ -96,6 +96,7 @@ def test_every_source_gives_the_float_result(cli, source, save):
     summary = cli("quantize", source, "-c", "x.npy", "-o", "a.qf", "--json")
     assert (summary["samples"], summary["torch_steps"]) == (10, 0)
     printed = cli("run", "a.qf", "x.npy", "-o", "y.npz", "--json")
+    assert list(np.load("y.npz")) == ["output"]
     np.testing.assert_allclose(np.load("y.npz")["output"], expected(X), atol=0.01)
     assert [r["outputs"]["output"] for r in printed] == np.load("y.npz")["output"].tolist()
 
