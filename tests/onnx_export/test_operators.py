@@ -9,6 +9,7 @@ from support.onnx_runs import assert_agrees, checked, compile_in_openvino, run, 
 from support.specimens import SPECIMENS, H, N, Sketch, T, W
 
 from qfuse import ops
+from qfuse.errors import QfuseError
 from qfuse.export.onnx.registry import TRANSLATIONS
 from qfuse.ir import Graph, QuantParams, constant
 from qfuse.ir.sizes import call
@@ -20,6 +21,12 @@ FLOAT_DB, CODES_DB = 95, 30
 
 def test_every_native_operator_has_a_translation():
     assert set(ops.OPERATORS) - set(TRANSLATIONS) == {"torch"}
+
+
+def test_a_fused_function_without_a_translation_is_refused_by_name(monkeypatch):
+    monkeypatch.delitem(TRANSLATIONS, "hardswish")
+    with pytest.raises(QfuseError, match="hardswish, which has no translation"):
+        checked(specimens.build("mobile_int8"))
 
 
 @pytest.mark.parametrize("optimise", [False, True])

@@ -108,8 +108,11 @@ def _check_exportable(graph: Graph) -> None:
 
 
 def _obstacles(node: Node) -> Iterator[str]:
-    if node.op not in TRANSLATIONS:
-        yield f"{node.name} ({node.attrs.get('target', node.op)}, which runs in PyTorch)"
+    fused = filter(None, [node.attrs.get("activation")])
+    if node.op == "torch":
+        yield f"{node.name} ({node.attrs['target']}, which runs in PyTorch)"
+    elif missing := [op for op in (node.op, *fused) if op not in TRANSLATIONS]:
+        yield f"{node.name} ({missing[0]}, which has no translation)"
     elif node.op == "conv_transpose" and symbols_in(tuple(node.attrs.values())):
         yield f"{node.name} (a transposed convolution whose padding depends on the input's size)"
 
