@@ -74,6 +74,7 @@ def test_inputs_three_times_beyond_calibration_do_not_saturate(wide):
     assert accuracy(model, quantized, 3 * x) > 38
 
 
+@pytest.mark.filterwarnings("ignore::qfuse.QfuseWarning")
 def test_a_signal_that_eight_bits_lose_beside_an_outlier_survives():
     torch.manual_seed(0)
     model = Net(lambda m, x: m.second(m.first(x)), first=nn.Linear(32, 32), second=nn.Linear(32, 8))
