@@ -11,13 +11,15 @@ from support import specimens
 
 from qfuse import format as file
 from qfuse import ops, runtime
-from qfuse.errors import QfuseError
+from qfuse.errors import QfuseError, held_warnings
 from qfuse.ir import Branch, Fixed, Guard, Leaf, Node, Parameter, Signature
 from qfuse.ir.sizes import call, resolve, symbols_in
 from qfuse.ops.interpreter import resolved
 from qfuse.runtime.executor import Executor
 
-OLD_FILE = Path(__file__).parents[1] / "tests/file/version1/loop_int8.qf"
+SAVED = Path(__file__).parents[1] / "tests" / "file"
+# The upgrader, 16-bit codes and state.
+SAVED_SEEDS = ("version1/loop_int8", "version2/mixed_bits", "version2/stream")
 MOST_WORK = 2_000_000
 BEYOND_MEMORY = 2**42
 MOST_BLOCKS = 30
@@ -42,15 +44,27 @@ class Bounded(Executor):
             raise QfuseError("PyTorch is not what is being fuzzed.")
         return super().run_control(node, arrays, symbols)
 
-    def _plan(self, stretch, inputs, symbols):
-        shapes = {value: x.shape for value, x in zip(stretch.inputs, inputs, strict=True)}
-        with contextlib.suppress(QfuseError):
-            for node in stretch.nodes:
-                _check_work(node, shapes, symbols)
-        return super()._plan(stretch, inputs, symbols)
+    def run(self, arrays):
+        # A graph without control flow never reaches `run_nodes`.
+        body = self.graph.body
+        if not any(node.operator.is_control for node in body.nodes):
+            known = dict(zip(body.params, arrays, strict=True))
+            _check_work(body.nodes, known, ops.bind_inputs(self.graph, arrays))
+        return super().run(arrays)
+
+    def run_nodes(self, nodes, known, symbols):
+        _check_work(nodes, known, symbols)
+        return super().run_nodes(nodes, known, symbols)
 
 
-def _check_work(node, shapes, symbols):
+def _check_work(nodes, known, symbols):
+    shapes = {value: array.shape for value, array in known.items()}
+    with contextlib.suppress(QfuseError):
+        for node in nodes:
+            _check_node(node, shapes, symbols)
+
+
+def _check_node(node, shapes, symbols):
     declared = ops.OPERATORS[node.op]
     operands = [value and shapes.get(value, value.shape) for value in node.inputs]
     results = declared.infer(resolved(node, symbols), operands)
@@ -78,7 +92,9 @@ def seeds():
     body.insert_before(body.end, seen, fallback)
     body.results = fallback.outputs
     files = {name: file.to_bytes([graph]) for name, graph in graphs.items()}
-    return files | {"version1": OLD_FILE.read_bytes()}
+    return files | {
+        name.replace("/", "_"): (SAVED / f"{name}.qf").read_bytes() for name in SAVED_SEEDS
+    }
 
 
 def inputs_for(graph, rng):
@@ -114,7 +130,8 @@ def load_and_run(data):
             isa, threads = rng.choice(runtime.isas()), rng.choice([1, 1, 1, 2])
             # Isolated buffers show a sanitizer each overrun, but leave the arena untried.
             executor = Bounded(graph, threads=threads, isa=isa, isolate=rng.random() < 0.8)
-            outputs = executor.run(list(inputs_for(graph, rng)))
+            with held_warnings():  # Extreme inputs are far outside the calibrated ranges.
+                outputs = executor.run(list(inputs_for(graph, rng)))
             graph.signature.unflatten(outputs, classes=False)
     except (QfuseError, TooMuchWork):
         return "loaded"

@@ -8,6 +8,7 @@ import pytest
 from support import specimens
 
 from fuzz import mutations, target
+from qfuse import format as file
 from qfuse import runtime
 from qfuse.ir import Graph
 
@@ -25,6 +26,15 @@ def test_a_mutated_file_runs_or_gets_our_error(name, tmp_path):
         pool += [data] * (outcome == "ran")
     # The mutations must reach both sides of the reader's checks.
     assert 0 < outcomes["refused"] < 40
+
+
+@pytest.mark.parametrize(("rows", "outcome"), [(2, "ran"), (target.MOST_WORK, "loaded")])
+@pytest.mark.parametrize("observed", [False, True], ids=["one partition", "several"])
+def test_the_fuzzer_gives_up_a_model_with_too_much_work(rows, outcome, observed):
+    s = specimens.Sketch(np.random.default_rng(0), codes=False)
+    x = s("expand", s.input(1, 2), shape=(rows, 2))
+    graph = Graph.of(s.block([s("observe", x, site=0) if observed else x]))
+    assert target.load_and_run(file.to_bytes([graph])) == outcome
 
 
 @pytest.mark.parametrize("window", [{"dilation": 2**19}, {"stride": 2**19}])
