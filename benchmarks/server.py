@@ -22,7 +22,7 @@ def resident_mib() -> float:
 
 
 def batch(model: runtime.Model, rng: np.random.Generator, low: int, high: int) -> list[np.ndarray]:
-    """One or two samples whose other free sizes lie between `low` and `high`."""
+    """One or two samples whose other dynamic sizes lie between `low` and `high`."""
     params = model.graph.body.params
     names = sorted(symbols_in(tuple(param.shape for param in params)))
     sizes = {name: int(rng.integers(low, high + 1)) for name in names}

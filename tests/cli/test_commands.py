@@ -89,7 +89,7 @@ def save_program(**options):
         ("n.pt2", lambda: save_program(dynamic_shapes=({0: torch.export.Dim.DYNAMIC},))),
         ("n.pt", lambda: torch.jit.script(network()).save("n.pt")),
     ],
-    ids=["factory", "fixed batch", "free batch", "torchscript"],
+    ids=["factory", "fixed batch", "dynamic batch", "torchscript"],
 )
 def test_every_source_gives_the_float_result(cli, source, save):
     save()

@@ -1,4 +1,4 @@
-"""`tune` keeps the harmful layers in float, and no others."""
+"""`tune` keeps the sensitive layers in float, and no others."""
 
 import pytest
 import torch

@@ -55,11 +55,13 @@ def reference(graph, x):
 
 
 @torch.no_grad()
-def check(seed, *, free_sizes):
-    """Capture with free sizes takes several times as long as all the rest."""
+def check(seed, *, dynamic_sizes):
+    """Capture with dynamic sizes takes several times as long as all the rest."""
     model = RandomModel(seed)
     x = model.example
-    captured = capture(model, (x,)) if free_sizes else translate(torch.export.export(model, (x,)))
+    captured = (
+        capture(model, (x,)) if dynamic_sizes else translate(torch.export.export(model, (x,)))
+    )
     prepared = PreparedModule(captured, qfuse.Recipe(**model.recipe(seed)), threads=1)
     calibration = [torch.randn_like(x) for _ in range(32)]
     for batch in calibration:
@@ -85,7 +87,7 @@ def check(seed, *, free_sizes):
     # The last bit of a float sum can flip a code after it.
     share = 0.02 if FLOAT_SUMS & {node.op for node in floats} else 0
     (loaded,), _ = file.from_bytes(file.to_bytes([lowered]))
-    other = torch.randn(seed % 3 + 1 if free_sizes else len(x), *x.shape[1:]) * 1.5
+    other = torch.randn(seed % 3 + 1 if dynamic_sizes else len(x), *x.shape[1:]) * 1.5
     results = [Executor(loaded, threads=1, isa=isa).run([other.numpy()]) for isa in isas()]
     assert_near(reference(lowered, other), results[0], share, "native against reference")
     for result in results[1:]:
@@ -97,13 +99,15 @@ def check(seed, *, free_sizes):
     "seed", [*range(18), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(18, 36))]
 )
 def test_random_model(seed):
-    check(seed, free_sizes=seed % 6 == 0)
+    check(seed, dynamic_sizes=seed % 6 == 0)
 
 
 def main():
     parser = argparse.ArgumentParser(description="Checks the models of seeds 0 to COUNT - 1.")
     parser.add_argument("count", type=int)
-    parser.add_argument("--free-every", type=int, default=10, metavar="N", help="with free sizes")
+    parser.add_argument(
+        "--dynamic-every", type=int, default=10, metavar="N", help="with dynamic sizes"
+    )
     parser.add_argument("--log", type=Path, help="lists the seeds that pass, to resume from")
     options = parser.parse_args()
     warnings.simplefilter("ignore")
@@ -111,7 +115,7 @@ def main():
     failures = 0
     for seed in sorted(set(range(options.count)) - set(map(int, passed))):
         try:
-            check(seed, free_sizes=seed % options.free_every == 0)
+            check(seed, dynamic_sizes=seed % options.dynamic_every == 0)
         except Exception as error:
             failures += 1
             place = traceback.extract_tb(error.__traceback__)[-1]

@@ -190,7 +190,7 @@ class RandomModel(nn.Module):
 
     @torch.no_grad()
     def _is_batched(self, steps):
-        """Whether the result has a row for each sample, so that the batch size is free."""
+        """Whether the result has a row for each sample, so that the batch size is dynamic."""
         try:
             return self._run(self.example[[0] * 7], steps)[-1][0].shape == (
                 self._run(self.example, steps)[-1][0].shape

@@ -49,7 +49,7 @@ def export(
         files = sorted(path for path in output.rglob("*") if path.is_file())
     else:
         if shapes:
-            raise QfuseError("ONNX keeps the model's free sizes, so --shape is for C only.")
+            raise QfuseError("ONNX keeps the model's dynamic sizes, so --shape is for C only.")
         check_output(output, model_file)
         qfuse.load(model_file).export_onnx(output)
         files = [output]

@@ -63,12 +63,12 @@ def parse_sizes(text: str, option: str, example: str) -> list[int]:
 
 
 def _usual_shape(model: Model, index: int, batch_size: int) -> list[int]:
-    """Free sizes other than the batch's are those of calibration, if the file has them."""
+    """Dynamic sizes other than the batch's are those of calibration, if the file has them."""
     shape, seen = model.graph.body.params[index].shape, dict(journal.read(model.graph, "sizes"))
     if not symbols_in(shape[1:]) <= seen.keys():
         spec = model.inputs[index]
         raise QfuseError(
-            f"The input {spec.name} has free sizes, {list(spec.shape)}. Choose them with --shape, "
+            f"The input {spec.name} has a dynamic shape, {list(spec.shape)}. Give --shape, "
             "such as --shape 1x3x224x224."
         )
     first = [size if isinstance(size, int) else batch_size for size in shape[:1]]

@@ -46,7 +46,7 @@ class Source:
     parameters: list[str]
     metadata: dict[str, Any] = field(default_factory=dict)
     shape: tuple[int | None, ...] | None = None
-    """Of the first input, if the model states it. A free size is None."""
+    """Of the first input, if the model states it. A dynamic size is None."""
 
     def batches(self, data: Data, metadata: dict[str, Any], limit: int, size: int) -> TensorBatches:
         """At most `limit` samples, in batches of `size` unless the model's is fixed."""

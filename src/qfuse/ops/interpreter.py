@@ -60,7 +60,7 @@ def bind_inputs(graph: Graph, arrays: Sequence[Array]) -> Symbols:
         if array.ndim != param.rank or array.shape != resolve(param.shape, symbols):
             raise QfuseError(
                 f"The input {param.name!r} has shape {list(array.shape)}, but the model takes "
-                f"{list(param.shape)}, where a name stands for one free size. Reshape it, or "
+                f"{list(param.shape)}, where a name stands for one dynamic size. Reshape it, or "
                 "quantize again on inputs of this shape."
             )
     for guard in graph.guards:

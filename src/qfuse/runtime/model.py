@@ -14,7 +14,7 @@ from qfuse.runtime.stream import Stream
 
 
 class Input(NamedTuple):
-    """One tensor that a model takes. A free size is a string."""
+    """One tensor that a model takes. A dynamic size is a string."""
 
     name: str
     dtype: str

@@ -1,6 +1,6 @@
 """What makes an ExportedProgram or a ScriptModule an ordinary module, for export to trace anew.
 
-Every kind of model then gets the same free sizes, the same checks and the same graph.
+Every kind of model then gets the same dynamic sizes, the same checks and the same graph.
 """
 
 import contextlib

@@ -34,7 +34,7 @@ class _Inexpressible(Exception):
 
 
 class Symbols:
-    """The names of a graph's free sizes, and the conditions on them."""
+    """The names of a graph's dynamic sizes, and the conditions on them."""
 
     def __init__(self) -> None:
         self.dims: dict[sympy.Symbol, Dim] = {}
@@ -78,7 +78,7 @@ class Symbols:
         factor, unknown = term.as_coeff_Mul()
         if not (unknown.is_Symbol and factor.is_Integer and offset.is_Integer):
             raise QfuseError(
-                f"An input's size is {expression}, which does not tell each free size. "
+                f"An input's size is {expression}, which does not tell each dynamic size. "
                 "Export the model with simpler dynamic shapes."
             )
         offset, factor = int(offset), int(factor)

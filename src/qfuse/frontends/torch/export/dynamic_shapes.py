@@ -1,6 +1,6 @@
 """Keeps every size free that the float model lets be free, also where the example's is 1.
 
-Tracing takes a free size for more than 1. So the example is enlarged first, and the graph is
+Tracing takes a dynamic size for more than 1. So the example is enlarged first, and the graph is
 then compared with the float model at size 1, which it either passes or is guarded against.
 """
 
@@ -40,7 +40,7 @@ Exporter: TypeAlias = Callable[[FlatModel, Tensors, set[Axis]], Graph]
 
 
 def capture_free(flat: FlatModel, export: Exporter) -> Graph:
-    """The graph with the most free sizes that export allows and that fits the example."""
+    """The graph with the most dynamic sizes that export allows and that fits the example."""
     failure = NotExportable("No graph fits the example.")
     for tensors, free in _attempts(flat):
         try:
@@ -69,7 +69,7 @@ def _depends_on_data(error: NotExportable) -> bool:
 
 
 def _attempts(flat: FlatModel) -> Iterator[tuple[Tensors, set[Axis]]]:
-    """Examples with their free axes: first all, then only the batch, then none."""
+    """Examples with their dynamic axes: first all, then only the batch, then none."""
     tried = []
     for tensors in (_enlarged(flat), flat.examples):
         every = {(i, a) for i, t in enumerate(tensors) for a, n in enumerate(t.shape) if n > 1}

@@ -113,7 +113,7 @@ def _rounding(size: Any, padded: Any) -> tuple[int, int] | None:
 
 
 def _spans_map(rank: int, *args: Any, **kwargs: Any) -> bool:
-    """Whether the window is the whole map, of a free size, with no option that would matter."""
+    """Whether the window is the whole map, of a dynamic size, with no option that would matter."""
     named = dict(zip(("input", "kernel_size", "stride", "padding"), args, strict=False)) | kwargs
     sides, padding = (_listed(named.get(key, 0), rank) for key in ("kernel_size", "padding"))
     if not args or any(padding) or not any(isinstance(side, torch.SymInt) for side in sides):

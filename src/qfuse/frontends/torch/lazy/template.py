@@ -166,7 +166,7 @@ def _export_free(flat: FlatModel) -> Graph:
 
 
 def _only_forbids_one(guard: Guard) -> bool:
-    """Tracing assumes that a free size is not 1, but each call of a segment is checked anyway.
+    """Tracing assumes that a dynamic size is not 1, but each call of a segment is checked anyway.
 
     A tape holds the rank of every result, so a `squeeze` that does more makes another segment.
     The planner checks each operator's sizes, and `Template.results` those of the outputs.

@@ -277,7 +277,7 @@ class Frame:
         return results[:count]
 
     def loop(self, statement: Statement, limit: Any, go_on: Any, *carried: Any) -> Sequence[Any]:
-        """Unrolls the loop for as long as neither the data nor a free size says when it ends."""
+        """Unrolls the loop for as long as neither the data nor a dynamic size says when it ends."""
         (body,), turn = statement.bodies, 0
         while True:
             plain = all(isinstance(item, (torch.Tensor, *NUMBERS)) for item in carried)

@@ -1,4 +1,4 @@
-"""Runs one of TorchScript's operators, on numbers and containers in Python so that sizes stay free.
+"""Runs a TorchScript operator, on numbers and containers in Python so that sizes stay dynamic.
 
 A number that comes from data is held as a tensor of one element for as long as possible, and a
 traced size, though typed as a tensor, as a number.

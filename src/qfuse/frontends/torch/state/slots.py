@@ -61,7 +61,7 @@ class Kept:
 class Slots:
     """`forced` attributes are taken to change although the history does not show it.
 
-    `free_sizes` are the sizes of the inputs' free axes.
+    `dynamic_sizes` are the sizes of the inputs' dynamic axes.
     """
 
     def __init__(
@@ -69,9 +69,9 @@ class Slots:
         history: History,
         attributes: Sequence[Attribute],
         forced: Collection[Attribute],
-        free_sizes: Collection[int],
+        dynamic_sizes: Collection[int],
     ) -> None:
-        self.history, self.free_sizes = history, free_sizes
+        self.history, self.dynamic_sizes = history, dynamic_sizes
         self.kept: list[Kept] = []
         self._layouts = {
             attribute: self._lay_out(attribute, values, attribute in forced)
@@ -105,12 +105,12 @@ class Slots:
         return structure, leaves
 
     def _following(self) -> set[Axis]:
-        """The slots' axes that may follow a free size of the inputs."""
+        """The slots' axes that may follow a dynamic size of the inputs."""
         return {
             (index, axis)
             for index, kept in enumerate(self.kept)
             for axis, size in enumerate(kept.example.shape)
-            if size in self.free_sizes and _is_uniform(kept.repeated(), axis)
+            if size in self.dynamic_sizes and _is_uniform(kept.repeated(), axis)
         }
 
     def free_axes(self, start: Tensors) -> tuple[set[Axis], set[Axis]]:

@@ -56,7 +56,7 @@ def _export(history: History, free: Collection[Axis], forced: set[Attribute]) ->
     history.extend()
     history.changed += sorted(forced - set(history.changed), key=lambda attribute: attribute.name)
     unread, caches = history.unread() - forced, history.caches() - forced
-    # A cache stays as the first call left it, but a number in one may follow a free size.
+    # A cache stays as the first call left it, but a number in one may follow a dynamic size.
     held = [a for a in history.changed if a not in unread]
     held = [a for a in held if a not in caches or isinstance(a.get(), int)]
     slots = Slots(history, held, forced, {tensors[index].shape[axis] for index, axis in free})
@@ -93,7 +93,7 @@ def _later_call(slots: Slots, start: Tensors, free: Collection[Axis]) -> Graph:
 
 
 def _at_least_two(tensor: torch.Tensor, index: int, growing: Collection[Axis]) -> torch.Tensor:
-    """Tracing takes a free size for more than 1."""
+    """Tracing takes a dynamic size for more than 1."""
     shape = [max(n, 2) if (index, a) in growing else n for a, n in enumerate(tensor.shape)]
     return tensor if list(tensor.shape) == shape else tensor.new_zeros(shape)
 
