@@ -106,6 +106,22 @@ def test_both_sides_are_captured_and_share_their_layers(forward, branches):
         assert_matches(graph, model, randn(batch, 2, length))
 
 
+def test_paddings_of_several_axes_and_levels_combine():
+    def forward(m, x):
+        for _ in range(2):
+            if x.shape[2] % 2:
+                x = F.pad(x, (0, 0, 0, 1))
+            if x.shape[3] % 2:
+                x = F.pad(x, (0, 1))
+            x = F.avg_pool2d(m.conv(x), 2)
+        return x
+
+    model = Function(forward, conv=nn.Conv2d(2, 2, 1))
+    graph = captured(model, randn(2, 2, 16, 16))
+    for height, width in itertools.product(range(8, 12), range(12, 16)):
+        assert_matches(graph, model, randn(1, 2, height, width))
+
+
 def test_a_size_that_the_model_refuses_stays_refused():
     def forward(x):
         if x.shape[1] % 3:

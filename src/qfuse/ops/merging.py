@@ -6,7 +6,7 @@ difference goes into an `if`.
 """
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,11 +14,13 @@ import numpy as np
 
 from qfuse.ir import Block, Dim, Graph, Node, Size, Value
 from qfuse.ir.sizes import resolve, symbols_in
-from qfuse.ops.builder import build
+from qfuse.ops.builder import build, rebuild
 from qfuse.ops.control import same_types
 
 Sizes = Mapping[str, int]
 Pair = tuple[Value, Value]
+Attrs = dict[str, Any]
+_MULTIPLES = (*range(2, 17), 32, 64, 128)
 
 
 @dataclass(frozen=True)
@@ -28,18 +30,25 @@ class Choice:
     condition: Dim
     samples: tuple[Sequence[Sizes], Sequence[Sizes]]
 
-    def between(self, first: Any, second: Any) -> Any:
-        """A size, or a tuple of them, that is right on both sides, and as short as it can be."""
+    def between(self, first: Any, second: Any, guesses: Iterable[Dim] = ()) -> Any:
+        """A size, or a tuple of them, that is right on both sides.
+
+        A formula that needs no condition may also be right where several branches mix.
+        """
         if first == second:
             return first
         if isinstance(first, tuple):
             return tuple(map(self.between, first, second))
+        fitting = (n for n in (first, second, *guesses) if self.fits(n, first, second))
+        return next(fitting, first + self.condition * (second - first))
+
+    def fits(self, size: Dim, first: Dim, second: Dim) -> bool:
         # A size that depends on the data cannot be compared.
-        is_known = symbols_in((first, second)) <= self.samples[0][0].keys()
-        for kept, other_side in zip((first, second), self.samples[::-1], strict=True):
-            if is_known and all(resolve(first - second, sizes) == 0 for sizes in other_side):
-                return kept
-        return first + self.condition * (second - first)
+        return symbols_in((size, first, second)) <= self.samples[0][0].keys() and all(
+            resolve(size - own, sizes) == 0
+            for own, samples in zip((first, second), self.samples, strict=True)
+            for sizes in samples
+        )
 
 
 def merge(first: Graph, second: Graph, choice: Choice) -> Graph | None:
@@ -121,10 +130,42 @@ class _Merger:
         return True
 
     def _add_common(self, first: Node, second: Node, operands: Sequence[Any]) -> list[Value]:
-        attrs = {key: self.choice.between(x, second.attrs[key]) for key, x in first.attrs.items()}
         outputs = list(map(self._either, first.outputs, second.outputs))
-        self.nodes.append(Node(first.op, operands, outputs, attrs, (), first.sources, first.reason))
+        attrs = self._attributes(first.op, first.attrs, second.attrs, operands)
+        node = Node(first.op, operands, outputs, attrs, (), first.sources, first.reason)
+        self.nodes.append(node)
+        if [v.shape for v in node.operands] != [v.shape for v in first.operands]:
+            self._respell(node, first.outputs, second.outputs)
         return outputs
+
+    def _attributes(self, op: str, first: Attrs, second: Attrs, operands: Sequence[Any]) -> Attrs:
+        attrs = {key: self.choice.between(item, second[key]) for key, item in first.items()}
+        if op == "pad":
+            attrs["padding"] = self._padding(first["padding"], second["padding"], operands[0])
+        return attrs
+
+    def _respell(self, node: Node, first: Sequence[Value], second: Sequence[Value]) -> None:
+        """Each trace spells sizes by what it assumed. The shape rule assumes nothing."""
+        if node.operator.is_control:
+            return
+        rebuilt = rebuild(node)
+        rebuilt.detach()
+        for output, inferred, a, b in zip(
+            node.outputs, rebuilt.outputs, first, second, strict=True
+        ):
+            if all(map(self.choice.fits, inferred.shape, a.shape, b.shape)):
+                output.shape = inferred.shape
+
+    def _padding(self, first: Any, second: Any, x: Value) -> Any:
+        """Models pad up to a multiple, and skip that where the size is one already."""
+        padding = []
+        for size, *pairs in zip(x.shape, first, second, strict=True):
+            totals = [-size % multiple for multiple in _MULTIPLES]
+            guesses = [n for total in totals for n in (total, total // 2, total - total // 2)]
+            padding.append(
+                tuple(self.choice.between(a, b, guesses) for a, b in zip(*pairs, strict=True))
+            )
+        return tuple(padding)
 
     def _either(self, first: Value, second: Value) -> Value:
         return dataclasses.replace(
@@ -141,10 +182,12 @@ class _Merger:
             if (nothing := _doing_nothing(node, x)) is None:
                 continue
             order = slice(None, None, 1 - 2 * side)
-            attrs = {k: self.choice.between(*(node.attrs[k], n)[order]) for k, n in nothing.items()}
-            output = self.merged[node.output] = self._either(*(node.output, x)[order])
+            attrs = self._attributes(node.op, *(node.attrs, node.attrs | nothing)[order], [x])
+            first, second = (node.output, x)[order]
+            output = self.merged[node.output] = self._either(first, second)
             self.idle[output] = 1 - side
-            self.nodes.append(Node(node.op, [x], [output], node.attrs | attrs, (), node.sources))
+            self.nodes.append(Node(node.op, [x], [output], attrs, (), node.sources))
+            self._respell(self.nodes[-1], [first], [second])
             del nodes[0]
             return True
         return False

@@ -184,7 +184,11 @@ class _Explorer:
         }
         return sorted(
             distinct.values(),
-            key=lambda s: (sum(holds(c, s) for c in self.branches), self.prober.elements(s)),
+            key=lambda s: (
+                1 in s.values(),
+                sum(holds(c, s) for c in self.branches),
+                self.prober.elements(s),
+            ),
         )
 
     def _final_guards(self) -> tuple[Guard, ...]:
