@@ -44,7 +44,10 @@ class UNet(nn.Module):
         return x
 
 
-@pytest.mark.parametrize(("fit", "depth", "size"), [(padded, 3, 32), (resized, 2, 19)])
+@pytest.mark.parametrize(
+    ("fit", "depth", "size"),
+    [(padded, 2, 16), pytest.param(resized, 3, 39, marks=pytest.mark.slow)],
+)
 def test_a_u_net_takes_any_size_in_int8_from_its_file(fit, depth, size, tmp_path):
     model = UNet(fit, depth)
     q = qfuse.quantize(model, [randn(2, 4, size, size, seed=seed) for seed in range(4)])

@@ -87,7 +87,7 @@ class _Merger:
             pass
         first, second = self.sides
         needed = list(zip(first.results, second.results, strict=True))
-        tail, crossing = _common_tail(*rest, needed)
+        tail, crossing = _common_tail(rest[0], rest[1], needed)
         joined = self._branch(rest, crossing)
         for pair in tail:
             operands = [a and joined[a, b] for a, b in zip(*(n.inputs for n in pair), strict=True)]
@@ -181,9 +181,9 @@ class _Merger:
             x = self._value(node["x"])
             if (nothing := _doing_nothing(node, x)) is None:
                 continue
-            order = slice(None, None, 1 - 2 * side)
-            attrs = self._attributes(node.op, *(node.attrs, node.attrs | nothing)[order], [x])
-            first, second = (node.output, x)[order]
+            sides = [(node.attrs, node.output), (node.attrs | nothing, x)]
+            (first_attrs, first), (second_attrs, second) = reversed(sides) if side else sides
+            attrs = self._attributes(node.op, first_attrs, second_attrs, [x])
             output = self.merged[node.output] = self._either(first, second)
             self.idle[output] = 1 - side
             self.nodes.append(Node(node.op, [x], [output], attrs, (), node.sources))
@@ -202,7 +202,7 @@ class _Merger:
         read = [*(v for nodes in rest for n in nodes for v in n.operands), *results[0], *results[1]]
         outer = [v for v in read if v in self.merged and v.data is None]
         operands = list(dict.fromkeys(self.merged[value] for value in outer))
-        blocks = []
+        blocks: list[Block] = []
         for nodes, given in zip(rest, results, strict=True):
             params = {operand: operand.like() for operand in operands}
             inner = {value: params[self.merged[value]] for value in outer}

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import fx
 from torch.fx.experimental.proxy_tensor import make_fx
-from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from qfuse.frontends.torch.mutation import mutates_visibly
+from qfuse.torch_internals import detect_fake_mode, is_composite, tree_flatten, tree_unflatten
 
 
 @functools.cache
@@ -19,7 +19,7 @@ def _table() -> Any:
 def decompose(op: Any, args: Any, kwargs: Any) -> tuple[fx.GraphModule, list[fx.Node]] | None:
     """A pure graph of the call, and the nodes among its arguments that it takes as inputs."""
     # Tracing takes a composite operator apart by itself.
-    function = op if op._can_decompose() else _table().get(op)
+    function = op if is_composite(op) else _table().get(op)
     if function is None:
         return None
     leaves, structure = tree_flatten((args, kwargs))
@@ -33,7 +33,7 @@ def decompose(op: Any, args: Any, kwargs: Any) -> tuple[fx.GraphModule, list[fx.
 
     try:
         examples = [node.meta["val"] for node in inputs]
-        with torch._guards.detect_fake_mode(examples):  # type: ignore[union-attr]
+        with detect_fake_mode(examples):
             module = make_fx(run)(*examples)
     except Exception:
         # Whatever the cause, the operator can still run whole.

@@ -60,7 +60,9 @@ def recording_branches(flat: FlatModel) -> Iterator[list[Dim]]:
 
 @contextlib.contextmanager
 def _watching(inputs: Sequence[tuple[str, torch.Tensor]], found: list[Dim]) -> Iterator[None]:
-    free = [n for _, tensor in inputs for n in tensor.shape if isinstance(n, torch.SymInt)]
+    free: list[Any] = [
+        n for _, tensor in inputs for n in tensor.shape if isinstance(n, torch.SymInt)
+    ]
     if not free:
         yield
         return
@@ -103,7 +105,7 @@ class _Explorer:
         self.prober, self.trace = prober, trace
         self.graph = dataclasses.replace(first.graph, guards=())
         # For each trace, the sizes that it was made at, and its guards.
-        self.regions = [(prober.sizes, first.graph.guards)]
+        self.regions: list[tuple[Sizes, tuple[Guard, ...]]] = [(prober.sizes, first.graph.guards)]
         self.branches = dict.fromkeys(first.branches)
         self.most_elements = max(_GROWTH * prober.elements(prober.sizes), _ELEMENTS)
 
@@ -195,7 +197,8 @@ class _Explorer:
         """Those that hold wherever the graph is right, if they also refuse where it is wrong."""
         if len(self.regions) == 1:
             return self.regions[0][1]
-        right, wrong = [origin for origin, _ in self.regions], []
+        right = [origin for origin, _ in self.regions]
+        wrong: list[Sizes] = []
         for sizes in filter(self.prober.float_takes, self._probes()):
             (right if self.prober.agrees(self.graph, sizes) else wrong).append(sizes)
         kept = tuple(g for g in self._guards() if all(holds(g.condition, s) for s in right))

@@ -6,7 +6,7 @@ import inspect
 import itertools
 import math
 import traceback
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import sympy
@@ -14,10 +14,9 @@ import torch
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from qfuse.torch_internals import check
+from qfuse.torch_internals import check, traced_as
 
 RECURRENT = ("gru", "lstm", "rnn_relu", "rnn_tanh")
-_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _MOST_TERMS = 80
 _NEAREST_FRAMES, _TORCHVISION_BOXES = 6, "torchvision.ops.boxes"
 _SAMPLE_SIZES = (224, 225, 243, 299, 320, 341, 389, 448, 513, 601, 678, 757, 911, 1000)
@@ -140,19 +139,8 @@ def recurrent_shapes(x: torch.Tensor, *rest: Any) -> tuple[torch.Tensor, ...]:
     return x.new_empty((*x.shape[:-1], features)), *(s.new_empty(s.shape) for s in states)
 
 
-@contextlib.contextmanager
-def whole_recurrent_layers() -> Iterator[None]:
+def whole_recurrent_layers() -> contextlib.AbstractContextManager[None]:
     """PyTorch finds an LSTM's or a GRU's shapes by unrolling it, which fixes its length."""
     packets = [getattr(torch.ops.aten, name) for name in RECURRENT]
     layers = [overload for packet in packets for overload in (packet.input, packet.data)]
-    kernels = [dict(layer.py_kernels) for layer in layers]
-    try:
-        for layer in layers:
-            layer.py_kernels[_COMPOSITE] = recurrent_shapes
-            layer._dispatch_cache.clear()
-        yield
-    finally:
-        for layer, original in zip(layers, kernels, strict=True):
-            layer.py_kernels.clear()
-            layer.py_kernels.update(original)
-            layer._dispatch_cache.clear()
+    return traced_as(layers, recurrent_shapes)
