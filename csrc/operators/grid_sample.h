@@ -72,6 +72,8 @@ static int qf_run_grid_sample(const void *arguments, qf_task task) {
   const qf_grid_sample p = *(const qf_grid_sample *)arguments;
   const block b = block_of(&p.grid, task.index);
   grid_taps taps[3];
+  int64_t offsets[4 * 4 * 4];
+  float weights[4 * 4 * 4];
   taps[2].count = 0;
   taps[2].outside = 0;
   add_tap(&taps[2], 0, 1, 1); /* An image is a volume of one plane. */
@@ -79,17 +81,18 @@ static int qf_run_grid_sample(const void *arguments, qf_task task) {
     const float *const coordinates = (const float *)p.coordinates + point * p.rank;
     for (qf_int a = 0; a < p.rank; a++) find_taps(&p, coordinates[a], p.sizes[a], &taps[a]);
     const qf_int first_plane = point / p.points * p.sizes[2];
-    float *const y = (float *)p.y + point * p.channels + b.column;
-    fill_floats(y, taps[0].outside + taps[1].outside + taps[2].outside, b.columns);
+    weighted_rows rows = {.offsets = offsets, .weights = weights, .count = 0};
     for (int k = 0; k < taps[2].count; k++)
       for (int j = 0; j < taps[1].count; j++) {
         const qf_int line = (first_plane + taps[2].index[k]) * p.sizes[1] + taps[1].index[j];
-        const float weight = taps[2].weight[k] * taps[1].weight[j];
-        for (int i = 0; i < taps[0].count; i++) {
-          const qf_int at = (line * p.sizes[0] + taps[0].index[i]) * p.x.pitch + b.column;
-          add_weighted(y, (const float *)p.x.data + at, weight * taps[0].weight[i], b.columns);
+        for (int i = 0; i < taps[0].count; i++, rows.count++) {
+          offsets[rows.count] = (line * p.sizes[0] + taps[0].index[i]) * p.x.pitch;
+          weights[rows.count] = taps[2].weight[k] * taps[1].weight[j] * taps[0].weight[i];
         }
       }
+    const float outside = taps[0].outside + taps[1].outside + taps[2].outside;
+    weighted_sum((float *)p.y + point * p.channels + b.column, (const float *)p.x.data + b.column,
+                 rows, outside, b.columns);
   }
   return QF_OK;
 }

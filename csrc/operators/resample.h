@@ -1,5 +1,5 @@
 /* Along the middle axis of a dense [outer, length, inner] tensor, each of `outputs` is a weighted
- * sum of `window` inputs. The `taps` that name those are checked already. */
+ * sum of `window` inputs. The `taps` are their offsets, and are checked already. */
 #include "../microkernels/weighted_sum.h"
 #include "tasks.h"
 
@@ -21,18 +21,10 @@ static int qf_run_resample(const void *arguments, qf_task task) {
       output = 0;
       x += p.length * p.inner;
     }
-    const int64_t *const taps = (const int64_t *)p.taps + output * p.window;
-    const float *const weights = (const float *)p.weights + output * p.window;
-    float *const y = (float *)p.y + row * p.inner + b.column;
-    if (p.inner == 1) {
-      float sum = 0;
-      for (qf_int t = 0; t < p.window; t++) sum += x[taps[t]] * weights[t];
-      *y = sum;
-      continue;
-    }
-    fill_floats(y, 0, b.columns);
-    for (qf_int t = 0; t < p.window; t++)
-      add_weighted(y, x + taps[t] * p.inner, weights[t], b.columns);
+    const weighted_rows rows = {.offsets = (const int64_t *)p.taps + output * p.window,
+                                .weights = (const float *)p.weights + output * p.window,
+                                .count = p.window};
+    weighted_sum((float *)p.y + row * p.inner + b.column, x, rows, 0, b.columns);
   }
   return QF_OK;
 }

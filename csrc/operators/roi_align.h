@@ -1,7 +1,6 @@
 /* Pools boxes of channels-last images to bins. A bin's samples lie on a lattice, so their bilinear
  * weights are summed for each axis apart. Scratch: a weight for each line and for each column. */
 #include "../microkernels/doubles.h"
-#include "../microkernels/weighted_sum.h"
 #include "tasks.h"
 
 /* The inputs along an axis that count in a bin. */
@@ -19,7 +18,7 @@ INLINE roi_span bin_weights(const qf_roi_align *p, const float *ends, qf_int bin
   const qf_int adaptive = width > 0 ? (qf_int)-d_floor(-d_limit(width, (double)p->max_samples)) : 0;
   const qf_int samples = p->samples ? p->samples : adaptive;
   roi_span span = {.first = size, .end = 0};
-  fill_floats(weights, 0, size);
+  for (qf_int i = 0; i < size; i++) weights[i] = 0;
   for (qf_int i = 0; i < samples; i++) {
     const float place = start + (float)bin * width + ((float)i + 0.5f) * width / (float)samples;
     if (!(place >= -1 && place <= (float)size)) continue;
@@ -56,11 +55,13 @@ static int qf_run_roi_align(const void *arguments, qf_task task) {
     const roi_span pixels =
         bin_weights(&p, box + 1, bin % p.out_width, p.out_width, p.width, across);
     float *const y = (float *)p.y + bin * p.channels + b.column;
-    fill_floats(y, 0, b.columns);
+    for (qf_int c = 0; c < b.columns; c++) y[c] = 0;
     for (qf_int j = lines.first; j < lines.end; j++)
       for (qf_int i = pixels.first; i < pixels.end; i++) {
         const qf_int at = (((qf_int)box[0] * p.height + j) * p.width + i) * p.x.pitch + b.column;
-        add_weighted(y, (const float *)p.x.data + at, down[j] * across[i], b.columns);
+        const float *const x = (const float *)p.x.data + at;
+        const float weight = down[j] * across[i];
+        for (qf_int c = 0; c < b.columns; c++) y[c] += x[c] * weight;
       }
   }
   return QF_OK;

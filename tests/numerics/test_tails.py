@@ -123,6 +123,7 @@ CASES = {
     ],
     "complex": lambda x: [
         (torch.polar(x.abs(), x) / torch.complex(x, x.flip(1))).angle(),
+        (torch.complex(x, x.flip(1)) ** 1.5).real + torch.complex(x, x.flip(1)).square().log().imag,
         torch.einsum("bchw,cd->bdhw", torch.fft.fft(x), MIXER).abs(),
     ],
     "as_strided": lambda x: [

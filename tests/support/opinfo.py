@@ -13,10 +13,10 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 from qfuse import QfuseError
 from qfuse.runtime.executor import Executor
 
-# Their results are random or unwritten memory, or they do not run on dense CPU tensors.
+# Their results are random or unwritten memory, or they need other than dense CPU tensors.
 UNDETERMINED = re.compile(
     r"empty|rand|dropout|lowrank|resize|fractional|multi_head|rrelu|bernoulli|cauchy|exponential$"
-    r"|geometric|^(log_)?normal$|multinomial|uniform|^_refs|sparse|jiterator"
+    r"|geometric|^(log_)?normal$|multinomial|uniform|^_refs|sparse|jiterator|chalf|partial_views"
 )
 
 
@@ -31,7 +31,7 @@ class Outcome:
 def operators():
     from torch.testing._internal.common_methods_invocations import op_db
 
-    return [op for op in op_db if not UNDETERMINED.search(op.name)]
+    return [op for op in op_db if not UNDETERMINED.search(op.full_name)]
 
 
 def samples(op, dtype, count, seed=0):

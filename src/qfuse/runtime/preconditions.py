@@ -87,6 +87,7 @@ def _fractions(given: Arguments) -> bool:
 
 
 _CONDITIONS: dict[str, Callable[[Arguments], bool]] = {
+    "_batch_norm_with_update_functional": _one_for_each_channel,
     "native_batch_norm": _one_for_each_channel,
     "_native_batch_norm_legit": _one_for_each_channel,
     "_native_batch_norm_legit_functional": _one_for_each_channel,

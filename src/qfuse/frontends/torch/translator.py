@@ -74,7 +74,10 @@ def translate(
 
 def functional(program: ExportedProgram) -> ExportedProgram:
     if mutates_visibly(program.graph_module):
-        program = program.run_decompositions({})
+        try:
+            program = program.run_decompositions({})
+        except RuntimeError as error:
+            raise NotExportable(f"It changes tensors in place ({summary(error)}).") from error
     kinds = {spec.kind for spec in program.graph_signature.output_specs}
     if OutputKind.USER_INPUT_MUTATION in kinds:
         warn("The model changes its arguments in place. The quantized model does not.")

@@ -16,7 +16,7 @@ def resample(p: Planner, x: View, taps: View, weights: View) -> View:
     y = p.output(order)
     fields = {
         "x": x,
-        "taps": p.dense(checked_offsets(p, [taps], (length,), (1,))),
+        "taps": p.dense(checked_offsets(p, [taps], (length,), (inner,))),
         "weights": p.dense(weights),
         "y": y,
         "outer": outer,

@@ -111,6 +111,19 @@ def exp(b: Builder, z: Complex) -> Complex:
     return polar(b, b.op("exp", z.real), z.imag)
 
 
+@translates_complex("log")
+def log(b: Builder, z: Complex) -> Complex:
+    return Complex(b.op("log", absolute(b, z)), angle(b, z))
+
+
+@translates_complex("pow square")
+def power(b: Builder, z: Any, exponent: Any = 2) -> Complex:
+    need(isinstance(z, Complex) and not isinstance(exponent, Complex), "its exponent is complex")
+    if exponent == 2:
+        return mul(b, z, z)
+    return polar(b, arithmetic.power(b, absolute(b, z), exponent), b.mul(angle(b, z), exponent))
+
+
 @translates_complex("complex")
 def from_parts(b: Builder, real: Value, imag: Value) -> Complex:
     return Complex(b.expand(real, b.shape), b.expand(imag, b.shape))

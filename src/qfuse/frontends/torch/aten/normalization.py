@@ -33,6 +33,7 @@ def batch_norm(b: Builder, x: Value, weight: Any, bias: Any, *rest: Any) -> Valu
     mean, variance, training, _, eps = rest[:5]
     b.name = "batch_norm"
     floats(x)
+    need(x.rank > 1, "its input has no channels")
     if training:
         by_channel = _standardize(b, b.swap(x, 0, 1), x.shape[1:2], eps)
         return _affine(b, b.swap(by_channel, 0, 1), weight, bias)

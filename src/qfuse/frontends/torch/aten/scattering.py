@@ -158,6 +158,14 @@ def masked_scatter(b: Builder, x: Value, mask: Value, source: Value) -> Value:
     return where(b, mask, b.reshape(b.op("index", from_one, ordinals), b.shape), x)
 
 
+@translates("max_unpool2d max_unpool3d")
+def max_unpool(b: Builder, x: Value, places: Value, size: Any, *window: Any) -> Value:
+    first = x.rank - len(size)
+    x, places = (b.reshape(v, (*v.shape[:first], count(v.shape[first:]))) for v in (x, places))
+    zeros = b.expand(b.cast(0, x.dtype), (*x.shape[:first], count(b.shape[first:])))
+    return b.reshape(scatter_along(b, zeros, first, places, x), b.shape)
+
+
 @translates("one_hot")
 def one_hot(b: Builder, x: Value, classes: Any) -> Value:
     """A scatter, since that refuses a class that does not exist."""
