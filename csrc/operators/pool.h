@@ -169,6 +169,11 @@ static int qf_run_pool(const void *arguments, qf_task task) {
         largest_codes((const uint8_t *)p.x.data, area, (uint8_t *)p.y.data + out, 64), n = 64;
       } else if (left >= 16) {
         largest_codes((const uint8_t *)p.x.data, area, (uint8_t *)p.y.data + out, 16), n = 16;
+      } else if (b.columns >= 16) {
+        /* A whole vector that ends with the last channel repeats some, and is still faster. */
+        area.first -= 16 - left;
+        largest_codes((const uint8_t *)p.x.data, area, (uint8_t *)p.y.data + out - (16 - left), 16);
+        n = left;
       } else {
         largest_codes((const uint8_t *)p.x.data, area, (uint8_t *)p.y.data + out, (int)n);
       }

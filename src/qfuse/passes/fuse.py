@@ -10,10 +10,13 @@ from qfuse.passes.rules import (
     epilogues,
     folding,
     hoisting,
+    layout,
+    moments,
     norms,
     slicing,
 )
 from qfuse.passes.rules.common import has_epilogue
+from qfuse.passes.shuffles import fold_shuffles
 from qfuse.passes.simplify import simplify
 from qfuse.recipe import Recipe
 
@@ -22,7 +25,8 @@ PHASES: list[list[Rule]] = [
     canonical.RULES,
     activations.RULES,
     [*norms.RULES, *attention.RULES, *canonical.RULES],
-    attention.SCALES,
+    [*moments.RULES, *attention.SCALES, *canonical.RULES],
+    [layout.SINK, *canonical.RULES],
     [*folding.RULES, norms.ABSORB, hoisting.AFFINE],
     [folding.JOIN, *canonical.RULES],
     [*epilogues.RULES, hoisting.ACTIVATION],
@@ -41,6 +45,7 @@ def fuse(graph: Graph, recipe: Recipe | None = None) -> Graph:
     for rules in PHASES:
         simplify(fused.body)
         refusals += filter(_is_missed_fusion, rewrite(fused.body, rules))
+    fold_shuffles(fused.body)
     merge_projections(fused, recipe or Recipe())
     journal.record_refusals(fused, refusals)
     return fused

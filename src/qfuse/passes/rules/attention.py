@@ -113,8 +113,10 @@ def _attention(match: Match) -> Value:
 def _is_no_attention(match: Match) -> str | None:
     softmax, mix = match.node("softmax"), match.root
     shape, chain = softmax.output.shape, _chain(softmax.operands[0])
-    if softmax.attrs != {"axis": len(shape) - 1, "log": False}:
+    if softmax.attrs["axis"] != len(shape) - 1 or softmax.attrs["log"]:
         return "the softmax is not over the keys"
+    if "zero" in match.named and scalar(match["zero"]) != 0:
+        return "its weights are replaced where they are NaN"
     if chain is None:
         return "the scores are not a scaled and masked product that only the softmax reads"
     fits = (
@@ -132,7 +134,8 @@ def _take_scale(match: Match) -> Value:
     side = "query" if match.root["query"] is match["scaling"] else "key"
     scale = match.root.attrs["scale"] * form.scale.item()
     sources = match.root.sources + match.node("scaling").sources
-    return rebuild(match.root, scale=scale, sources=sources, **{side: form.x}).output
+    x = rebuild(match.node("view"), x=form.x).output if "view" in match.named else form.x
+    return rebuild(match.root, scale=scale, sources=sources, **{side: x}).output
 
 
 def _is_no_scale(match: Match) -> str | None:
@@ -142,12 +145,17 @@ def _is_no_scale(match: Match) -> str | None:
 
 
 _SCALING = Op("mul|div", "x", Const("c"), name="scaling")
+_SOFTMAX = Op("softmax", name="softmax")
+# Exporters guard against rows that are masked throughout, for which attention gives zeros anyway.
+_GUARDED = Op("where", Const("zero"), _SOFTMAX, Op("ne", "softmax", "softmax"))
 RULES = [
-    Rule(
-        "attention", Op("matmul", Op("softmax", name="softmax"), "v"), _attention, _is_no_attention
-    )
+    Rule("attention", Op("matmul", weights, "v"), _attention, _is_no_attention)
+    for weights in (_SOFTMAX, _GUARDED)
 ]
 SCALES = [
     Rule("query's scale", Op("attention", _SCALING), _take_scale, _is_no_scale),
-    Rule("key's scale", Op("attention", "query", _SCALING), _take_scale, _is_no_scale),
+    *(
+        Rule("key's scale", Op("attention", "query", key), _take_scale, _is_no_scale)
+        for key in (_SCALING, Op("permute", _SCALING, name="view"))
+    ),
 ]

@@ -5,7 +5,8 @@ import math
 from qfuse.ir import Const, Match, Op, Rule, Value
 from qfuse.ops import build, rebuild
 from qfuse.passes.kinds import scalar
-from qfuse.passes.rules.common import affine, floats, has_epilogue, unless
+from qfuse.passes.rules import views
+from qfuse.passes.rules.common import affine, floats, has_epilogue, reshaped, unless
 
 
 def _changes_nothing(match: Match) -> str | None:
@@ -17,9 +18,10 @@ def _changes_nothing(match: Match) -> str | None:
         same = same and node.attrs["step"] == 1
     elif node.op == "cat":
         same = same and len(node.inputs) == 1
-    elif node.op in ("mul", "div"):
+    elif node.op in ("add", "mul", "div"):
         form = affine(node)
         same = same and form is not None and form.x is x and bool((form.scale == 1).all())
+        same = same and form is not None and not form.shift.any()
     return unless(same and not has_epilogue(node), "it changes its operand")
 
 
@@ -61,10 +63,15 @@ def _on_rows(match: Match) -> Value:
     return rebuild(layer, x=match["x"], sources=layer.sources).output
 
 
+def _global_pool(match: Match) -> Value:
+    pool = build("adaptive_avg_pool", match["x"], size=(1, 1), sources=match.root.sources)
+    return reshaped(pool.output, match.root.output.shape)
+
+
 RULES = [
     Rule(
         "identity",
-        Op("reshape|permute|expand|slice|pad|cast|cat|mul|div", "x"),
+        Op("reshape|permute|expand|slice|pad|cast|cat|add|mul|div", "x"),
         lambda match: match["x"],
         _changes_nothing,
     ),
@@ -79,6 +86,15 @@ RULES = [
         Op("permute", Op("permute", "x", name="inner")),
         _join_permutes,
         shared=True,
+    ),
+    views.CHAIN,
+    Rule(
+        "mean of a map",
+        Op("mean", "x"),
+        _global_pool,
+        lambda match: unless(
+            match["x"].rank == 4 and match.root.attrs["axes"] == (2, 3), "it is over other axes"
+        ),
     ),
     Rule("bound", Op("maximum|minimum", "x", Const("c")), _bound, _is_no_bound),
     Rule(

@@ -90,6 +90,22 @@ def _is_other_padding(match: Match) -> str | None:
     return unless(zeros and attrs["padding"][:2] == ((0, 0), (0, 0)), "it is not zeros around maps")
 
 
+def _pad_pool(match: Match) -> Value:
+    padding = tuple(before for before, _ in match.node("pad").attrs["padding"][2:])
+    return rebuild(match.root, x=match["x"], padding=padding, count_padding=True).output
+
+
+def _cannot_pad_pool(match: Match) -> str | None:
+    """Exporters spell an average that counts its padding this way."""
+    pool, sides = match.root.attrs, match.node("pad").attrs["padding"][2:]
+    fits = all(
+        before == after and isinstance(before, int) and isinstance(size, int) and 2 * before <= size
+        for (before, after), size in zip(sides, pool["kernel"], strict=True)
+    )
+    plain = not (any(pool["padding"]) or pool["ceil_mode"])
+    return _is_other_padding(match) or unless(fits and plain, "the pool cannot pad so")
+
+
 def _scale_product(match: Match) -> Value:
     product, form = match.node("product"), affine(match.root)
     assert form is not None
@@ -114,6 +130,7 @@ RULES = [
         _is_other_padding,
         shared=True,
     ),
+    Rule("padded average", Op("avg_pool", Op("pad", "x", name="pad")), _pad_pool, _cannot_pad_pool),
     Rule(
         "product's factor",
         Op("mul|div", Op("matmul", name="product")),

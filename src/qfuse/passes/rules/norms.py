@@ -56,7 +56,8 @@ def _is_not_centred(match: Match) -> str | None:
     weights = (-1, 1) if match.swapped("difference") else (1, -1)
     fits = (
         match.node("difference").attrs["weights"] == weights
-        and match.node("mean").attrs == {"axes": (axis,), "keepdim": True}
+        and match.node("mean").attrs["axes"] == (axis,)
+        and match.node("mean").attrs["keepdim"]
         and not has_epilogue(match.node("difference"))
     )
     return unless(fits, "something else than the mean is subtracted")
