@@ -32,7 +32,7 @@ typedef ptrdiff_t qf_int;
 #define QF_OPERATIONS(X) \
   X(CAST) X(ADD) X(MUL) X(DIV) X(MAXIMUM) X(MINIMUM) X(BATCH_NORM) X(EQ) X(NE) X(LT) X(LE) X(AND) \
   X(OR) X(FLOOR_DIVIDE) X(REMAINDER) X(WHERE) X(OFFSET) X(SUM) X(AMAX) X(AMIN) X(ARGMAX) \
-  X(CUMSUM) X(LAYER_NORM) X(RMS_NORM) X(SOFTMAX) X(LOG_SOFTMAX) X(ARANGE) X(NEAREST) X(REFLECT) \
+  X(CUMSUM) X(LAYER_NORM) X(RMS_NORM) X(SOFTMAX) X(LOG_SOFTMAX) X(ARANGE) X(NEAREST) X(PRELU) X(REFLECT) \
   X(REPLICATE) X(CIRCULAR) X(PROD) X(CUMPROD) X(LINEAR) X(CUBIC) X(ZEROS) X(BORDER) X(REFLECTION) \
   X(FLOOR) X(CEIL) X(TRUNC) X(ROUND) X(SIGN) X(ROUND_FLOAT16) X(ROUND_BFLOAT16) X(EXP2) X(EXPM1) \
   X(LOG1P) X(LOG2) X(LOG10) X(TAN) X(SINH) X(COSH) X(ASIN) X(ACOS) X(ATAN) X(ASINH) X(ACOSH) \
@@ -54,12 +54,13 @@ typedef ptrdiff_t qf_int;
 
 /* Turns sums into outputs. For each panel of columns, `channels` holds four panels: the weights'
  * sums, the scales, the biases and the gains. `code_bias` times the first starts every sum.
+ * A leaky ReLU takes its parameter from `slopes`, one for each column, if there are any.
  * With `bounded`, all tensors hold 8-bit codes, there is no function, and the plan has proved that no
  * result is 2^31 steps from zero, or NaN. With `joined`, which `prepare` sets, the sums come as
  * floats from microkernels/bytes.h. */
 #define QF_FIELDS_epilogue(PTR, INT, INTS, REAL, PART) \
   PART(tensor, y) PART(tensor, residual) PART(activation, activation) PTR(channels) \
-  PTR(row_scales) PTR(row_zero_points) INT(gemm_type) INT(code_bias) INT(bounded) INT(joined)
+  PTR(slopes) PTR(row_scales) PTR(row_zero_points) INT(gemm_type) INT(code_bias) INT(bounded) INT(joined)
 
 #define QF_FIELDS_window(PTR, INT, INTS, REAL, PART) \
   INT(height) INT(width) INT(channels) INT(out_height) INT(out_width) INT(kernel_height) \
@@ -113,12 +114,12 @@ typedef ptrdiff_t qf_int;
   INT(columns) PART(grid, grid)
 
 #define QF_FIELDS_pool(PTR, INT, INTS, REAL, PART) \
-  PART(tensor, x) PART(tensor, y) INT(images) INT(channels) PART(pooling, down) \
-  PART(pooling, across) INT(operation) INT(precise) PART(grid, grid)
+  PART(tensor, x) PART(tensor, y) INT(images) INT(channels) PART(pooling, deep) \
+  PART(pooling, down) PART(pooling, across) INT(operation) INT(precise) PART(grid, grid)
 
 #define QF_FIELDS_resize(PTR, INT, INTS, REAL, PART) \
-  PART(tensor, x) PART(tensor, y) INT(images) INT(channels) PART(sampling, down) \
-  PART(sampling, across) PART(grid, grid)
+  PART(tensor, x) PART(tensor, y) INT(images) INT(channels) PART(sampling, deep) \
+  PART(sampling, down) PART(sampling, across) PART(grid, grid)
 
 #define QF_FIELDS_positions(PTR, INT, INTS, REAL, PART) \
   PTR(y) PTR(outer) INT(rows) INT(operation) PART(sampling, axis) INT(first) INT(stride)

@@ -154,6 +154,16 @@ INLINE void drain(const requantizer *o, const patch *at) {
     }
 }
 
+INLINE void apply_slopes(const float *slopes, const patch *at) {
+  const panel slope = load_floats(slopes + at->column, at->width);
+  char *const end = at->sums + at->lines * at->rows * PANEL_BYTES;
+  for (char *row = at->sums; row != end; row += PANEL_BYTES) {
+    panel x = load_panel(row);
+    EACH_VECTOR (v) x.v[v] = vf_leaky_relu(x.v[v], slope.v[v]);
+    store_panel(row, x);
+  }
+}
+
 OUTLINED void finish(const qf_epilogue *e, const patch *at) {
   const requantizer o = requantizer_of(e, at);
   if (is_open(&o)) {
@@ -163,7 +173,10 @@ OUTLINED void finish(const qf_epilogue *e, const patch *at) {
   const int plain = e->activation.function == QF_IDENTITY;
   finish_stages(e, at, 1, plain);
   if (plain) return;
-  apply_function(&e->activation, (float *)at->sums, at->lines * at->rows * PANEL);
+  if (e->slopes)
+    apply_slopes((const float *)e->slopes, at);
+  else
+    apply_function(&e->activation, (float *)at->sums, at->lines * at->rows * PANEL);
   finish_stages(e, at, 0, 1);
 }
 

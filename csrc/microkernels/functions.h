@@ -62,6 +62,8 @@ INLINE vf vf_gelu(vf x) {
 
 INLINE vf gated(vf x, vf gate) { return vf_div(x, vf_add(K(1), vf_exp(vf_negate(gate)))); }
 
+INLINE vf vf_leaky_relu(vf x, vf slope) { return vf_select(vf_less(K(0), x), x, vf_mul(x, slope)); }
+
 INLINE vf vf_tanh(vf x) {
   const vf square = vf_mul(x, x);
   const vf series = vf_fma(vf_fma(K(-17 / 315.0f), square, K(2 / 15.0f)), square, K(-1 / 3.0f));
@@ -156,7 +158,7 @@ OUTLINED void apply_function(const qf_activation *activation, float *values, qf_
     APPLY(GELU_TANH, gated(x, vf_mul(x, vf_fma(vf_mul(x, x), K(0.0713548163f), K(1.59576912f)))));
     APPLY(HARDSIGMOID, vf_hardsigmoid(x));
     APPLY(HARDSWISH, vf_mul(x, vf_hardsigmoid(x)));
-    APPLY(LEAKY_RELU, vf_select(vf_less(K(0), x), x, vf_mul(x, p)));
+    APPLY(LEAKY_RELU, vf_leaky_relu(x, p));
     APPLY(LOG, vf_log(x));
     APPLY(MISH, vf_mish(x));
     APPLY(RSQRT, vf_div(K(1), vf_sqrt(x)));

@@ -32,6 +32,7 @@ INLINE vf combined(const qf_map *p, qf_int operation, vf a, vf b, vf c) {
   case QF_DIV: return vf_div(a, b);
   case QF_MAXIMUM: return vf_larger(a, b);
   case QF_MINIMUM: return vf_negate(vf_larger(vf_negate(a), vf_negate(b)));
+  case QF_PRELU: return vf_leaky_relu(a, b);
   case QF_BATCH_NORM: return vf_add(vf_mul(a, b), c);
   default: return a;
   }

@@ -89,11 +89,12 @@ def test_failures_are_our_errors(target, args, message):
 def test_an_lstm_checks_its_state(options):
     layer = torch.nn.LSTM(3, 4, 2, **options).eval()
     state = [randn(4 if options else 2, 5, size) for size in (options.get("proj_size", 4), 4)]
-    graph = captured(layer, randn(6, 5, 3), tuple(state))
-    (node,) = graph.walk()
-    arrays = [randn(6, 7, 3).numpy(), *(s.numpy() for s in state)]
+    weights = [weight.detach().numpy() for weight in layer.parameters()]
+    tensors = [("tensor", index) for index in range(3 + len(weights))]
+    flags = (layer.bias, 2, 0.0, False, layer.bidirectional, False)
+    args = (tensors[0], ("list", *tensors[1:3]), ("list", *tensors[3:]), *flags)
     with pytest.raises(QfuseError, match="do not fit the input"):
-        fallback.run(node, node.attrs, arrays + [value.data for value in node.operands[3:]])
+        call("aten.lstm.input", args, *(t.numpy() for t in (randn(6, 7, 3), *state)), *weights)
 
 
 SQUARE, PIVOTS = np.eye(3, dtype=np.float32), np.int32([1, 2, 3])

@@ -190,7 +190,6 @@ POOLING = {
 FALLBACK = {
     "lgamma": lambda x, y: x.lgamma(),
     "complex sine": lambda x, y: (torch.fft.rfft(x) * 2j).sin().abs(),
-    "3-D conv": nn.Conv3d(1, 2, 2),
     "live kernel": lambda x, y: F.conv2d(x, y[:1, :, :2, :2]),
     "pool indices": lambda x, y: F.max_pool2d(x, 2, return_indices=True),
     "int16": lambda x, y: (x * 9).to(torch.int16) + 1,
@@ -209,7 +208,7 @@ TABLES = {
 
 def apply(case, x, y):
     if isinstance(case, nn.Module):
-        return case(x[:, None] if isinstance(case, nn.Conv3d) else x)
+        return case(x)
     return case(x, y)
 
 
@@ -253,7 +252,6 @@ def test_says_why_pytorch_runs_an_operator():
     reasons = {node.reason for node in traced("fallback").walk() if node.op == "torch"}
     assert reasons >= {
         "lgamma runs in PyTorch: there is no native operator for it",
-        "conv3d runs in PyTorch: only convolutions over one or two axes are native",
         "conv2d runs in PyTorch: its weight is computed at run time",
         "max_pool2d runs in PyTorch: only its first result is native",
     }

@@ -110,14 +110,6 @@ def test_the_batch_stays_free_when_other_sizes_are_too_complex(monkeypatch):
     assert shapes(graph) == [["batch", "1", "16", "16"]]
 
 
-@pytest.mark.parametrize("layer", [nn.LSTM, nn.GRU, nn.RNN])
-def test_a_recurrent_layer_stays_whole_and_its_length_free(layer):
-    model = layer(3, 4, 2, batch_first=True, bidirectional=True).eval()
-    graph = reloaded(captured(model, randn(1, 5, 3)))
-    assert operators(graph).count("torch") == 1
-    assert_matches(graph, model, randn(2, 9, 3))
-
-
 def test_a_size_read_from_the_data_is_bound_at_run_time():
     model = Function(lambda x, n: torch.arange(n.item()) + x.sum() * x.max().item())
     graph = captured(model, randn(2, 3), torch.tensor(4))

@@ -229,7 +229,8 @@ def test_attention_and_recurrent_layers_at_any_length():
     model = seeded(Sequences)
     q = qfuse.quantize(model, [rows(24, seed).view(4, 6, 16) for seed in range(2)])
     assert "encoder.self_attn" in dict(int8_layers(q))
-    assert [layer.ops for layer in q.report().layers if layer.engine == "torch"] == [["lstm"]]
+    assert "recurrent" in dict(int8_layers(q))
+    assert not [layer for layer in q.report().layers if layer.engine == "torch"]
     for batch, length in ((1, 9), (3, 1)):
         assert_quantized(q, model, rows(batch * length).view(batch, length, 16))
 

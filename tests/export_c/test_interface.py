@@ -159,8 +159,8 @@ def test_only_files_that_qfuse_wrote_are_overwritten(tmp_path):
 
 
 def test_what_needs_pytorch_or_a_size_from_data_is_named(tmp_path):
-    model = nn.Sequential(nn.Linear(4, 4), nn.LSTM(4, 4)).eval()
-    with pytest.raises(qfuse.QfuseError, match=r"1 runs aten\.lstm"):
+    model = nn.Sequential(nn.Linear(4, 4), nn.MaxPool1d(2, return_indices=True)).eval()
+    with pytest.raises(qfuse.QfuseError, match=r"1 runs aten\.max_pool1d"):
         qfuse.quantize(model, torch.randn(3, 2, 4)).export_c(tmp_path)
     with pytest.raises(qfuse.QfuseError, match="size from a tensor"):
         export("data_sized_float", tmp_path)

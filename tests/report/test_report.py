@@ -95,7 +95,7 @@ def test_a_layer_kept_in_float_has_its_reason_and_its_share(case):
 
 
 class Then(nn.Module):
-    """A linear layer of 2 * 5 * 6 * 6 multiply-adds, then one that runs in PyTorch."""
+    """A linear layer of 2 * 5 * 6 * 6 multiply-adds, then another layer."""
 
     def __init__(self, layer, shape):
         super().__init__()
@@ -106,7 +106,7 @@ class Then(nn.Module):
         return y[0] if isinstance(y, tuple) else y
 
 
-@pytest.mark.parametrize(
+COUNTED = pytest.mark.parametrize(
     ("layer", "shape", "macs"),
     [
         (nn.LSTM(6, 4, 2, bidirectional=True), (-1, 5, 6), 10 * 2 * 16 * (6 + 4 + 8 + 4)),
@@ -116,10 +116,32 @@ class Then(nn.Module):
     ],
     ids=["lstm", "gru", "conv3d", "conv_transpose3d"],
 )
-def test_multiply_adds_in_pytorch_count(layer, shape, macs):
+
+
+class Modulated(nn.Module):
+    """A layer whose weights depend on its input, so that PyTorch runs it."""
+
+    def __init__(self, layer):
+        super().__init__()
+        self.inner = layer
+
+    def forward(self, x):
+        weights = {name: weight * x.mean() for name, weight in self.inner.named_parameters()}
+        return torch.func.functional_call(self.inner, weights, (x,))
+
+
+@COUNTED
+def test_multiply_adds_of_recurrent_layers_and_volumes_count(layer, shape, macs):
     report = quantized(Then(layer, shape), batches(2, 5, 6)).report()
+    assert sum(step.macs for step in report.layers) == 360 + macs
+    assert report.int8_mac_share == 1
+
+
+@COUNTED
+def test_multiply_adds_in_pytorch_count(layer, shape, macs):
+    report = quantized(Then(Modulated(layer), shape), batches(2, 5, 6)).report()
     (step,) = [step for step in report.layers if step.engine == "torch" and step.macs]
-    assert (step.name, step.precision, step.macs) == ("layer", "float", macs)
+    assert (step.name, step.precision, step.macs) == ("layer.inner", "float", macs)
     assert step.reason
     assert report.int8_mac_share == pytest.approx(360 / (360 + macs))
 

@@ -97,6 +97,13 @@ _arithmetic(
     why_float="division runs in float: it would magnify the divisor's rounding",
 )
 _arithmetic(
+    "prelu",
+    "codes",
+    FUNCTIONS["leaky_relu"],
+    "`a` where it is positive, and elsewhere `a` times the slope `b`.",
+    scales=Scales.OBSERVED,
+)
+_arithmetic(
     "maximum", "any|codes", np.maximum, "The larger operand.", scales=Scales.FLOAT, commutative=True
 )
 _arithmetic(

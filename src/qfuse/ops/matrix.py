@@ -1,7 +1,8 @@
 """Sums of products: convolutions, linear layers and matrix products.
 
 A weight is a constant `[output channels, input channels / groups, *kernel]`: int8 if the input is
-codes, else float32. The result is `activate(sum * scale + bias + residual) * gain`.
+codes, else float32. The result is `activate(sum * scale + bias + residual) * gain`. With a
+`slope` for each channel, the activation is a leaky ReLU that takes those for its parameter.
 """
 
 import itertools
@@ -56,6 +57,8 @@ def _check_factors(node: Node) -> None:
     require(per_token == (not x.is_float and x.quant is None), "its input has no scale")
     wide = [quant for value in (x, weight) if (quant := quant_of(value)) and quant.bits > 8]
     require(node.operator.is_layer or not wide, "its factors have more than 8 bits")
+    leaky = node.attrs["activation"] == "leaky_relu"
+    require(leaky or not node.operand("slope"), "only a leaky ReLU has slopes")
 
 
 # NumPy's sums of floats differ from CPU to CPU.
@@ -91,6 +94,7 @@ def _finish(
     bias: Array | None = None,
     residual: Array | None = None,
     gain: Array | None = None,
+    slope: Array | None = None,
     row_scale: Array | None = None,
 ) -> Array:
     """The epilogue, on sums and a residual whose last axis is the channels."""
@@ -103,6 +107,8 @@ def _finish(
         result = result + bias
     if residual is not None:
         result = result + real(node["residual"], residual)
+    if slope is not None:
+        attrs = {**attrs, "parameter": slope}
     return _store(node, activate(attrs, result), gain)
 
 
@@ -119,18 +125,24 @@ def _finish_map(
     sums: Array,
     bias: Array | None,
     residual: Array | None,
-    gain: Array | None,
+    *factors: Array | None,
 ) -> Array:
     residual = None if residual is None else np.moveaxis(residual, 1, -1)
-    return np.moveaxis(_finish(node, attrs, sums, bias, residual, gain), -1, 1)
+    return np.moveaxis(_finish(node, attrs, sums, bias, residual, *factors), -1, 1)
 
 
 def _check_epilogue(
-    out: Shape, channels: Dim, bias: Shape | None, residual: Shape | None, gain: Shape | None
+    out: Shape,
+    channels: Dim,
+    bias: Shape | None,
+    residual: Shape | None,
+    gain: Shape | None,
+    slope: Shape | None,
 ) -> Shape:
     require_shape(bias, (channels,), "the bias")
     require_shape(residual, out, "the residual")
     require_shape(gain, (channels,), "the gain")
+    require_shape(slope, (channels,), "the slope")
     return out
 
 
@@ -187,7 +199,7 @@ def _mix(x: Array, weight: Array, groups: int) -> Array:
 
 @operator(
     "conv",
-    f"x:codes {_LAYER}",
+    f"x:codes {_LAYER} slope?",
     _conv_shape,
     attrs={**_WINDOW, **_FUSED},
     kind=Kind.LAYER,
@@ -197,7 +209,7 @@ def _mix(x: Array, weight: Array, groups: int) -> Array:
 )
 def conv(node: Node, attrs: Attrs, x: Array, weight: Array, *epilogue: Any) -> Array:
     """Convolution over one to three axes, with any kernel, stride, padding, dilation and groups."""
-    shape: Any = _conv_shape(attrs, x.shape, weight.shape, None, None, None)
+    shape: Any = _conv_shape(attrs, x.shape, weight.shape, *[None] * 4)
     x = np.moveaxis(_summands(node["x"], x), 1, -1)
     padded = np.pad(x, ((0, 0), *attrs["padding"], (0, 0)))
     sums = np.zeros((shape[0], *shape[2:], shape[1]), x.dtype)
@@ -208,7 +220,7 @@ def conv(node: Node, attrs: Attrs, x: Array, weight: Array, *epilogue: Any) -> A
 
 @operator(
     "conv_transpose",
-    f"x:codes {_LAYER}",
+    f"x:codes {_LAYER} slope?",
     _conv_transpose_shape,
     attrs={**_WINDOW, "output_padding": spatial(INTEGER), **_FUSED},
     kind=Kind.LAYER,
@@ -218,7 +230,7 @@ def conv(node: Node, attrs: Attrs, x: Array, weight: Array, *epilogue: Any) -> A
 )
 def conv_transpose(node: Node, attrs: Attrs, x: Array, weight: Array, *epilogue: Any) -> Array:
     """Transposed convolution. Its weight, like any other, has the output channels first."""
-    shape: Any = _conv_transpose_shape(attrs, x.shape, weight.shape, None, None, None)
+    shape: Any = _conv_transpose_shape(attrs, x.shape, weight.shape, *[None] * 4)
     x = np.moveaxis(_summands(node["x"], x), 1, -1)
     margins = list(zip(shape[2:], attrs["padding"], strict=True))
     sums = np.zeros((shape[0], *[n + sum(pad) for n, pad in margins], shape[1]), x.dtype)
@@ -229,19 +241,19 @@ def conv_transpose(node: Node, attrs: Attrs, x: Array, weight: Array, *epilogue:
 
 
 def _linear_shape(attrs: Attrs, x: Shape, weight: Shape, *rest: Shape | None) -> Shape:
-    bias, residual, gain, row_scale, row_zero_point = rest
+    bias, residual, gain, row_scale, row_zero_point, slope = rest
     require(x and len(weight) == 2, "a linear layer takes rows and a matrix")
     require(all(at_least(size, 1) for size in weight), "the weight is empty")
     require(agree(x[-1], weight[1]), f"{x[-1]} features came, not {weight[1]}")
     require((row_scale is None) == (row_zero_point is None), "rows need scales and zero points")
     require_shape(row_scale, x[:-1], "the rows' scale")
     require_shape(row_zero_point, x[:-1], "the rows' zero point")
-    return _check_epilogue((*x[:-1], weight[0]), weight[0], bias, residual, gain)
+    return _check_epilogue((*x[:-1], weight[0]), weight[0], bias, residual, gain, slope)
 
 
 @operator(
     "linear",
-    f"x:codes|uint8 {_LAYER} row_scale? row_zero_point?:int32",
+    f"x:codes|uint8 {_LAYER} row_scale? row_zero_point?:int32 slope?",
     _linear_shape,
     attrs=_FUSED,
     kind=Kind.LAYER,
@@ -252,12 +264,12 @@ def _linear_shape(attrs: Attrs, x: Shape, weight: Shape, *rest: Shape | None) ->
 )
 def linear(node: Node, attrs: Attrs, x: Array, weight: Array, *rest: Any) -> Array:
     """`x @ weight.T`. The input may be the three outputs of `quantize_rows`."""
-    bias, residual, gain, row_scale, row_zero_point = rest
+    bias, residual, gain, row_scale, row_zero_point, slope = rest
     rows = _summands(node["x"], x)
     if row_zero_point is not None:
         rows = rows - row_zero_point[..., None]
     sums = _mix(rows, _summands(None, weight), 1)
-    return _finish(node, attrs, sums, bias, residual, gain, row_scale)
+    return _finish(node, attrs, sums, bias, residual, gain, slope, row_scale)
 
 
 def _matmul_shape(attrs: Attrs, a: Shape, b: Shape) -> Shape:

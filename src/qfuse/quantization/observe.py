@@ -51,14 +51,16 @@ def _observe_constants(block: Block, values: Mapping[Value, int]) -> None:
 
 def _split(node: Node, group: int) -> list[Node]:
     """The layer, an observer and the rest of its epilogue, which ends in the same value."""
-    residual, gain = node.operand("residual"), node.operand("gain")
-    nodes = [rebuild(node, residual=None, gain=None, sources=node.sources, **EPILOGUE)]
+    residual, gain, slope = map(node.operand, ("residual", "gain", "slope"))
+    nodes = [rebuild(node, residual=None, gain=None, slope=None, sources=node.sources, **EPILOGUE)]
     nodes.append(build("observe", nodes[0].output, site=group))
     epilogue = {key: node.attrs[key] for key in EPILOGUE}
-    nodes.append(build("add", nodes[1].output, residual, **epilogue))
-    if gain is not None and gain.data is not None:
-        spatial = node.output.rank - 1 - channel_axis(node, node.output)
-        nodes.append(build("mul", nodes[2].output, constant(gain.data.reshape(-1, *[1] * spatial))))
+    nodes.append(build("add", nodes[1].output, residual, **({} if slope else epilogue)))
+    spatial = node.output.rank - 1 - channel_axis(node, node.output)
+    for op, factors, attrs in (("prelu", slope, {"clamp": epilogue["clamp"]}), ("mul", gain, {})):
+        if factors is not None and factors.data is not None:
+            per_channel = constant(factors.data.reshape(-1, *[1] * spatial))
+            nodes.append(build(op, nodes[-1].output, per_channel, **attrs))
     nodes[-1].outputs, node.output.producer = node.outputs, nodes[-1]
     node.detach()
     return nodes

@@ -53,6 +53,12 @@ def where(scope: Scope, node: Node, a: Tensor, b: Tensor, condition: Tensor) -> 
     return widened(a).where(condition, widened(b))
 
 
+@translates("prelu")
+def prelu(scope: Scope, node: Node, x: Tensor, slope: Tensor) -> Tensor:
+    # ONNX's own does not broadcast its input.
+    return epilogue.finish(scope, node, x.combine("Max", 0) + x.combine("Min", 0) * slope)
+
+
 @translates("clamp")
 def clamp(scope: Scope, node: Node, x: Tensor) -> Tensor:
     return epilogue.finish(scope, node, x)

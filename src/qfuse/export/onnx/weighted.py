@@ -109,12 +109,15 @@ def weighted(scope: Scope, node: Node) -> Tensor:
         result = scope.rounded(result, inner)
     if residual is not None:
         result = result + residual
-    if gain is None:
+    if (slope := _data(node, "slope")) is not None:
+        result = result.apply("PRelu", _per_channel(node, slope))
+    elif gain is None:
         return epilogue.finish(scope, node, result)
-    result = epilogue.activate(node, result)
+    else:
+        result = epilogue.activate(node, result)
     if node.attrs["clamp"]:
         result = epilogue.clamp(result, *node.attrs["clamp"])
-    return result * _per_channel(node, gain)
+    return result if gain is None else result * _per_channel(node, gain)
 
 
 def _clamp_gained(scope: Scope, node: Node, x: Tensor, gain: Array) -> Tensor:
@@ -147,7 +150,7 @@ def _telling_span(node: Node) -> tuple[float, float]:
     """The span of a convolution's own result beyond which the step's codes no longer change."""
     quant, residual = quant_of(node.output), node.operand("residual")
     added = quant_of(residual)
-    if quant is None or node.operand("gain") or (residual and not added):
+    if quant is None or node.operand("gain") or node.operand("slope") or (residual and not added):
         return -np.inf, np.inf
     magnitudes = np.geomspace(1e-12, 1e12, 4800, dtype=np.float32)
     inputs = np.concatenate([-magnitudes[::-1], magnitudes])

@@ -11,7 +11,7 @@ import numpy as np
 from qfuse.ir import Array, Match, Node, Op, Rule, Value
 from qfuse.ops import FUNCTIONS, build, compute
 from qfuse.passes.kinds import is_pointwise, scalar, variables
-from qfuse.passes.rules.common import unless
+from qfuse.passes.rules.common import has_epilogue, unless
 
 LONGEST_CHAIN = 12
 _KNOWN = ("gelu", "gelu_tanh", "hardsigmoid", "hardswish", "mish", "sigmoid", "silu", "leaky_relu")
@@ -75,11 +75,31 @@ def _replace(match: Match) -> Value:
     return build(name, x, parameter=parameter, sources=sources).output
 
 
+def _prelu(match: Match) -> Value:
+    nodes = [*map(match.node, ("positive", "negative", "scaled")), match.root]
+    sources = dict.fromkeys(source for node in nodes for source in node.sources)
+    return build("prelu", match["x"], match["slope"], sources=list(sources)).output
+
+
+def _is_no_prelu(match: Match) -> str | None:
+    bounds = [match.node(name).attrs["clamp"] for name in ("positive", "negative")]
+    plain = not any(map(has_epilogue, (match.root, match.node("scaled"))))
+    fits = bounds == [(0, np.inf), (-np.inf, 0)] and match.root.attrs["weights"] == (1, 1)
+    return unless(plain and fits and scalar(match["slope"]) is None, "it is no PReLU")
+
+
+_SCALED = Op("mul", Op("clamp", "x", name="negative"), "slope", name="scaled")
 RULES = [
+    Rule(
+        "prelu",
+        Op("add", Op("clamp", "x", name="positive"), _SCALED),
+        _prelu,
+        _is_no_prelu,
+    ),
     Rule(
         "hand-written activation",
         Op("mul|div|add|maximum|clamp"),
         _replace,
         lambda match: unless(_identify(match), "it computes no known function"),
-    )
+    ),
 ]

@@ -2,9 +2,11 @@
 
 import numpy as np
 
-from qfuse.ir import Match, Op, Rule, Value
+from qfuse.ir import Array, Match, Op, Rule, Value
 from qfuse.ops import FUNCTIONS, build, rebuild
+from qfuse.passes.kinds import channel_axis
 from qfuse.passes.rules.common import (
+    floats,
     has_constant_weights,
     has_epilogue,
     inverse_axes,
@@ -13,7 +15,7 @@ from qfuse.passes.rules.common import (
     takes_clamp,
     unless,
 )
-from qfuse.passes.rules.folding import epilogue_of, rescaled
+from qfuse.passes.rules.folding import LAYER, epilogue_of, rescaled
 
 _HOST = Op(lambda operator: operator.has_epilogue, name="host")
 
@@ -64,7 +66,30 @@ def _activate(match: Match) -> Value:
     return rebuild(match.node("host"), activation=match.root.op, parameter=parameter).output
 
 
+def _slopes(match: Match) -> Array | None:
+    """A PReLU's slope for each of the layer's channels, if it has no others."""
+    layer, slope = match.node("layer"), match["slope"].data
+    if slope is None or slope.ndim > layer.output.rank:
+        return None
+    channels = layer["weight"].shape[0]
+    trailing = layer.output.rank - 1 - channel_axis(layer, layer.output)
+    along = slope.ndim > trailing and slope.size == slope.shape[-1 - trailing] == channels
+    return slope.ravel() if along else None
+
+
+def _take_slopes(match: Match) -> Value:
+    changes = {"activation": "leaky_relu", "clamp": match.root.attrs["clamp"]}
+    return rebuild(match.node("layer"), slope=floats(_slopes(match)), **changes).output
+
+
+def _cannot_take_slopes(match: Match) -> str | None:
+    if has_epilogue(match.node("layer")) or match.root.attrs["activation"]:
+        return "it already has an activation"
+    return unless(_slopes(match) is not None, "its slopes are not constants of the channels")
+
+
 RULES = [
+    Rule("prelu", Op("prelu", LAYER, "slope"), _take_slopes, _cannot_take_slopes),
     *(
         Rule("residual add", Op("add", layer, "residual", name="add"), _add_residual, _cannot_add)
         for layer in (

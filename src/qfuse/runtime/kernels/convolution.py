@@ -15,6 +15,7 @@ from qfuse.ops.registry import require
 from qfuse.ops.weights import largest_sum
 from qfuse.runtime.kernels import gemm, packing
 from qfuse.runtime.kernels.gemm import Packed
+from qfuse.runtime.kernels.volumes import Axis, planes, stack_planes
 from qfuse.runtime.planning.arena import round_up
 from qfuse.runtime.planning.planner import Planner, plans, reals
 from qfuse.runtime.planning.views import (
@@ -31,6 +32,7 @@ _WINDOW_FIELDS = (
     "channels", "height", "width", "out_height", "out_width", "kernel_height", "kernel_width",
     "stride_y", "stride_x", "dilation_y", "dilation_x", "top", "left",
 )  # fmt: skip
+_GAPS = ("stride_y", "stride_x", "dilation_y", "dilation_x")
 _LARGEST_SETTING = 2**20
 # Winograd's result is 64 times the sum, in an int32.
 _WINOGRAD_LIMIT = 2**25
@@ -47,13 +49,18 @@ class Convolution:
     weight: Array
     y: View
     residual: View | None
+    slope: View | None
     window: dict[str, Dim]
     key: Hashable = None
+
+    def epilogue(self, p: Planner, packed: Packed) -> dict[str, Any]:
+        fields = gemm.epilogue(p, packed, self.y, self.residual, _CHANNELS_LAST)
+        return {**fields, "slopes": p.floats(self.slope)}
 
     def fields(self, p: Planner, packed: Packed) -> dict[str, Any]:
         """What the kernels that read raw codes share."""
         x = reals(*p.rows(self.x, _CHANNELS_LAST))
-        finish = gemm.epilogue(p, packed, self.y, self.residual, _CHANNELS_LAST)
+        finish = self.epilogue(p, packed)
         return {
             "x": x,
             "weights": packed.weights,
@@ -67,48 +74,58 @@ class Convolution:
         return self.y.elements * math.prod(self.weight.shape[1:])
 
 
-def _as_2d(view: View) -> View:
-    return view.unsqueeze(2, 4 - len(view.shape))
+def _axes(p: Planner) -> list[Axis]:
+    before = [sides[0] for sides in p.attrs["padding"]]
+    return list(map(Axis, p.attrs["stride"], p.attrs["dilation"], before))
 
 
-def _window(x: View, weight: Array, y: View, stride: Any, dilation: Any, corner: Any) -> Any:
-    settings = (*stride, *dilation, *corner, *(-side for side in corner))
-    require(all(at_least(_LARGEST_SETTING - 1, n) for n in settings), "its window is too large")
-    sizes = (*x.shape[1:], *y.shape[2:], *weight.shape[2:], *stride, *dilation, *corner)
-    return dict(zip(_WINDOW_FIELDS, sizes, strict=True))
+def _as_2d(p: Planner, view: View) -> View:
+    """A line gets a height of 1, and a volume becomes a batch of planes."""
+    rank = len(view.shape)
+    return planes(p, view) if rank == 5 else view.unsqueeze(2, 4 - rank)
 
 
-def _settings(p: Planner, x: View) -> tuple[Array, Any, Any, Any]:
-    """The weight, strides, dilations and leading padding, with a height of 1 added to one axis."""
-    weight = gemm.weight_of(p, x)
-    stride, dilation = ((1, *p.attrs[key])[-2:] for key in ("stride", "dilation"))
-    padding = (0, *(before for before, _ in p.attrs["padding"]))[-2:]
-    return weight.reshape(*weight.shape[:2], -1, weight.shape[-1]), stride, dilation, padding
+def _convolution(
+    p: Planner,
+    x: View,
+    weight: Array,
+    y: View,
+    residual: View | None,
+    slope: View | None,
+    axes: list[Axis],
+    key: Hashable = None,
+) -> Convolution:
+    """A convolution over any number of axes as one over two."""
+    if len(axes) == 3:
+        x, weight, axes = stack_planes(p, x, weight, axes, y.shape[2])
+    elif len(axes) == 1:
+        x, weight, axes = _as_2d(p, x), weight[:, :, None], [Axis(1, 1, 0), *axes]
+    y, residual = _as_2d(p, y), residual and _as_2d(p, residual)
+    settings = [setting for pair in zip(*axes, strict=True) for setting in pair]
+    extents = (*settings, *(-axis.before for axis in axes))
+    require(all(at_least(_LARGEST_SETTING - 1, n) for n in extents), "its window is too large")
+    sizes = (*x.shape[1:], *y.shape[2:], *weight.shape[2:], *settings)
+    window = dict(zip(_WINDOW_FIELDS, sizes, strict=True))
+    return Convolution(x, weight, y, residual, slope, window, key)
 
 
 @plans("conv")
-def conv(p: Planner, x: View, _: View, bias: Any, residual: View | None, gain: Any) -> View:
-    weight, *settings = _settings(p, x)
+def conv(p: Planner, x: View, _: View, bias: Any, residual: View | None, *rest: Any) -> View:
     y = p.place_in_cat() or p.output(last(1, len(x.shape)))
-    x, out = _as_2d(x), _as_2d(y)
-    window = _window(x, weight, out, *settings)
-    _convolve(p, Convolution(x, weight, out, residual and _as_2d(residual), window))
+    _convolve(p, _convolution(p, x, gemm.weight_of(p, x), y, residual, rest[-1], _axes(p)))
     return y
 
 
 @plans("conv_transpose")
-def conv_transpose(p: Planner, x: View, _: View, bias: Any, residual: Any, gain: Any) -> View:
+def conv_transpose(p: Planner, x: View, _: View, bias: Any, residual: Any, *rest: Any) -> View:
     """The outputs at each position modulo the stride are a plain convolution with some taps."""
-    weight, stride, dilation, padding = _settings(p, x)
-    y = p.output(last(1, len(x.shape)))
-    x, out = _as_2d(x), _as_2d(y)
-    padding = numbers(padding)
-    counts = [
-        s if at_least(n, s) else number(n) for s, n in zip(stride, out.shape[2:], strict=True)
-    ]
+    weight, (stride, dilation, before) = gemm.weight_of(p, x), zip(*_axes(p), strict=True)
+    order, padding = last(1, len(x.shape)), numbers(before)
+    y = p.place_in_cat() or p.output(order)
+    counts = [s if at_least(n, s) else number(n) for s, n in zip(stride, y.shape[2:], strict=True)]
     require(math.prod(counts) <= 4096, "its stride is too large")
     for phase in itertools.product(*map(range, counts)):
-        taps, place, addend, corner = weight, out, residual and _as_2d(residual), []
+        taps, place, addend, axes = weight, y, residual, []
         for axis, (first, s, d, pad) in enumerate(
             zip(phase, stride, dilation, padding, strict=True), 2
         ):
@@ -116,13 +133,12 @@ def conv_transpose(p: Planner, x: View, _: View, bias: Any, residual: Any, gain:
                 k for k in reversed(range(weight.shape[axis])) if (first + pad - k * d) % s == 0
             ]
             taps = taps.take(used, axis) if used else np.zeros_like(taps.take([0], axis))
-            corner.append((used[0] * d - first - pad) // s if used else 0)
-            positions = (axis, first, ceil_div(out.shape[axis] - first, s), s)
+            corner = (used[0] * d - first - pad) // s if used else 0
+            axes.append(Axis(1, d // math.gcd(s, d), corner))
+            positions = (axis, first, ceil_div(y.shape[axis] - first, s), s)
             place, addend = place.slice(*positions), addend and addend.slice(*positions)
-        part = dense(y.dtype, place.shape, _CHANNELS_LAST, y.quant)
-        steps = [d // math.gcd(s, d) for s, d in zip(stride, dilation, strict=True)]
-        window = _window(x, taps, part, (1, 1), steps, corner)
-        _convolve(p, Convolution(x, taps, part, addend, window, (phase, padding)))
+        part = dense(y.dtype, place.shape, order, y.quant)
+        _convolve(p, _convolution(p, x, taps, part, addend, rest[-1], axes, (phase, padding)))
         p.copy(part, place)
     return y
 
@@ -130,7 +146,7 @@ def conv_transpose(p: Planner, x: View, _: View, bias: Any, residual: Any, gain:
 def _convolve(p: Planner, c: Convolution) -> None:
     groups = p.attrs["groups"]
     # The depthwise kernel's scratch holds the gaps between taps and between windows too.
-    close = max(*p.attrs["stride"], *p.attrs["dilation"]) <= _WIDEST_DEPTHWISE_GAP
+    close = max(number(c.window[name]) for name in _GAPS) <= _WIDEST_DEPTHWISE_GAP
     if groups > 1 and c.weight.shape[:2] == (groups, 1) and close and _fits_depthwise(p, c):
         _depthwise(p, c)
     elif _winograd_pays(p, c) and p.cached(("bound", c.key), lambda: _winograd_is_exact(c.weight)):
@@ -156,7 +172,7 @@ def _as_product(p: Planner, c: Convolution, groups: int) -> None:
         p,
         reals(*p.rows(c.x, _CHANNELS_LAST)),
         packed,
-        gemm.epilogue(p, packed, c.y, c.residual, _CHANNELS_LAST),
+        c.epilogue(p, packed),
         {**w, "channels": inputs},
         (groups, c.y.shape[0] * count(c.y.shape[2:]), outputs // groups),
         direct=in_place and c.weight.shape[2:] == (1, 1) and c.x.shape[2:] == c.y.shape[2:],

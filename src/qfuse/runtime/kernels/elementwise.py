@@ -63,7 +63,7 @@ def function(p: Planner, x: View) -> View:
     return map_into(p, p.output_like(x), "cast", x, attrs={**p.attrs, "activation": p.node.op})
 
 
-@plans("add", "mul", "div", "maximum", "minimum")
+@plans("add", "mul", "div", "maximum", "minimum", "prelu")
 def arithmetic(p: Planner, a: View, b: View) -> View:
     if is_real(a) or p.node.op == "div":
         return map_into(p, p.output_like(a, b), p.node.op, a, b, attrs=p.attrs)

@@ -16,11 +16,12 @@ from qfuse.runtime.planning.views import View, constant_view, dense, row_major
 
 @plans("linear")
 def linear(p: Planner, x: View, weight: View, bias: Any, residual: Any, *rest: Any) -> View:
-    _, row_scale, row_zero_point = rest
+    _, row_scale, row_zero_point, slope = rest
     packed = p.cached("gemm", lambda: gemm.pack_rows(p, gemm.weight_of(p, x), 1))
     p.release("weight", packed.unpack)
     y, (columns, k) = p.output(), weight.shape
     finish = gemm.epilogue(p, packed, y, residual, row_major(len(x.shape)))
+    finish["slopes"] = p.floats(slope)
     if row_scale is not None:
         require(x.dtype == "uint8" and row_zero_point.dtype == "int32", "its rows are not codes")
         finish |= {"row_scales": p.floats(row_scale), "row_zero_points": p.dense(row_zero_point)}

@@ -1,4 +1,4 @@
-"""Pooling, bilinear resizing and reductions."""
+"""Pooling, linear resizing and reductions."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -19,10 +19,15 @@ _EXACT_IN_INT = 2**31 // 255
 _EXACT_IN_FLOAT = 2**24
 
 
+def _three_axes(axes: Sequence[Fields], single: Fields) -> Fields:
+    """The axes by their names in the kernels. The missing ones come first, and are `single`."""
+    return dict(zip(("deep", "down", "across"), [single, single, *axes][-3:], strict=True))
+
+
 def _pool(
     p: Planner, x: View, pitch: Dim, y: View, sizes: Shape, axes: Sequence[Fields], largest: bool
 ) -> None:
-    """`sizes` are the images and the channels, and `axes` the windows down and across."""
+    """`sizes` are the images and the channels, and `axes` the windows along up to three axes."""
     if x.quant and not largest:
         taps = count(
             call("min", a.get("kernel", a["size"] // a["outputs"] + 2), a["size"]) for a in axes
@@ -31,7 +36,8 @@ def _pool(
     fields = {
         "x": reals(x, pitch),
         "y": written(y, sizes[1]),
-        **dict(zip(("images", "channels", "down", "across"), (*sizes, *axes), strict=True)),
+        **dict(zip(("images", "channels"), sizes, strict=True)),
+        **_three_axes(axes, _SINGLE),
         "operation": code("amax" if largest else "sum"),
         "precise": p.attrs.get("precise"),
     }
@@ -60,7 +66,7 @@ def _windows(p: Planner, x: View, axis: int) -> Fields:
 @plans("max_pool", "avg_pool", "adaptive_max_pool", "adaptive_avg_pool")
 def pool(p: Planner, x: View) -> View:
     x, pitch, y = _as_map(p, x)
-    axes = [_SINGLE, *(_windows(p, x, axis) for axis in range(2, len(x.shape)))][-2:]
+    axes = [_windows(p, x, axis) for axis in range(2, len(x.shape))]
     _pool(p, x, pitch, y, x.shape[:2], axes, p.node.operator.kind is Kind.EXTREME)
     return y
 
@@ -76,12 +82,11 @@ def sampling(p: Planner, x: View, axis: int) -> dict[str, Any]:
 @plans("resize_linear")
 def resize_linear(p: Planner, x: View) -> View:
     x, pitch, y = _as_map(p, x)
-    axes = [{"size": 1, "outputs": 1}, *(sampling(p, x, axis) for axis in range(2, len(x.shape)))]
+    axes = [sampling(p, x, axis) for axis in range(2, len(x.shape))]
     fields = {
         "x": reals(x, pitch),
         "y": written(y, x.shape[1]),
-        "down": axes[-2],
-        "across": axes[-1],
+        **_three_axes(axes, {"size": 1, "outputs": 1}),
     }
     p.emit("resize", {**fields, "images": x.shape[0], "channels": x.shape[1]})
     return y
@@ -131,7 +136,7 @@ def reduce(p: Planner, x: View) -> View:
         along_rows(p, rows, None, "sum", y=written(y, 1), divisor=divisor)
     elif sums or (op == "amax" and is_real(x) and inner != 1):
         whole = {**_SINGLE, "size": length, "kernel": length, "divisor": divisor}
-        _pool(p, x, inner, y, (outer, inner), [_SINGLE, whole], not sums)
+        _pool(p, x, inner, y, (outer, inner), [whole], not sums)
     else:
         _scan(p, x, y, (outer, length, inner))
     return y

@@ -1,4 +1,4 @@
-"""Convolutions, plain and transposed, over one or two axes."""
+"""Convolutions, plain and transposed, over one to three axes."""
 
 from typing import Any
 
@@ -25,7 +25,6 @@ def convolution(
 ) -> Value:
     rank = weight.rank - 2
     b.name = f"conv{'_transpose' if transposed else ''}{rank}d"
-    need(rank <= 2, "only convolutions over one or two axes are native")
     floats(x, weight)
     kernel = data(weight, "weight")
     need(bias is None or bias.data is not None, "its bias is computed at run time")

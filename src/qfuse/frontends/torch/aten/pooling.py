@@ -1,4 +1,4 @@
-"""Pooling and resizing over one or two axes."""
+"""Pooling and resizing over one to three axes."""
 
 from typing import Any
 
@@ -8,8 +8,8 @@ from qfuse.ir import Value
 
 
 def _rank(b: Builder) -> int:
-    need("3d" not in b.name, "it is native only over one or two axes")
-    return 1 if "1d" in b.name else 2
+    need("pool3d" not in b.name, "pooling is native only over one or two axes")
+    return next(rank for rank in (1, 2, 3) if f"{rank}d" in b.name)
 
 
 def _spatial(b: Builder, op: str, x: Value, **attrs: Any) -> Value:
@@ -33,7 +33,8 @@ def _window(b: Builder, op: str, x: Value, *window: Any, **attrs: Any) -> Value:
     return _spatial(b, op, x, padding=per_axis(padding, rank, "padding"), **attrs)
 
 
-@translates("max_pool1d max_pool2d max_pool3d max_pool1d_with_indices max_pool2d_with_indices")
+@translates("max_pool1d max_pool2d max_pool3d")
+@translates("max_pool1d_with_indices max_pool2d_with_indices max_pool3d_with_indices")
 def max_pool(b: Builder, x: Value, *args: Any) -> Value:
     *window, dilation, ceil_mode = args
     dilation = per_axis(dilation, _rank(b), "dilation")
@@ -49,7 +50,7 @@ def avg_pool(b: Builder, x: Value, *args: Any) -> Value:
 
 
 @translates("adaptive_avg_pool1d adaptive_avg_pool2d adaptive_avg_pool3d _adaptive_avg_pool2d")
-@translates("adaptive_max_pool1d adaptive_max_pool2d")
+@translates("_adaptive_avg_pool3d adaptive_max_pool1d adaptive_max_pool2d adaptive_max_pool3d")
 def adaptive_pool(b: Builder, x: Value, size: Any) -> Value:
     op = "adaptive_max_pool" if "max" in b.name else "adaptive_avg_pool"
     return x if x.shape == b.shape else _spatial(b, op, x, size=b.shape[-_rank(b) :])
@@ -65,11 +66,11 @@ def _resize(b: Builder, op: str, x: Value, scales: tuple[Any, ...], **attrs: Any
 
 
 @translates("upsample_nearest1d upsample_nearest2d upsample_nearest3d")
-@translates("_upsample_nearest_exact1d _upsample_nearest_exact2d")
+@translates("_upsample_nearest_exact1d _upsample_nearest_exact2d _upsample_nearest_exact3d")
 def upsample_nearest(b: Builder, x: Value, size: Any, *scales: Any) -> Value:
     return _resize(b, "resize_nearest", x, scales, exact="exact" in b.name)
 
 
-@translates("upsample_linear1d upsample_bilinear2d")
+@translates("upsample_linear1d upsample_bilinear2d upsample_trilinear3d")
 def upsample_linear(b: Builder, x: Value, size: Any, align_corners: bool, *scales: Any) -> Value:
     return _resize(b, "resize_linear", x, scales, align_corners=bool(align_corners))
