@@ -13,6 +13,7 @@ from qfuse.export.c import files, memory, syntax
 from qfuse.export.c.codes import input_quant, taking_codes
 from qfuse.export.c.program import Program, refuse_unsupported
 from qfuse.export.c.source import Source
+from qfuse.export.c.state import lay_out_state, refuse_growing_state
 from qfuse.format import write_atomically
 from qfuse.ir import Array, Graph, QuantParams
 from qfuse.ir.sizes import resolve, symbols_in
@@ -20,6 +21,7 @@ from qfuse.ops.codes import dequantize, quantize
 from qfuse.passes import journal
 from qfuse.runtime.executor import Executor
 from qfuse.runtime.planning.arena import round_up
+from qfuse.runtime.stream import Stream, initial_state
 
 __all__ = ["Footprint", "export_c"]
 
@@ -35,7 +37,7 @@ class Footprint:
     """What an exported model needs on a 32-bit target, in bytes.
 
     `flash` is its weights, tables and steps, without the kernels' code. `arena` includes
-    `scratch`. `alive` is the largest set of tensors that the arena holds at once.
+    `scratch` and any state. `alive` is the largest set of tensors that the arena holds at once.
     """
 
     flash: int
@@ -60,40 +62,54 @@ def export_c(
     """Writes C for the example's shapes, or those of calibration, and prints what it needs."""
     _check_name(name)
     refuse_unsupported(graph)
+    refuse_growing_state(graph)
     executor = Executor(graph, threads=1, isa="portable")
     inputs = _made_up(executor) if example is None else list(example)
-    quants = [input_quant(param) for param in graph.body.params]
-    outputs = executor.run(inputs)
-    _check_dtypes([*inputs, *outputs])
+    quants = [input_quant(param) for param in graph.inputs]
+    state, outputs = initial_state(graph, inputs), _expected(executor, inputs)
+    _check_dtypes([*inputs, *outputs, *state])
     codes = [quantize(x, q) if q else x for x, q in zip(inputs, quants, strict=True)]
     rounded = [dequantize(x, q) if q else x for x, q in zip(codes, quants, strict=True)]
     calls = [
         files.EntryPoint(f"{name}_run", inputs, outputs),
-        files.EntryPoint(f"{name}_run_quantized", codes, executor.run(rounded)),
+        files.EntryPoint(f"{name}_run_quantized", codes, _expected(executor, rounded)),
     ]
     programs = [
-        Program(graph, inputs, executor.target),
-        Program(taking_codes(graph), codes, executor.target),
+        Program(graph, [*inputs, *state], executor.target),
+        Program(taking_codes(graph), [*codes, *state], executor.target),
     ]
-    source, footprint = _lay_out(calls, programs)
+    source, footprint = _lay_out(graph, calls, programs)
     figures = {"flash": footprint.flash, "arena": footprint.arena, "scratch": footprint.scratch}
     own = {
         f"{name}.h": files.header(name, calls, quants, **figures),
         f"{name}.c": files.model(name, source),
-        f"{name}_self_test.c": files.self_test(name, calls),
+        f"{name}_self_test.c": files.self_test(name, calls, _repeats(graph)),
     }
     _write(Path(folder), own, files.kernels(source))
     print(footprint)
     return footprint
 
 
-def _lay_out(calls: list[files.EntryPoint], programs: list[Program]) -> tuple[Source, Footprint]:
+def _repeats(graph: Graph) -> int:
+    """How often the self-test calls each entry point: with state, enough for that to matter."""
+    return 3 if graph.state else 1
+
+
+def _expected(executor: Executor, inputs: Sequence[Array]) -> list[Array]:
+    stream = Stream(executor.graph, executor.run)
+    return [stream.run(inputs) for _ in range(_repeats(executor.graph))][-1]
+
+
+def _lay_out(
+    graph: Graph, calls: list[files.EntryPoint], programs: list[Program]
+) -> tuple[Source, Footprint]:
     scratch = round_up(max(1, *(program.scratch for program in programs)), memory.ALIGNMENT)
-    source, arena = Source(), 0
+    state, start = lay_out_state(graph, calls[0].inputs, scratch)
+    source, arena = Source(state), 0
     for call, program in zip(calls, programs, strict=True):
         offsets, size = memory.pack(program.lifetimes)
-        arena = max(arena, scratch + size)
-        source.add_entry_point(call.function, program, {b: scratch + n for b, n in offsets.items()})
+        arena = max(arena, start + size)
+        source.add_entry_point(call.function, program, {b: start + n for b, n in offsets.items()})
     if arena >= 2**31:
         raise QfuseError(f"The arena would need {arena:,} bytes. Export for a smaller example.")
     alive = max(memory.peak(program.lifetimes) for program in programs)
@@ -120,7 +136,7 @@ def _check_dtypes(arrays: Sequence[Array]) -> None:
 
 def _made_up(executor: Executor) -> list[Array]:
     """Inputs of calibration's shapes: floats over their range, and integers that work."""
-    params, sizes = executor.graph.body.params, dict(journal.read(executor.graph, "sizes"))
+    params, sizes = executor.graph.inputs, dict(journal.read(executor.graph, "sizes"))
     if not symbols_in(tuple(param.shape for param in params)) <= sizes.keys():
         raise QfuseError("C is written for fixed shapes. Pass one batch as `example`.")
     rng, floats = np.random.default_rng(0), {}
@@ -133,7 +149,7 @@ def _made_up(executor: Executor) -> list[Array]:
             x if p.is_float else np.full(x.shape, integer, p.dtype) for p, x in floats.items()
         ]
         try:
-            executor.run(inputs)
+            _expected(executor, inputs)
             return inputs
         except QfuseError as error:
             problem = error

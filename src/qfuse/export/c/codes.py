@@ -18,7 +18,7 @@ def taking_codes(graph: Graph) -> Graph:
     """A copy that gives, for codes, just what `graph` gives for the floats that they stand for."""
     graph = graph.copy()
     body = graph.body
-    for index, param in enumerate(body.params):
+    for index, param in enumerate(graph.inputs):
         if quant := input_quant(param):
             codes = body.params[index] = Value(quant.type.dtype, param.shape, quant, param.name)
             floats = ops.build("dequantize", codes)

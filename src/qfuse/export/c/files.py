@@ -95,7 +95,7 @@ def kernels(source: Source) -> dict[str, str]:
     return {f"{KERNELS}/{path}": text for path, text in texts.items()}
 
 
-def self_test(name: str, calls: Sequence[EntryPoint]) -> str:
+def self_test(name: str, calls: Sequence[EntryPoint], repeats: int) -> str:
     definitions: list[str] = []
     checks = []
 
@@ -106,12 +106,13 @@ def self_test(name: str, calls: Sequence[EntryPoint]) -> str:
     outputs = syntax.numbered("output", len(calls[0].outputs))
     for call in calls:
         inputs = [f"(const {syntax.TYPES[a.dtype.name]} *){stored(a)}" for a in call.inputs]
-        checks.append(f"{call.function}({', '.join(inputs + outputs)});")
+        checks.append(f"{name}_reset();")
+        checks += [f"{call.function}({', '.join(inputs + outputs)});"] * repeats
         checks.append(f"failures += {name}_status() != {name.upper()}_OK;")
         for output, a in zip(outputs, call.outputs, strict=True):
             floats = int(a.dtype == "float32")
             checks.append(f"failures += differs({output}, {stored(a)}, {a.nbytes}, {floats});")
     for output, array in zip(outputs, calls[0].outputs, strict=True):
         definitions.append(f"static {syntax.TYPES[array.dtype.name]} {output}[{array.size or 1}];")
-    body = "\n".join(f"  {line}" for line in checks)
+    body = "\n".join(f"  {line}" for line in [*checks, f"{name}_reset();"])
     return _render("self_test.c", name, definitions="\n\n".join(definitions), checks=body)

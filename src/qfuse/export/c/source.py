@@ -1,13 +1,15 @@
 """Writes `<name>.c`: the constants, the steps as constant structs, and the entry points."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from qfuse import _native
+from qfuse.errors import QfuseError
 from qfuse.export.c import syntax
-from qfuse.export.c.program import Jump, Program, unsupported
+from qfuse.export.c.program import Instruction, Jump, Program, unsupported
+from qfuse.export.c.state import StateSlot
 from qfuse.export.c.steps import PreparedStep
 from qfuse.ir import Array
 from qfuse.runtime.planning.views import ITEM_SIZES, Buffer, View
@@ -29,44 +31,71 @@ def _struct_bytes(name: str) -> int:
     )
 
 
+def _split(views: list[View], slots: int) -> tuple[list[View], list[View]]:
+    """The caller's tensors, and the state's."""
+    return views[: len(views) - slots], views[len(views) - slots :]
+
+
 class Source:
     """Entry points share equal constants and equal steps."""
 
-    def __init__(self) -> None:
+    def __init__(self, state: Sequence[StateSlot] = ()) -> None:
+        self._state = state
         self.definitions: list[str] = []
         self.kernels: set[str] = set()
         self.constant_bytes = self.step_bytes = 0
         self._constants: dict[tuple[int, bytes], str] = {}
         self._steps: dict[tuple[str, str], str] = {}
         # Of the entry point being written.
-        self._offsets: Mapping[Buffer, int] = {}
+        self._offsets: dict[Buffer, int] = {}
         self._pointers: dict[Buffer, str] = {}
 
     def add_entry_point(self, name: str, program: Program, offsets: Mapping[Buffer, int]) -> None:
-        self._offsets, self._pointers = offsets, {}
-        for stem, views in (("input", program.inputs), ("output", program.outputs)):
+        inputs, old = _split(program.inputs, len(self._state))
+        outputs, new = _split(program.outputs, len(self._state))
+        self._offsets, self._pointers = dict(offsets), {}
+        for slot, before, after in zip(self._state, old, new, strict=True):
+            if before.shape != after.shape:
+                raise QfuseError(
+                    "Cannot export to C: the state changes its size with such an input. Pass an "
+                    "`example` of the size that the calls of a stream have."
+                )
+            self._offsets |= {before.buffer: slot.offset, after.buffer: slot.next_offset}
+        for stem, views in (("input", inputs), ("output", outputs)):
             names = syntax.numbered(stem, len(views))
             self._pointers.update(zip((view.buffer for view in views), names, strict=True))
         lines, depth = [], 1
-        for line in self._body(program):
+        for line in self._body(program.code, inputs, outputs):
             depth -= line.startswith("}")
             lines.append("  " * depth + line)
             depth += line.endswith("{")
-        dtypes = ([view.dtype for view in views] for views in (program.inputs, program.outputs))
+        dtypes = ([view.dtype for view in views] for views in (inputs, outputs))
         self.definitions.append("\n".join([syntax.prototype(name, *dtypes) + " {", *lines, "}"]))
 
-    def _body(self, program: Program) -> Iterator[str]:
+    def _body(
+        self, code: list[Instruction], inputs: list[View], outputs: list[View]
+    ) -> Iterator[str]:
         yield "status = QF_OK;"
-        for view in program.inputs:
+        for view in inputs:
             pointer, floats = self._pointers[view.buffer], view.dtype == "float32"
             yield f"refuse_nan({pointer}, {view.elements});" if floats else f"(void){pointer};"
-        for instruction in program.code:
+        for slot in self._state:
+            place, size = f"AT(arena,{slot.offset})", slot.initial.nbytes
+            if any(slot.initial.tobytes()):
+                yield f"if (!started) copy_bytes({place}, {self._constant(slot.initial)}, {size});"
+            else:
+                yield f"if (!started) fill_bytes({place}, 0, {size});"
+        yield "started = 1;"
+        for instruction in code:
             yield (
                 self._jump(instruction)
                 if isinstance(instruction, Jump)
                 else self._call(instruction)
             )
-        for view in program.outputs:
+        for slot in self._state:
+            places = f"AT(arena,{slot.offset}), AT(arena,{slot.next_offset})"
+            yield f"if (!status) copy_bytes({places}, {slot.initial.nbytes});"
+        for view in outputs:
             yield f"if (status) fill_bytes({self._pointers[view.buffer]}, 255, {view.buffer.size});"
 
     def _jump(self, jump: Jump) -> str:
