@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import sys
 from collections.abc import Mapping, Sequence
@@ -21,6 +22,7 @@ from qfuse.frontends.torch import as_module
 from qfuse.frontends.torch.lazy import Graphs, Host, LazyCompilation, LazyProgram
 from qfuse.frontends.torch.lazy.saved import Saved
 from qfuse.frontends.torch.lazy.template import capture_tape
+from qfuse.frontends.torch.tensors import dtype_name
 from qfuse.ir import Graph
 from qfuse.quantization.lint import Finding
 from qfuse.recipe import Recipe
@@ -50,6 +52,10 @@ class LazyPreparedModule(CpuModule):
             f"The model was captured as it ran. {str(cause)[:1].upper()}{str(cause)[1:]}"
         )
         self._feeder, self._ranges = Feeder(model), RangeObserver()
+        self._inputs = [
+            [name, dtype_name(tensor.dtype), list(tensor.shape)]
+            for name, tensor in self._feeder.named_tensors(example)
+        ]
 
     @property
     def compilations(self) -> list[Compilation]:
@@ -74,6 +80,7 @@ class LazyPreparedModule(CpuModule):
 
     def convert(self, threads: int | None = None) -> LazyQuantizedModule:
         program, stages = self.compilation.convert(threads)
+        program.graphs.metadata["qfuse.inputs"] = self._inputs
         if program.graphs:
             program.graphs.metadata |= self._ranges.metadata()
         return LazyQuantizedModule(program, stages)
@@ -158,8 +165,11 @@ class LazyQuantizedModule(PythonModule):
                 assert graph is not None
                 if graph not in comparisons:
                     fused = passes.fuse(capture_tape(tape, template), self.recipe)
-                    comparisons[graph] = Comparison(fused, self._program.models[graph])
-                comparisons[graph].add(template.arrays(tape))
+                    # At other sizes than calibration's it may fuse otherwise, and is left out.
+                    with contextlib.suppress(QfuseError):
+                        comparisons[graph] = Comparison(fused, self._program.models[graph])
+                if graph in comparisons:
+                    comparisons[graph].add(template.arrays(tape))
             seconds.append(float_seconds(args, kwargs))
         if not seconds:
             raise QfuseError("`data` holds no batches. Pass at least one.")

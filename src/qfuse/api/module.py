@@ -15,6 +15,7 @@ from qfuse import format as file
 from qfuse import passes, quantization
 from qfuse.api.batches import Feeder
 from qfuse.api.standing_in import (
+    as_model_output,
     record_config,
     recorded_attribute,
     recorded_config,
@@ -27,7 +28,7 @@ from qfuse.extras import require
 from qfuse.format.pure_operators import is_allowed
 from qfuse.frontends.torch import as_module, capture
 from qfuse.frontends.torch.copying import evaluation_copy
-from qfuse.ir import Graph
+from qfuse.ir import Graph, Record
 from qfuse.quantization.lint import Finding, lint
 from qfuse.recipe import Recipe
 from qfuse.runtime import Model
@@ -113,7 +114,9 @@ class QuantizedModule(CpuModule):
     def _call(self, stream: Stream, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         kwargs, as_tuple = without_flags(self.graph, kwargs) if kwargs else (kwargs, False)
         result = structured_outputs(self.graph, stream.run(flat_inputs(self.graph, args, kwargs)))
-        return tuple(result.values()) if as_tuple else result
+        if as_tuple:
+            return tuple(result.values())
+        return as_model_output(self.graph, result) if type(result) is Record else result
 
     def reset(self) -> None:
         """Goes back to the state that the model had when it was quantized."""

@@ -3,6 +3,7 @@
 import ast
 import copy
 import json
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -85,6 +86,12 @@ def recorded_config(graph: Graph) -> Record | None:
         config["id2label"] = {int(k) if str(k).isdecimal() else k: v for k, v in labels.items()}
         config.setdefault("num_labels", len(labels))
     return config
+
+
+def as_model_output(graph: Graph, record: Record) -> Any:
+    """A file names no class, but a pipeline keeps only Hugging Face's own from becoming a dict."""
+    generic = sys.modules.get("transformers.utils.generic")
+    return generic.ModelOutput(record) if generic and "qfuse.config" in graph.metadata else record
 
 
 def without_flags(graph: Graph, kwargs: dict[str, Any]) -> tuple[dict[str, Any], bool]:

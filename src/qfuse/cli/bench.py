@@ -10,7 +10,7 @@ from qfuse import runtime
 from qfuse.cli import feeding
 from qfuse.cli.data import Data
 from qfuse.cli.messages import print_json
-from qfuse.cli.options import Columns, Encoding, Json, ModelFile, Shapes, Threads
+from qfuse.cli.options import Columns, Encoding, FloatModel, Json, ModelFile, Shapes, Threads
 from qfuse.errors import QfuseError
 
 _MIN_CALLS, _PROFILES = 5, 9
@@ -29,9 +29,10 @@ def bench(
     as_json: Json = False,
     columns: Columns = None,
     encoding: Encoding = None,
+    source: FloatModel = None,
 ) -> None:
     """Measure a quantized model's latency, without the preprocessing."""
-    model = runtime.load(model_file, threads=threads)
+    model = feeding.load_model(model_file, source, threads)
     if data is None:
         batch = feeding.made_up(model, shapes or (), batch_size)
     elif shapes:

@@ -2,15 +2,28 @@
 
 import re
 from collections.abc import Sequence
+from pathlib import Path
 
 import numpy as np
 
 from qfuse.cli.arrays import Arrays
 from qfuse.cli.data import Data, Samples
 from qfuse.errors import QfuseError
+from qfuse.extras import require
 from qfuse.ir.sizes import evaluate, symbols_in
 from qfuse.passes import journal
-from qfuse.runtime import Model
+from qfuse.runtime import Model, load
+
+
+def load_model(path: Path, source: str | None, threads: int | None) -> Model:
+    """Only a `source`, the float model, needs PyTorch."""
+    if source is not None:
+        model: Model = require("qfuse.cli.python_models").load_with_source(path, source, threads)
+        return model
+    try:
+        return load(path, threads=threads)
+    except QfuseError as error:
+        raise QfuseError(str(error).replace("qfuse.load(path, model=...)", "--model")) from None
 
 
 def samples_for(model: Model, data: Data) -> Samples:
@@ -38,6 +51,8 @@ def arguments(model: Model, batch: Arrays) -> dict[str, np.ndarray]:
 def made_up(model: Model, shapes: Sequence[str], batch_size: int = 1) -> dict[str, np.ndarray]:
     """Seeded noise for float inputs and ones for the others, in the shapes that `--shape` gives."""
     rng, batch = np.random.default_rng(0), {}
+    if not shapes and not any(spec.shape for spec in model.inputs) and not model.graph.outputs:
+        raise QfuseError("The file does not tell the shapes of its inputs. Give one, or --shape.")
     if len(shapes) not in (0, 1, len(model.inputs)):
         names = ", ".join(spec.name for spec in model.inputs)
         raise QfuseError(f"Give --shape once, or once for each input: {names}.")

@@ -11,6 +11,10 @@ from qfuse.errors import QfuseError
 _TEXT = "Text files"
 
 ModelFile = Annotated[Path, typer.Argument(metavar="MODEL.qf", help="From `qfuse quantize`.")]
+FloatModel = Annotated[
+    str | None,
+    typer.Option("--model", help="The float model, as for `quantize`, if its Python must run."),
+]
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 Threads = Annotated[
     int | None, typer.Option(min=1, help="How many threads to use.", show_default="every core")

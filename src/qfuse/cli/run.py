@@ -11,7 +11,7 @@ from qfuse import runtime
 from qfuse.cli import feeding
 from qfuse.cli.data import Data, Samples, filled
 from qfuse.cli.messages import print_json, progress
-from qfuse.cli.options import Columns, Encoding, Json, ModelFile, Threads, check_output
+from qfuse.cli.options import Columns, Encoding, FloatModel, Json, ModelFile, Threads, check_output
 from qfuse.errors import QfuseError
 
 Outputs = dict[str, np.ndarray]
@@ -31,6 +31,7 @@ def run(
     as_json: Json = False,
     columns: Columns = None,
     encoding: Encoding = None,
+    source: FloatModel = None,
 ) -> None:
     """Run a quantized model, and print each input's top classes or its outputs."""
     if output is not None:
@@ -39,10 +40,11 @@ def run(
             raise QfuseError(
                 f"The outputs are saved as .npz, so name {output.with_suffix('.npz')}."
             )
-    model = runtime.load(model_file, threads=threads)
+    model = feeding.load_model(model_file, source, threads)
     found = [Data.find_or_quote(item, model.metadata, columns or (), encoding) for item in inputs]
     results, kept = [], []
     for data in found:
+        model.reset()  # The samples of one input are one stream.
         for name, outputs in _evaluate(model, feeding.samples_for(model, data)):
             result: dict[str, Any] = {"input": name}
             if classes := _top_classes(outputs, model.metadata, top):

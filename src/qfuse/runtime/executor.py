@@ -1,9 +1,10 @@
 """Runs a graph on the native kernels: one call into C for each partition without control flow."""
 
+import contextlib
 import contextvars
 import functools
 import time
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 
 import numpy as np
 
@@ -20,6 +21,17 @@ from qfuse.runtime.planning.partition import Partition
 from qfuse.runtime.planning.planner import Target, check_size
 
 _timings: contextvars.ContextVar[list[Timing] | None] = contextvars.ContextVar("t", default=None)
+
+
+@contextlib.contextmanager
+def profiling() -> Iterator[list[Timing]]:
+    """Collects the time of each step that this thread runs inside, in any graph."""
+    timings: list[Timing] = []
+    token = _timings.set(timings)
+    try:
+        yield timings
+    finally:
+        _timings.reset(token)
 
 
 def run_fallback(node: Node, attrs: Attrs, arrays: list[Array]) -> list[Array]:
@@ -111,12 +123,8 @@ class Executor(Interpreter):
 
     def profile(self, arrays: Sequence[Array]) -> list[Timing]:
         """Runs once, and gives the time of each step."""
-        timings: list[Timing] = []
-        token = _timings.set(timings)
-        try:
+        with profiling() as timings:
             self.run(arrays)
-        finally:
-            _timings.reset(token)
         return timings
 
     def run_nodes(

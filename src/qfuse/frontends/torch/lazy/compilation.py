@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 from qfuse.compiler import EARLY_STAGES, NO_CALIBRATION, Compilation, in_batch
 from qfuse.errors import QfuseError, warn
 from qfuse.frontends.torch.copying import warn_of_training
-from qfuse.frontends.torch.isolation import one_tracer
+from qfuse.frontends.torch.isolation import isolated, one_tracer
 from qfuse.frontends.torch.lazy.caller import Caller
 from qfuse.frontends.torch.lazy.dispatch import Entry
 from qfuse.frontends.torch.lazy.host import Host, Run
@@ -101,7 +101,7 @@ class LazyCompilation:
         seen = [segment for segment in self._catalogue.segments if segment.seen]
         nodes = [node for segment in seen if segment.captured for node in segment.captured.walk()]
         self.recipe.check_matches([*nodes, *_stand_ins(host)])
-        stages = [segment.convert() if segment.captured else {} for segment in seen]
+        stages = [segment.convert(self.calls) if segment.captured else {} for segment in seen]
         entries = [Entry(s.template, g.get("lowered")) for s, g in zip(seen, stages, strict=True)]
         graphs = [entry.graph for entry in entries if entry.graph is not None]
         problems = [
@@ -175,7 +175,8 @@ def _wider_tapes(host: Host, call: Arguments, run: Run) -> Callable[[Tape], Tape
     @functools.cache
     def tapes(steered: bool) -> Sequence[Tape]:
         try:
-            return host.rehearse(*_doubled(call), run.answers if steered else ()).tapes
+            with isolated():
+                return host.rehearse(*_doubled(call), run.answers if steered else ()).tapes
         except Exception:
             # The model takes no such batch.
             return ()

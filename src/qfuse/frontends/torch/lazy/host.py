@@ -73,6 +73,7 @@ class Host:
         self._weights = {key: name for key, name in self._names.items() if name not in self.state}
 
     def __getstate__(self) -> dict[str, Any]:
+        self._learn_replaced()
         return {name: getattr(self, name) for name in ("module", "float_type", "state", "compiles")}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -81,6 +82,7 @@ class Host:
 
     def clone(self, *, share_buffers: bool = True) -> Host:
         """A host with its own state, and the same weights."""
+        self._learn_replaced()
         shared = set(self._weights)
         if not share_buffers:
             shared &= {id(parameter) for parameter in self.module.parameters()}
@@ -113,6 +115,8 @@ class Host:
         run.answers, run.left_to_torch = recorder.answers, list(recorder.left_to_torch)
         run.changed_arguments = any(tensor._version != version for tensor, version in given)
         self.learn_state(recorder.changed_weights)
+        if runner is None:
+            self._learn_replaced()
         return run
 
     def rehearse(
@@ -133,6 +137,11 @@ class Host:
             if after.get(name) is not tensor or tensor._version != version
         )
         return run
+
+    def _learn_replaced(self) -> None:
+        """A tensor that a call has assigned to an attribute is no weight."""
+        now = _named_tensors(self.modules)
+        self.learn_state(name for name in now if now[name] is not self.tensors.get(name))
 
     def learn_state(self, names: Iterable[str]) -> None:
         if fresh := set(names) - self.state:

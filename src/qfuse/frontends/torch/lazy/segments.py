@@ -15,6 +15,8 @@ from qfuse.ops import bind_inputs
 from qfuse.recipe import Recipe
 
 BETWEEN_LAYERS = "it comes after a segment's last layer, where float keeps tests and results exact"
+RARELY_SEEN = "calibration gave its segment too few values to set ranges by"
+FEWEST_VALUES = 512
 # The most graphs for the same ops, as when an index picks one of many weights.
 MAX_VARIANTS = {True: 64, False: 4}
 SAMPLE_TAPES, SAMPLE_BYTES = 64, 2**26
@@ -31,7 +33,7 @@ class Segment:
         self.compilation: Compilation | None = None
         self.problem = ""
         self.sample: list[Tape] = []
-        self.seen = 0
+        self.seen = self.values = 0
         self._random = random.Random(recipe.seed)
         try:
             self.captured = capture_tape(example, template)
@@ -56,6 +58,7 @@ class Segment:
     def observe(self, tape: Tape) -> None:
         if self.compilation is not None:
             self.compilation.observe(self.template.arrays(tape))
+        self.values += sum(tensor.numel() for tensor in tape.inputs)
         # A reservoir, from which a wider graph can learn what this one has seen.
         self.seen += 1
         size = sum(tensor.nbytes for tensor in tape.inputs) + 1
@@ -65,11 +68,15 @@ class Segment:
         elif (index := self._random.randrange(self.seen)) < len(self.sample):
             self.sample[index] = tape
 
-    def convert(self) -> StageGraphs:
-        if self.compilation is not None:
+    def convert(self, calls: int) -> StageGraphs:
+        """`calls` counts the batches of calibration."""
+        # Such as each of a stream's first calls, while a list of past frames fills.
+        is_rare = self.values < FEWEST_VALUES and 4 * self.seen < calls
+        if self.compilation is not None and not is_rare:
             return self.compilation.convert()
         assert self.captured is not None
-        return lower_in_float(self.captured, self.template.arrays(self.sample[0]), BETWEEN_LAYERS)
+        reason = BETWEEN_LAYERS if self.compilation is None else RARELY_SEEN
+        return lower_in_float(self.captured, self.template.arrays(self.sample[0]), reason)
 
 
 class Catalogue:
