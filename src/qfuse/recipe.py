@@ -15,7 +15,9 @@ from typing import Any, Literal, TypeAlias
 import tomli_w
 
 from qfuse.errors import QfuseError
+from qfuse.format.atomic import write_atomically
 from qfuse.ir import Node
+from qfuse.text_files import decode, detect_encoding
 
 # "auto" leaves the choice to the model's structure, or to a trial on calibration samples.
 Switch: TypeAlias = bool | Literal["auto"]
@@ -179,22 +181,18 @@ class Recipe(_Methods):
         return asdict(self) | {"keep_float": list(self.keep_float), "rules": rules}
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes the recipe as TOML."""
-        try:
-            Path(path).write_text(tomli_w.dumps(self.to_dict()), encoding="utf-8")
-        except OSError as error:
-            raise QfuseError(f"Cannot write {path}: {error.strerror}. Check the path.") from None
+        """Writes the recipe as TOML, whole or not at all."""
+        write_atomically(path, tomli_w.dumps(self.to_dict()).encode())
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Recipe:
         """Reads a TOML file. Settings that it leaves out have their defaults."""
         try:
             data = Path(path).read_bytes()
-            encoding = "utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
-            return cls(**tomllib.loads(data.decode(encoding)))
+            return cls(**tomllib.loads(decode(data, detect_encoding(data), "the file")))
         except OSError as error:
             raise QfuseError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
-        except (UnicodeDecodeError, tomllib.TOMLDecodeError) as error:
+        except tomllib.TOMLDecodeError as error:
             raise QfuseError(f"{path} is not valid TOML: {error}. Correct the file.") from None
         except QfuseError as error:
             raise QfuseError(f"In {path}: {error}") from None
