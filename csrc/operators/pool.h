@@ -25,13 +25,16 @@ INLINE pool_window window_of(const qf_pooling *axis, qf_int output) {
 }
 
 typedef struct {
-  qf_int first, lines, line_stride, pixels, pixel_stride;
+  qf_int first, planes, plane_stride, lines, line_stride, pixels, pixel_stride;
 } pool_area;
 
-#define EACH_TAP(at, area)                                                      \
-  for (qf_int i = 0; i < area.lines; i++)                                       \
-    for (qf_int j = 0, at = area.first + i * area.line_stride; j < area.pixels; \
-         j++, at += area.pixel_stride)
+INLINE qf_int taps_in(const pool_area area) { return area.planes * area.lines * area.pixels; }
+
+#define EACH_TAP(at, area)                                                                 \
+  for (qf_int k = 0, plane = area.first; k < area.planes; k++, plane += area.plane_stride) \
+    for (qf_int i = 0; i < area.lines; i++)                                                \
+      for (qf_int j = 0, at = plane + i * area.line_stride; j < area.pixels;               \
+           j++, at += area.pixel_stride)
 
 /* With a constant `n`, compilers turn this into vectors of bytes. */
 INLINE void largest_codes(const uint8_t *x, const pool_area area, uint8_t *y, int n) {
@@ -63,7 +66,7 @@ INLINE panel summed16(const qf_tensor *x, const pool_area area, qf_int n) {
   vi totals[BYTES_IN_CODE][VECTORS];
   float spare[PANEL];
   UNROLLED (which, BYTES_IN_CODE) {
-    const qf_int zeros = byte_of(x->zero_point, which) * area.lines * area.pixels;
+    const qf_int zeros = byte_of(x->zero_point, which) * taps_in(area);
     EACH_VECTOR (v) totals[which][v] = vi_set((int32_t)-zeros);
   }
   EACH_TAP(at, area) {
@@ -91,7 +94,7 @@ INLINE panel summed(const qf_tensor *x, const pool_area area, qf_int n) {
   }
   vi totals[VECTORS];
   float spare[PANEL];
-  EACH_VECTOR (v) totals[v] = vi_set((int32_t)(-x->zero_point * area.lines * area.pixels));
+  EACH_VECTOR (v) totals[v] = vi_set((int32_t)(-x->zero_point * taps_in(area)));
   EACH_TAP(at, area) {
     const char *codes = whole((const char *)x->data + at, n, 1, spare);
     EACH_VECTOR (v) totals[v] = vi_add(totals[v], vi_load_u8(codes + v * LANES));
@@ -129,9 +132,10 @@ INLINE double most_taps(const qf_pooling *axis) {
 
 PREPARE qf_prepare_pool(void *arguments, qf_team team) {
   qf_pool *p = (qf_pool *)arguments;
-  const qf_int pixels = p->images * p->down.outputs * p->across.outputs;
+  const qf_int pixels = p->images * p->deep.outputs * p->down.outputs * p->across.outputs;
   const double taps_a_cycle = p->operation == QF_AMAX && p->x.type == QF_UINT8 ? 32 : 8;
-  const double cycles = most_taps(&p->down) * most_taps(&p->across) / taps_a_cycle + 0.3;
+  const double cycles =
+      most_taps(&p->deep) * most_taps(&p->down) * most_taps(&p->across) / taps_a_cycle + 0.3;
   p->grid = split(pixels, p->channels, wanted_tasks(team, (double)(pixels * p->channels) * cycles));
   return (qf_work){.tasks = blocks_in(&p->grid)};
 }
@@ -140,17 +144,23 @@ static int qf_run_pool(const void *arguments, qf_task task) {
   const qf_pool p = *(const qf_pool *)arguments;
   const block b = block_of(&p.grid, task.index);
   qf_int x = b.row % p.across.outputs, y = b.row / p.across.outputs % p.down.outputs;
-  qf_int image = b.row / p.across.outputs / p.down.outputs;
+  const qf_int planes = b.row / p.across.outputs / p.down.outputs;
+  const qf_int line_pitch = p.across.size * p.x.pitch;
+  qf_int z = planes % p.deep.outputs, image = planes / p.deep.outputs;
+  pool_window deep = window_of(&p.deep, z);
   for (qf_int pixel = b.row; pixel < b.row + b.rows; pixel++) {
     const pool_window down = window_of(&p.down, y);
     const pool_window across = window_of(&p.across, x);
-    const qf_int corner = (image * p.down.size + down.start) * p.across.size + across.start;
+    const qf_int front = image * p.deep.size + deep.start;
+    const qf_int corner = (front * p.down.size + down.start) * p.across.size + across.start;
     pool_area area = {.first = corner * p.x.pitch + b.column,
+                      .planes = deep.taps,
+                      .plane_stride = p.deep.dilation * p.down.size * line_pitch,
                       .lines = down.taps,
-                      .line_stride = p.down.dilation * p.across.size * p.x.pitch,
+                      .line_stride = p.down.dilation * line_pitch,
                       .pixels = across.taps,
                       .pixel_stride = p.across.dilation * p.x.pitch};
-    const vf divisor = vf_set((float)(down.divisor * across.divisor));
+    const vf divisor = vf_set((float)(deep.divisor * down.divisor * across.divisor));
     const int is_long = p.precise && p.x.type == QF_FLOAT32 && area.lines * area.pixels > POOL_PART;
     qf_int out = pixel * p.y.pitch + b.column;
     for (qf_int left = b.columns, n; left > 0; left -= n, area.first += n, out += n) {
@@ -178,13 +188,15 @@ static int qf_run_pool(const void *arguments, qf_task task) {
         largest_codes((const uint8_t *)p.x.data, area, (uint8_t *)p.y.data + out, (int)n);
       }
     }
-    if (++x == p.across.outputs) {
-      x = 0;
-      if (++y == p.down.outputs) {
-        y = 0;
-        image++;
-      }
+    if (++x < p.across.outputs) continue;
+    x = 0;
+    if (++y < p.down.outputs) continue;
+    y = 0;
+    if (++z == p.deep.outputs) {
+      z = 0;
+      image++;
     }
+    deep = window_of(&p.deep, z);
   }
   return QF_OK;
 }

@@ -38,7 +38,7 @@ def test_one_dimensional_forms():
     checked(model, noise(8, 4, 18))
 
 
-def test_three_dimensional_forms_run_or_say_why_not_in_int8():
+def test_three_dimensional_forms():
     model = Net(
         lambda m, x: m.linear(m.up(m.pool(m.norm(m.conv(x)).relu()))),
         conv=nn.Conv3d(2, 4, 3, padding=1),
@@ -48,7 +48,7 @@ def test_three_dimensional_forms_run_or_say_why_not_in_int8():
         linear=nn.Linear(6, 3),
     )
     steps = layers(checked(model, noise(4, 2, 4, 4, 6)))
-    assert all(step["precision"] == "int8" or step["reason"] for step in steps)
+    assert all(step["precision"] == "int8" for step in steps)
 
 
 def test_pooling_options():

@@ -14,7 +14,7 @@ def feature_map(c, sizes, kind="eighths"):
 @pytest.mark.parametrize("op", ["max_pool", "avg_pool"])
 def test_windows(check, op):
     for c in cases(30):
-        axes = c.between(1, 2)
+        axes = c.between(1, 3)
         kernel, dilation = c.between(1, 4, axes), c.between(1, 2 if op == "max_pool" else 1, axes)
         padding = tuple(c.between(0, size // 2) for size in kernel)
         reaches = [
@@ -31,7 +31,7 @@ def test_windows(check, op):
 
 def test_adaptive_windows(check):
     for c in cases(15):
-        axes = c.between(1, 2)
+        axes = c.between(1, 3)
         x, size = feature_map(c, c.between(1, 9, axes)), c.pick(c.between(1, 7, axes), (1,) * axes)
         mean = c("adaptive_avg_pool", x, size=size, quant=c.any_q())
         check(c, mean, c("adaptive_max_pool", x, size=size), kernel="pool")
@@ -40,7 +40,7 @@ def test_adaptive_windows(check):
 @pytest.mark.parametrize("op", ["resize_nearest", "resize_linear"])
 def test_resize(check, op):
     for c in cases(20):
-        sizes = c.between(2, 7, c.between(1, 2))
+        sizes = c.between(2, 7, c.between(1, 3))
         factors = c.pick(None, tuple(c.pick(0.5, 1.0, 1.7, 2.0) for _ in sizes))
         size = c.between(1, 12, len(sizes))
         if factors:

@@ -224,6 +224,43 @@ def integers(s):
     return [chosen, negative, s("argmax", x, axes=(1,)), s("cast", chosen, dtype="float32")]
 
 
+@specimen("int8", "float")
+def recurrent(s):
+    x, state, lengths = s.input(T, N, 24), s.input(N, 6), s.input(N, dtype="int64")
+    gates = [s("slice", x, axis=2, start=0, length=6 * count) for count in (1, 3)]
+    narrow, weight = s("slice", state, axis=1, start=1, length=4), s.weight(18, 6)
+    return [
+        *s("lstm", x, s.weight(24, 4), narrow, state, s.weight(4, 6), lengths, reverse=True),
+        *s("gru", gates[1], weight, state, s.floats(6)),
+        *s("gru", gates[1], weight, state, s.floats(6), lengths, linear_before_reset=False),
+        *s("rnn", gates[0], s.weight(6, 6), state, nonlinearity="relu"),
+    ]
+
+
+@specimen("int8", "float")
+def bags(s):
+    ids, factors, table = s.input(7, dtype="int64"), s.input(7), s.weight(4, 9)
+    offsets = constant(np.array([0, 2, 2, 3, 7]))
+    return [
+        s("embedding_bag", table, ids, offsets, factors, mode="sum"),
+        s("embedding_bag", table, ids, offsets, mode="mean", padding_id=2, last_offset=True),
+        s("embedding_bag", table, ids, offsets, mode="max", padding_id=1),
+        s("search_sorted", offsets, ids, right=True),
+    ]
+
+
+@specimen("int8", "float")
+def volume(s):
+    x = s.conv(s.activation(N, 2, T, H, W), 4, 3, stride=2)
+    x = s("prelu", x, s.floats(4, 1, 1, 1), quant=s.q())
+    x = s("resize_linear", s.conv(x, 4, 3, groups=4), size=(4, 4, 4), quant=s.q())
+    x = s("avg_pool", x, kernel=(2, 2, 2), stride=(2, 2, 2), padding=(0, 0, 0), quant=s.q())
+    window = {"stride": (2, 1, 2), "padding": ((0, 0),) * 3, "dilation": (1, 1, 1)}
+    operands = s.weight(3, 4, 2, 2, 2), s.floats(3), None, None, s.floats(3)
+    fused = {"activation": "leaky_relu", "output_padding": (0, 0, 0)}
+    return [s("conv_transpose", x, *operands, **window, **fused)]
+
+
 def nested(s, operands, draw):
     inner = Sketch(s.rng, s.codes)
     results = draw(inner, *[inner.input(*v.shape, dtype=v.dtype, quant=v.quant) for v in operands])

@@ -8,7 +8,6 @@ from qfuse.ir import Value
 
 
 def _rank(b: Builder) -> int:
-    need("pool3d" not in b.name, "pooling is native only over one or two axes")
     return next(rank for rank in (1, 2, 3) if f"{rank}d" in b.name)
 
 
