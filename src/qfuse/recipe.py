@@ -9,6 +9,7 @@ import tomllib
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, fields, replace
 from fnmatch import fnmatchcase
+from numbers import Real
 from pathlib import Path
 from typing import Any, Literal, TypeAlias
 
@@ -117,6 +118,7 @@ class Recipe(_Methods):
 
     keep_float: Sequence[str] = ()
     rules: Sequence[Rule] = ()
+    min_snr_db: float | None = None
     samples: int = 64
     seed: int = 0
 
@@ -138,6 +140,12 @@ class Recipe(_Methods):
         for name, least in (("samples", 1), ("seed", 0)):
             value = getattr(self, name)
             _check(name, value, type(value) is int and value >= least, f"an integer from {least}")
+        goal = self.min_snr_db
+        valid = goal is None or (
+            type(goal) is not bool and isinstance(goal, Real) and 0 < goal < 200
+        )
+        _check("min_snr_db", goal, valid, "None, or a number of decibels between 0 and 200")
+        vars(self).update(min_snr_db=goal and float(goal))
 
     def settings(self, node: Node) -> Settings:
         """What holds for one node of a graph."""
@@ -178,7 +186,9 @@ class Recipe(_Methods):
 
     def to_dict(self) -> dict[str, Any]:
         rules = [rule.to_dict() for rule in self.rules]
-        return asdict(self) | {"keep_float": list(self.keep_float), "rules": rules}
+        # TOML has no None.
+        settings = {name: value for name, value in asdict(self).items() if value is not None}
+        return settings | {"keep_float": list(self.keep_float), "rules": rules}
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the recipe as TOML, whole or not at all."""

@@ -87,10 +87,11 @@ def test_relu_leaves_the_unclamped_value_to_its_other_users():
 @pytest.mark.parametrize("symmetric", [False, True])
 def test_clamps_hold_where_the_range_keeps_negatives(symmetric):
     def forward(m, x):
+        x = m.f(x)
         shared = torch.cat([m.a(x).relu(), m.b(x), (x + x).relu(), F.relu6(4 * m.c(x))], 1)
         return m.mix(shared), m.d(F.hardtanh(m.e(x), 0.25, 0.5)), m.d(F.max_pool2d(x, 2).relu())
 
-    convs = {name: nn.Conv2d(4, 4, 1) for name in "abcde"}
+    convs = {name: nn.Conv2d(4, 4, 1) for name in "abcdef"}
     model = Net(forward, mix=nn.Conv2d(16, 4, 1), **convs)
     quantized = checked(model, noise(8, 4, 6, 6), symmetric_activations=symmetric)
     assert is_all_int8(quantized)
@@ -114,11 +115,10 @@ def test_all_65536_pairs_of_codes(symmetric):
 
     def forward(m, a, b, small, near):
         sums = [a + b, (a + small).relu(), torch.sub(small, b, alpha=1e-3), (a - near).relu()]
-        return sums, [m.identity(total.unsqueeze(-1)) for total in [b + small, (near - b).relu()]]
+        totals = [b + small, (near - b).relu()]
+        return sums, [total.unsqueeze(-1).mean(-1) for total in totals]
 
-    identity = nn.Linear(1, 1, bias=False)
-    nn.init.ones_(identity.weight)
-    model = Net(forward, identity=identity)
+    model = Net(forward)
     ramp = torch.linspace(-1, 1, 256).expand(4, -1)
     calibration = ramp * 3, ramp.flip(1) * 2 + 1, ramp * 3e-3, ramp * 2.99 + 0.5
     settings = {"range": "minmax", "bias_correction": False, "equalize": False, "per_token": False}
@@ -134,7 +134,7 @@ def test_all_65536_pairs_of_codes(symmetric):
         torch.testing.assert_close(quantized(*grid)[0], model(*grid)[0], rtol=1e-6, atol=1e-6)
         # These two sums are stored as codes: each must be the nearest, or saturate.
         grid = rows(a), rows(b), columns(small), columns(near)
-        stored = [n.operands[0].quant for n in quantized.graph.walk() if n.op == "linear"]
+        stored = [n.operands[0].quant for n in quantized.graph.walk() if n.op == "mean"]
         for got, wanted, q in zip(quantized(*grid)[1], model(*grid)[1], stored, strict=True):
             wanted = wanted.clamp(-q.zero_point * q.scale, (255 - q.zero_point) * q.scale)
             assert (got - wanted).abs().max() <= 0.501 * q.scale

@@ -35,7 +35,7 @@ def test_a_mask_sets_no_range(level):
     mask = torch.zeros(8, 1, 6)
     mask[::2, :, 4:] = level
     model = Net(forward, qkv=nn.Linear(8, 24), out=nn.Linear(8, 8), fixed=mask[0].T.clone())
-    quantized = checked(model, noise(8, 6, 8), mask)
+    quantized = checked(model, noise(8, 6, 8), mask, per_token=False)
     quants = [value.quant for node in quantized.graph.walk() for value in node.outputs]
     assert max(quant.scale for quant in quants if quant) < 1
     assert quantized.report().to_dict()["int8_mac_share"] > 0.5

@@ -111,7 +111,8 @@ def test_a_chain_of_functions_is_one_table(last):
     d = Draft()
     x = d.max_pool(d.conv(d.input(N, 3, 6, 6), 4, 3))
     y = d("add", d("mul", d("tanh", x), d("sigmoid", d("mul", x, 2))), d("abs", x))
-    graph = lowered(d.graph(y if last else d.conv(y, 4, 1)))
+    reader = d.linear(y, 4) if last else d.conv(y, 4, 1)
+    graph = lowered(d.graph(reader), per_token=last)
     assert names(graph)[:4] == ["quantize", "conv", "max_pool", "lookup"]
     (table,) = find(graph, "lookup")
     assert (table.output.is_float, len(table.sources)) == (last, 6)
@@ -120,8 +121,8 @@ def test_a_chain_of_functions_is_one_table(last):
 def test_a_link_that_others_read_gets_a_table_of_its_own():
     d = Draft()
     link = d("tanh", d.input(N, 4))
-    graph = lowered(d.graph(d.linear(link, 2), d("exp", link)))
-    assert sorted(names(graph)) == ["linear", "lookup", "lookup", "quantize"]
+    graph = lowered(d.graph(d("mean", link, axes=(1,)), d("exp", link)))
+    assert sorted(names(graph)) == ["lookup", "lookup", "mean", "quantize"]
 
 
 def transformer(d):

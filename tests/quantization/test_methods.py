@@ -78,7 +78,9 @@ def test_a_rescaled_depthwise_network_keeps_its_accuracy(spread):
         return (module(x).argmax(1) == y).float().mean()
 
     q = qfuse.quantize(model, calibration.split(20))
-    plain = qfuse.quantize(model, calibration.split(20), recipe=Recipe(equalize=False))
+    plain = qfuse.quantize(
+        model, calibration.split(20), recipe=Recipe(equalize=False, activation_bits=8)
+    )
     assert accuracy(model) > 0.95
     assert accuracy(q) >= accuracy(model) - 0.005
     assert snr_db(model, q, x) > max(27, snr_db(model, plain, x) + 6)
@@ -95,7 +97,7 @@ def test_equalisation_passes_any_activation(activation):
         model[0].bias *= factors
         model[2].weight /= factors.view(1, -1, 1, 1)
     data, x = torch.randn(2, 32, 3, 12, 12)
-    spared = Recipe(rules=[Rule("0", equalize=False)])
+    spared = Recipe(rules=[Rule("0", equalize=False)], activation_bits=8)
     q, plain = qfuse.quantize(model, data), qfuse.quantize(model, data, recipe=spared)
     assert snr_db(model, q, x) > max(28, snr_db(model, plain, x) + 10)
 
@@ -144,7 +146,7 @@ def test_per_token_scales_are_taken_up_only_where_static_ones_do_badly():
         assert "quantize_rows" not in str(qfuse.quantize(model, few).graph)
     q = qfuse.quantize(model, uneven)
     assert "quantize_rows" in str(q.graph)
-    static = qfuse.quantize(model, uneven, recipe=Recipe(per_token=False))
+    static = qfuse.quantize(model, uneven, recipe=Recipe(per_token=False, activation_bits=8))
     assert snr_db(model, q, uneven) > snr_db(model, static, uneven) + 10
 
 

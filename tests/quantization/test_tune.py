@@ -7,6 +7,9 @@ from torch import nn
 
 import qfuse
 
+# Left to itself, the default gives the spoiled tensors 16 bits, and there is nothing to tune.
+BYTES = qfuse.Recipe(activation_bits=8)
+
 
 class Spoiled(nn.Module):
     """Convolutions, of which some read a tensor with one huge pixel that their stride skips."""
@@ -40,7 +43,7 @@ def float_convolutions(q):
 @pytest.mark.parametrize("spoiled", [[], [2], [1, 3]])
 def test_only_the_harmful_layers_stay_float(spoiled):
     model, data, test, metric = case(spoiled)
-    q = qfuse.tune(model, iter(data.split(8)), metric=metric, max_drop=0.01)
+    q = qfuse.tune(model, iter(data.split(8)), metric=metric, max_drop=0.01, recipe=BYTES)
     assert metric(q) >= -0.01
     assert sorted(q.recipe.keep_float) == float_convolutions(q)
     assert float_convolutions(q) == [f"layers.{index}" for index in spoiled]
@@ -58,7 +61,7 @@ def test_a_model_with_python_control_flow():
     spoiled, data, _, metric = case([2])
     model = Branching([2]).eval()
     model.load_state_dict(spoiled.state_dict())
-    q = qfuse.tune(model, data, metric=metric, max_drop=0.01)
+    q = qfuse.tune(model, data, metric=metric, max_drop=0.01, recipe=BYTES)
     assert list(q.recipe.keep_float) == ["layers.2"]
     assert metric(q) >= -0.01
 
@@ -89,7 +92,7 @@ def test_merged_projections_and_layers_without_a_module_can_go_to_float():
 
 def test_the_given_recipe_is_kept():
     model, data, _, metric = case([2])
-    recipe = qfuse.Recipe(keep_float=["layers.0"], symmetric_activations=True)
+    recipe = qfuse.Recipe(keep_float=["layers.0"], symmetric_activations=True, activation_bits=8)
     q = qfuse.tune(model, data, metric=metric, max_drop=0.01, recipe=recipe)
     assert q.recipe.symmetric_activations
     assert list(q.recipe.keep_float) == ["layers.0", "layers.2"]
@@ -100,6 +103,30 @@ def test_a_goal_that_cannot_be_met_is_told():
     with pytest.warns(qfuse.QfuseWarning, match="cannot be met"):
         q = qfuse.tune(model.eval(), torch.randn(8, 4), metric=lambda m: m is model, max_drop=0.5)
     assert q.report().to_dict()["int8_mac_share"] == 1
+
+
+def test_when_time_is_up_the_best_model_so_far_is_returned():
+    model, data, test, metric = case([2])
+    with pytest.warns(qfuse.QfuseWarning) as caught:
+        q = qfuse.tune(model, data, metric=metric, max_drop=0.01, max_seconds=0, recipe=BYTES)
+    assert "Time ran out" in str(caught[-1].message)
+    assert not q.recipe.keep_float
+    assert q(test).shape == model(test).shape
+
+
+@pytest.mark.parametrize(("calls", "kept"), [(3, 0), (4, 1), (5, 2)])
+def test_ctrl_c_returns_the_best_model_so_far(calls, kept, recwarn):
+    model, data, _, metric = case([1, 3])
+    remaining = iter(range(calls - 1))
+
+    def impatient(module):
+        if next(remaining, None) is None:
+            raise KeyboardInterrupt
+        return metric(module) if isinstance(module, Spoiled) else len(module.recipe.keep_float) - 2
+
+    q = qfuse.tune(model, data, metric=impatient, max_drop=0.01, recipe=BYTES)
+    assert len(q.recipe.keep_float) == kept
+    assert any("interrupted" in str(warning.message) for warning in recwarn) == (kept < 2)
 
 
 def test_the_float_score_is_that_of_evaluation_mode():
@@ -122,6 +149,7 @@ def test_the_float_score_is_that_of_evaluation_mode():
         ({"metric": 0.9}, "must be a function"),
         ({"max_drop": -1}, "max_drop"),
         ({"max_drop": float("nan")}, "max_drop"),
+        ({"max_seconds": -1}, "max_seconds"),
         ({"metric": lambda m: None}, "one number"),
         ({"metric": lambda m: torch.ones(2)}, "one number"),
         ({"metric": lambda m: float("nan")}, "NaN"),

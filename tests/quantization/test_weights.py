@@ -10,6 +10,7 @@ from qfuse.ops.codes import dequantize
 from qfuse.ops.weights import PAIR_LIMIT, as_rows, largest_sum, pair_peaks
 from qfuse.quantization.accuracy.rounding import round_layer
 from qfuse.quantization.calibration.moments import Moments
+from qfuse.quantization.calibration.rows import Rows
 from qfuse.quantization.weights import quantize_weight
 
 WINDOW = {"stride": (1, 1), "padding": ((1, 1), (1, 1)), "dilation": (1, 1)}
@@ -59,7 +60,8 @@ def fitted(name):
     node = build(op, Value("float32", shape), constant(weight), **attrs)
     x, moments = alike_inputs(shape, 1), Moments(node, covariance=True)
     for part in np.array_split(x, 3):
-        moments.update(part, node.attrs, 10**6, np.random.default_rng(0))
+        rows = Rows(node, node.attrs, part.shape)
+        moments.update(rows.take(part, np.arange(rows.count)))
     assert moments.finish()
     return node, moments, x
 
@@ -125,8 +127,8 @@ def test_a_weight_that_is_not_finite_is_refused():
 @pytest.mark.parametrize("fill", [0, 0.1, 1e-21, 1234.567])
 def test_feedback_learns_nothing_from_a_constant_input(fill):
     node = linear(np.random.default_rng(0).normal(size=(8, 64)))
-    moments, random = Moments(node, covariance=True), np.random.default_rng(0)
-    moments.update(np.full((999, 64), fill, np.float32) * np.arange(64, dtype="f"), {}, 999, random)
+    moments = Moments(node, covariance=True)
+    moments.update(np.full((1, 999, 64), fill, np.float32) * np.arange(64, dtype="f"))
     assert moments.finish()
     weight = round_layer(node, moments, feedback=True).weight
     np.testing.assert_allclose(real(weight), node.operands[1].data, atol=0.1)

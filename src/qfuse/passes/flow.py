@@ -13,6 +13,7 @@ class Flow:
     def __init__(self, graph: Graph) -> None:
         self.forward: dict[Value, list[Value]] = defaultdict(list)
         self.backward: dict[Value, list[Value]] = defaultdict(list)
+        self.sources: dict[Value, list[Value]] = defaultdict(list)
         self.stream: dict[Value, list[Value]] = defaultdict(list)
         for node in graph.walk():
             for source, target in _edges(node):
@@ -23,11 +24,16 @@ class Flow:
                 if node.operator.kind is not Kind.AVERAGE:
                     self.stream[target].append(source)
                 self.forward[source].append(target)
+                self.sources[target].append(source)
                 if not node.operator.is_layer:
                     self.backward[target].append(source)
 
     def before(self, values: Iterable[Value]) -> set[Value]:
         return _flood(values, self.backward)
+
+    def upstream(self, values: Iterable[Value]) -> set[Value]:
+        """Unlike `before`, this passes the residuals that layers add."""
+        return _flood(values, self.sources)
 
     def after(self, values: Iterable[Value]) -> set[Value]:
         return _flood(values, self.forward)

@@ -22,6 +22,9 @@ _FORMS: dict[str, Any] = {
     "uncalibrated": str,
     "wider_outputs": (int, int),  # An output's index, and the bytes of its floats.
     "ranges": {"layer": str, "seen": (float, float), "chosen": (float, float), "counts": [int]},
+    "trials": {"change": str, "gain_db": float, "taken": bool},
+    # What got more than 8 bits, with its share of the error before and the time that it adds.
+    "precision": {"layer": str, "precision": str, "error_share": float, "time_share": float},
     "factors": {"step": str, "factors": [float]},
 }
 
@@ -109,6 +112,18 @@ def record_range(
 def record_factors(graph: Graph, node: Node, factors: Array) -> None:
     """Equalisation multiplied each channel of this node's output by a factor."""
     _append(graph, "factors", {"step": step_keys(graph)[node], "factors": factors.tolist()})
+
+
+def record_trial(graph: Graph, change: Mapping[str, Any], gain_db: float, taken: bool) -> None:
+    """A change of method that held-out samples judged."""
+    text = ", ".join(f"{name}={value}" for name, value in change.items())
+    _append(graph, "trials", {"change": text, "gain_db": gain_db, "taken": taken})
+
+
+def record_precision(graph: Graph, layer: str, precision: str, error: float, time: float) -> None:
+    """A tensor that was given "16 bits", or a layer that was left in "float"."""
+    shares = {"error_share": round(error, 4), "time_share": round(time, 4)}
+    _append(graph, "precision", {"layer": layer, "precision": precision, **shares})
 
 
 def step_keys(graph: Graph) -> dict[Node, str]:

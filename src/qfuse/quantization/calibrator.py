@@ -11,7 +11,8 @@ from qfuse.ir import Array, Graph, Node, Value
 from qfuse.passes import journal
 from qfuse.passes.kinds import channel_axis
 from qfuse.quantization import place
-from qfuse.quantization.accuracy.converter import Candidate, Converter, Methods
+from qfuse.quantization.accuracy.conditioning import condition_inputs
+from qfuse.quantization.accuracy.converter import Candidate, Converter
 from qfuse.quantization.accuracy.evaluator import Evaluator
 from qfuse.quantization.accuracy.search import Search
 from qfuse.quantization.calibration import ranges
@@ -64,26 +65,38 @@ class Calibrator:
 
     def convert(self, progress: Callable[[str], None] = lambda stage: None) -> Conversion:
         """May be called again after more batches."""
-        plan, threads, everything = self._plan, self._threads, self._stream.observers
+        threads = self._threads
         fitted, held_out = self._sample.split()
         if not fitted:
             raise QfuseError("Calibration saw no samples. Run the model on some before converting.")
+        plan, everything = condition_inputs(self._plan, self._stream.observers)
         progress("Measuring the layers' inputs")
         # The ranges before residuals are for exporters, and play no part in the trials.
         axes: dict[Key, int | None] = {k: a for k, a in plan.axes.items() if isinstance(k, Value)}
         fit = Statistics(plan.graph, axes, threads, plan.moments())
         fit.gather(fitted)
         converter = Converter(plan, fit, fitted, threads)
-        evaluator = Evaluator(held_out or fitted, self._stream.run, threads)
+        evaluator = Evaluator(plan.graph, held_out or fitted, threads)
         search = Search(converter, evaluator, everything, progress)
-        methods = search.choose() if held_out else Methods()
+        methods = search.choose() if held_out else search.start()
         progress("Quantizing")
         candidate = converter.candidate(methods, everything, everything)
+        upgrades, cycles = search.allocate(candidate)
+        error = search.score(candidate).total or 1
+        candidate = candidate.upgraded([upgrade.source for upgrade in upgrades])
+        candidate = search.refit(candidate, methods) if held_out else candidate
         _record(candidate, converter)
         qdq = candidate.qdq()
+        for trial in search.log:
+            journal.record_trial(qdq, **trial)
+        for source, caused, added in upgrades:
+            precision = "float" if isinstance(source, Node) else "16 bits"
+            share = min(float(caused.sum()) / error, 1.0)
+            journal.record_precision(qdq, source.name, precision, share, added / cycles)
         notes = asdict(methods) | {"trials": search.log}
         qdq.metadata["qfuse.methods"] = notes
-        return Conversion(qdq, search.score(candidate).snrs_db, notes, candidate, evaluator)
+        snrs_db = evaluator.snrs_db(search.score(candidate))
+        return Conversion(qdq, snrs_db, notes, candidate, evaluator)
 
 
 def _record(candidate: Candidate, converter: Converter) -> None:

@@ -26,7 +26,15 @@ def warn_of_shortcomings(graphs: Sequence[Graph]) -> None:
         )
     errors = [entry for graph in graphs for entry in journal.read(graph, "errors")]
     worst = min(errors, key=lambda entry: entry["snr_db"], default=None)
-    if worst is not None and worst["snr_db"] < POOR_SNR_DB:
+    recipes = [graph.metadata.get("qfuse.recipe", {}) for graph in graphs]
+    promised = max((recipe.get("min_snr_db", 0) for recipe in recipes), default=0)
+    if worst is not None and promised and worst["snr_db"] < promised:
+        warn(
+            f"The recipe asks for {promised:g} dB, but {worst['output']!r} reaches only "
+            f"{worst['snr_db']:.1f} dB on held-out samples, and more precision does not raise it "
+            "to that. Lower min_snr_db, or lift the rules that hold tensors to 8 bits."
+        )
+    elif worst is not None and worst["snr_db"] < POOR_SNR_DB:
         warn(
             f"The quantized model is far from the float one: {worst['output']!r} has a "
             f"signal-to-noise ratio of {worst['snr_db']:.1f} dB on the calibration data. Find the "

@@ -14,7 +14,7 @@ from qfuse.passes.kinds import (
     variables,
 )
 from qfuse.quantization.observer_groups import ObserverGroup, find_observer_groups
-from qfuse.quantization.regions import Regions
+from qfuse.quantization.regions import ON_INPUT, Regions
 from qfuse.recipe import Recipe
 
 KEPT = "the recipe keeps it in float"
@@ -36,6 +36,8 @@ class Placement:
 
     `readers` has each value that is quantized, with the operands (node, index) that read it so.
     `inner` lists the int8 layers with a residual, and `reasons` says why a node stays in float.
+    `lineage` has the values that come from int8 operators. A `wide` model is meant for inputs
+    beyond calibration's, for which 8 bits leave no room.
     """
 
     modes: dict[Node, str]
@@ -44,6 +46,8 @@ class Placement:
     groups: list[ObserverGroup]
     inner: list[Node]
     reasons: dict[Node, str]
+    lineage: set[Value]
+    wide: bool
 
 
 def place(
@@ -88,7 +92,10 @@ class _Placer:
                 self._choose_form(value)
         inner = [n for n in self.modes if n.operator.is_layer and n.operand("residual")]
         groups = find_observer_groups(self.readers)
-        return Placement(self.modes, self.integer, self.readers, groups, inner, self.reasons)
+        return Placement(
+            self.modes, self.integer, self.readers, groups, inner, self.reasons,
+            self.coded_lineage, self.regions.scores_anomalies,
+        )  # fmt: skip
 
     def _quantizable_inputs(self) -> set[Value]:
         """A loop's parameters are left out: rounding would build up, and counters must count."""
@@ -96,7 +103,8 @@ class _Placer:
         params = {value for block in (self.graph.body, *branches) for value in block.params}
         opaque = [v for n in self.nodes if n.op in ("torch", "while") for v in variables(n)]
         looped = [v for n in self.nodes if n.op == "while" for v in n.blocks[1].params]
-        return params - self.regions.flow.before(opaque) - self.regions.flow.after(looped)
+        flow = self.regions.flow
+        return params - flow.before(opaque) - flow.after(looped) - self.regions.floats.keys()
 
     def _choose_precision(self, node: Node) -> None:
         if node.operator.is_control or not node.output.is_float:
@@ -136,8 +144,10 @@ class _Placer:
                 return WIDE_PRODUCT
             needed = node.operands
         elif is_light(node) or passes_codes(node):
-            if node.output in self.regions.floats:
-                return self.regions.floats[node.output]
+            reason = self.regions.floats.get(node.output)
+            # To move an input's codes loses no more than to quantize it after the move.
+            if reason and not (reason == ON_INPUT and node.operator.shares_scale):
+                return reason
             needed = [value for value in node.operands if value in self.coded_lineage]
             if is_light(node) and not needed:
                 return "it stands among float steps, so quantizing would only add a step and error"

@@ -1,7 +1,7 @@
 """Writes calibration's choices into a float graph, as explicit quantize and dequantize nodes."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -32,9 +32,18 @@ class Choices:
     reasons: Mapping[Any, str] = field(default_factory=dict)
 
 
-def insert_qdq(graph: Graph, recipe: Recipe, choices: Choices) -> Graph:
-    """A copy in which every int8 operator reads `dequantize` nodes."""
+def insert_qdq(
+    graph: Graph, recipe: Recipe, choices: Choices, only: Collection[Value | Node] | None = None
+) -> Graph:
+    """A copy in which every int8 operator reads `dequantize` nodes.
+
+    With `only`, nothing is rounded but those values and the weights of those layers.
+    """
     placement = _feasible(graph, recipe, choices)
+    if only is not None:
+        modes = {node: mode for node, mode in placement.modes.items() if node in only}
+        readers = {value: uses for value, uses in placement.readers.items() if value in only}
+        placement = replace(placement, modes=modes, readers=readers, integer=set())
     value_map: dict[Value, Value] = {}
     result = graph.copy(value_map)
     for original, block in zip(graph.body.blocks(), result.body.blocks(), strict=True):

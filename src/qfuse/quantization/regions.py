@@ -17,6 +17,9 @@ from qfuse.recipe import Recipe
 
 STREAM = "part of a transformer's residual stream, whose outliers no fixed range holds"
 MASK = "it carries a mask, which must not set a range"
+UNNEEDED = "no int8 layer reads its result, so quantizing would only add error"
+ON_INPUT = "it carries the model's input, which only a layer with weights gains from rounding"
+STATE = "it is state, whose rounding would build up from call to call"
 _PERIODIC = {"sin", "cos"}
 # Steep near zero, or periodic: a step of a wide range can be a whole turn.
 _STEEP = {"log", "sqrt", "rsqrt", *_PERIODIC}
@@ -27,7 +30,8 @@ _COORDINATES = 4
 class Regions:
     """`floats` says why a value stays in float, and `layers` why a layer with weights does.
 
-    `per_token` lists the transformer-like linears.
+    `per_token` lists the transformer-like linears. A model that `scores_anomalies` gives a
+    distance, or measures what it changes of its input. It is meant for unusual inputs.
     """
 
     def __init__(self, graph: Graph, recipe: Recipe) -> None:
@@ -43,7 +47,7 @@ class Regions:
         for node in nodes:
             if node.op == "linear" and _takes_rows(node, stream, recipe):
                 self.per_token.add(node)
-                if node.output not in stream:
+                if node.output not in stream and _is_in_transformer(node, stream):
                     stream |= flow.around([node.output])
         self.floats: dict[Value, str] = dict.fromkeys(stream, STREAM)
         self.layers = {layer: _feeds(name) for layer, name in _sensitive_layers(nodes, flow)}
@@ -55,6 +59,26 @@ class Regions:
             self.floats.update(dict.fromkeys(flow.before(seeds) - stream, why))
         self.floats.update(dict.fromkeys(flow.after(n.output for n in nodes if _masks(n)), MASK))
         self.attention = {m for n in nodes if n.op == "softmax" for m in self._products_around(n)}
+        on_inputs, added_to = _carrying_inputs(graph)
+        self.scores_anomalies = any(map(_is_magnitude, added_to)) or any(
+            map(_is_distance, graph.outputs)
+        )
+        for param, result in graph.carried:
+            self.floats |= dict.fromkeys(flow.after([param]) & flow.upstream([result]), STATE)
+        # Arithmetic is all there is to quantize in a model without layers.
+        if any(node.operator.macs or node.operator.has_weight for node in nodes):
+            unneeded = {v for n in nodes for v in n.outputs} - self._needed(nodes, recipe)
+            self.floats = dict.fromkeys(unneeded, UNNEEDED) | self.floats
+            self.floats = dict.fromkeys(on_inputs, ON_INPUT) | self.floats
+
+    def _needed(self, nodes: list[Node], recipe: Recipe) -> set[Value]:
+        """The values from which cheap operators lead to a sum of products in integers."""
+        floats = {*self.layers, *self.attention}
+        heavy = [n for n in nodes if n.operator.is_layer or n.operator.kind is Kind.PRODUCT]
+        integer = [n for n in heavy if n not in floats and not recipe.settings(n).keep_float]
+        return self.flow.upstream(
+            value for n in integer for value in ([n["x"]] if n.operator.is_layer else n.operands)
+        )
 
     def _products_around(self, softmax: Node) -> list[Node]:
         """The matrix products of an attention that no rule could fuse."""
@@ -66,12 +90,62 @@ class Regions:
         return sides[0] + sides[1] if all(sides) else []
 
 
+def _carrying_inputs(graph: Graph) -> tuple[set[Value], set[Value]]:
+    """The values that hold an input at full strength, and those of them with a layer's result.
+
+    An activation after such a sum ends the trail: that is a residual block, not a correction.
+    """
+    carrying, mixed = set(graph.inputs), set[Value]()
+    for node in graph.walk():
+        if node.op == "if":
+            pairs = [zip(node.operands[1:], block.params, strict=True) for block in node.blocks]
+            carrying |= {param for pair in pairs for given, param in pair if given in carrying}
+        operator, operands = node.operator, variables(node)
+        passes = is_cheap(node) or operator.shares_scale or operator.kind is Kind.COPY
+        if passes and operands and carrying.issuperset(operands):
+            carrying.add(node.output)
+            mixed |= set() if mixed.isdisjoint(operands) else {node.output}
+        elif activation(node) in (None, "abs") and not node.attrs.get("clamp"):
+            added = operands if node.op in ("add", "cat") else []
+            if operator.is_layer and node.operand("residual"):
+                added = [node["residual"]]
+            if not carrying.isdisjoint(added):
+                carrying.add(node.output)
+                mixed |= set() if node.op == "cat" else {node.output}
+    return carrying, mixed
+
+
+def _is_magnitude(value: Value) -> bool:
+    """Whether the value is a square or an absolute value."""
+    node = value.producer
+    assert node is not None
+    return activation(node) == "abs" or (node.op == "mul" and node["a"] is node["b"])
+
+
+def _is_distance(output: Value) -> bool:
+    """Whether the output is a function of the sum or the largest of some magnitudes."""
+    value, reduced = output, False
+    while (node := value.producer) and len(set(variables(node))) == 1:
+        if reduced and _is_magnitude(value):
+            return True
+        reduces = node.operator.kind in (Kind.AVERAGE, Kind.EXTREME)
+        if not (reduces or is_cheap(node) or node.operator.is_view):
+            break
+        value, reduced = variables(node)[0], reduced or reduces
+    return False
+
+
 def _takes_rows(linear: Node, stream: set[Value], recipe: Recipe) -> bool:
-    settings, x = recipe.settings(linear), linear["x"]
+    settings = recipe.settings(linear)
     if settings.activation_bits == 16:
         return False
     if settings.per_token != "auto":
         return settings.per_token
+    return _is_in_transformer(linear, stream)
+
+
+def _is_in_transformer(linear: Node, stream: set[Value]) -> bool:
+    x = linear["x"]
     source = behind_views(x).producer
     after_gelu = source is not None and source.op == "linear" and "gelu" in str(activation(source))
     return x in stream or after_gelu or _reaches_attention(linear.output)

@@ -16,7 +16,7 @@ from qfuse.passes import journal
 from qfuse.quantization.lint import Finding, lint
 from qfuse.quantization.steps import activation_bits, reason, source_ops, step_name, steps
 from qfuse.report.comparison import Comparison
-from qfuse.report.contents import Contents, Layer, Range
+from qfuse.report.contents import Contents, Layer, Range, Trial
 from qfuse.report.macs import float_extent, is_uncounted, macs
 from qfuse.report.page import save_page
 from qfuse.report.table import as_text, renderable
@@ -62,6 +62,10 @@ def build_report(
             report.errors[f"{place} {output}".strip()] = snr_db
         report.notes += _notes(graph)
         report.findings += lint(graph)
+        report.trials += [
+            Trial(entry["change"], entry["gain_db"], entry["taken"])
+            for entry in journal.read(graph, "trials")
+        ]
         report.ranges += [
             Range(entry["layer"], entry["seen"], entry["chosen"], entry["counts"])
             for entry in journal.read(graph, "ranges")
@@ -159,6 +163,12 @@ def _errors(graph: Graph, comparison: Comparison | None) -> Iterator[tuple[str, 
 
 def _notes(graph: Graph) -> Iterator[str]:
     yield from journal.read(graph, "notes")
+    for entry in journal.read(graph, "precision"):
+        yield (
+            f"Automatic precision chose {entry['precision']} for {entry['layer']}, which caused "
+            f"{entry['error_share']:.0%} of the error, for an estimated "
+            f"{entry['time_share']:.1%} more time."
+        )
     for node in graph.walk():
         if node.blocks:
             yield "The multiply-adds count each branch, and each loop's body, once."

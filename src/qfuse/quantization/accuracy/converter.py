@@ -1,7 +1,7 @@
 """Makes the Q/DQ graph for one choice of methods, and remembers what other choices can reuse."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -9,7 +9,7 @@ import numpy as np
 
 from qfuse.ir import Array, Graph, Node, QuantParams, Value
 from qfuse.passes.equalize import Channels, folds, rescale
-from qfuse.quantization import Choices, ObserverGroup, Placement, insert_qdq, place
+from qfuse.quantization import Choices, ObserverGroup, Placement, insert_qdq
 from qfuse.quantization.accuracy.factors import WORTHWHILE, equalizing_factors, smoothing_factors
 from qfuse.quantization.accuracy.rounding import Rounded, round_layer
 from qfuse.quantization.calibration import ranges
@@ -21,7 +21,10 @@ from qfuse.quantization.weights import has_pair_limit, quantize_weight
 from qfuse.recipe import Recipe
 
 Observers = Mapping[Key, Observer]
+# A source of rounding error: a group of activations, or a layer's weight and per-token input.
+Source = ObserverGroup | Node
 
+SENSITIVE = "automatic precision found that rounding it costs too much accuracy"
 _COUNTING = ("percentile", "mse")
 
 
@@ -46,10 +49,12 @@ class Candidate:
     """A float graph, equalised or not, and all the numbers that quantize it.
 
     The numbers are kept by the original graph's values and nodes; `value_map` leads to `graph`'s.
+    `wide` has the 16-bit scales of the groups that may be given them.
     """
 
     graph: Graph
     recipe: Recipe
+    placement: Placement
     value_map: dict[Value, Value]
     equalized: dict[Channels, Array]
     quants: dict[Key, QuantParams] = field(default_factory=dict)
@@ -58,6 +63,7 @@ class Candidate:
     biases: dict[Node, Array] = field(default_factory=dict)
     smoothing: dict[Value, tuple[Array, Array]] = field(default_factory=dict)
     ranges: dict[ObserverGroup, dict[Value, Observer]] = field(default_factory=dict)
+    wide: dict[ObserverGroup, QuantParams] = field(default_factory=dict)
 
     @cached_property
     def factors(self) -> dict[Key, Array]:
@@ -75,11 +81,27 @@ class Candidate:
             self.value_map[key] if isinstance(key, Value) else self.value_map[key.output].producer
         )
 
-    def qdq(self, recipe: Recipe | None = None) -> Graph:
-        """The Q/DQ graph. Another `recipe` may keep more in float."""
+    def upgraded(self, sources: Collection[Source]) -> "Candidate":
+        """With 16 bits for the groups among `sources`, and float for the layers."""
+        groups = [source for source in sources if isinstance(source, ObserverGroup)]
+        layers = {source: SENSITIVE for source in sources if isinstance(source, Node)}
+        return replace(
+            self,
+            quants=self.quants | {v: self.wide[group] for group in groups for v in group.values},
+            weights={node: codes for node, codes in self.weights.items() if node not in layers},
+            reasons=self.reasons | layers,
+        )
+
+    def qdq(self, recipe: Recipe | None = None, only: Collection[Source] | None = None) -> Graph:
+        """The Q/DQ graph. Another `recipe` may keep more in float. `only` those are rounded."""
         tables: Any = (self.quants, self.weights, self.biases, self.smoothing, self.reasons)
         moved: Any = [{self.mapped(key): item for key, item in t.items()} for t in tables]
-        return insert_qdq(self.graph, recipe or self.recipe, Choices(*moved))
+        rounded = only and {
+            self.mapped(key)
+            for source in only
+            for key in (source.values if isinstance(source, ObserverGroup) else [source])
+        }
+        return insert_qdq(self.graph, recipe or self.recipe, Choices(*moved), rounded)
 
 
 class Converter:
@@ -99,10 +121,10 @@ class Converter:
         """Takes ranges from `observers`, and equalisation from `for_factors`."""
         plan, value_map = self.plan, dict[Value, Value]()
         recipe = (methods.per_token and plan.per_token) or plan.recipe
-        placement = plan.placement if recipe is plan.recipe else place(plan.graph, recipe)
+        placement = plan.placements[recipe is not plan.recipe]
         equalized = self._equalize(methods, placement, for_factors)
         graph = rescale(plan.graph, equalized, value_map)
-        candidate = Candidate(graph, recipe, value_map, equalized)
+        candidate = Candidate(graph, recipe, placement, value_map, equalized)
         self._smooth(candidate, methods, placement)
         for node, mode in placement.modes.items():
             self._quantize_layer(candidate, methods, node, mode == "per_token")
@@ -120,7 +142,7 @@ class Converter:
             if not seen or not all(observer.usable for observer in seen.values()):
                 continue
             if all(methods.resolve("equalize", s) for s in settings):
-                factors, noise = equalizing_factors(channels, seen, later)
+                factors, noise = equalizing_factors(channels, seen, self.fit.moments, later)
                 if noise < WORTHWHILE or any(s.equalize is True for s in settings):
                     chosen[channels] = factors
                     later |= dict.fromkeys(channels.writers, factors)
@@ -216,15 +238,22 @@ class Converter:
             symmetric = settings.symmetric_activations
             return ranges.choose_quant(found, method, settings.percentile, symmetric, bits)
 
-        for group in placement.groups:
-            bits = 16 if candidate.recipe.bits_between(group.nodes) == 16 else 8
+        def choose_for(group: ObserverGroup, bits: int) -> QuantParams | None:
             if group.fixed:
                 symmetric = candidate.recipe.settings(group.node).symmetric_activations
-                fixed = ranges.quant_for(*group.fixed, symmetric, bits)
-                candidate.quants |= dict.fromkeys(group.values, fixed)
-            elif quant := choose(group.node, group.observed, group.values, bits):
-                candidate.quants |= dict.fromkeys(group.values, quant)
+                return ranges.quant_for(*group.fixed, symmetric, bits)
+            return choose(group.node, group.observed, group.values, bits)
+
+        for group in placement.groups:
+            asked_bits = candidate.recipe.bits_between(group.nodes)
+            wide = asked_bits == 16 or (asked_bits == "auto" and placement.wide)
+            if not (quant := choose_for(group, 16 if wide else 8)):
+                continue
+            candidate.quants |= dict.fromkeys(group.values, quant)
+            if not group.fixed:
                 candidate.ranges[group] = {v: seen[v] for v in group.observed if v in seen}
+            if asked_bits == "auto" and not wide and (finer := choose_for(group, 16)):
+                candidate.wide[group] = finer
         for node in self.plan.inner(placement):
             if quant := choose(node, [node], []):
                 candidate.quants[node] = quant

@@ -1,11 +1,13 @@
 """Measures a quantized graph against the float one, on samples that nothing was fitted to."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
-from qfuse.ir import Array, Graph
+from qfuse.ir import Array, Graph, Kind, Value
+from qfuse.passes.kinds import activation, behind_views
 from qfuse.quantization import lower
 from qfuse.quantization.calibration.sample import Piece
 from qfuse.runtime.executor import Executor
@@ -13,26 +15,35 @@ from qfuse.runtime.executor import Executor
 # A gain counts when it is so many standard errors over the samples.
 CONFIDENCE = 2
 LIMIT_DB = 200
+# More parts than this are the steps of a sequence, and not different quantities.
+MOST_PARTS = 12
+# A last layer with so many outputs, on pooled features, is taken for a classifier's.
+MANY_CLASSES = 100
+
+
+def decibels(share: Array | float) -> Array:
+    """The signal-to-noise ratio of an error that is this share of its signal."""
+    return -10 * np.log10(np.clip(share, 10 ** (-LIMIT_DB / 10), 10 ** (LIMIT_DB / 10)))
 
 
 class Score(NamedTuple):
-    """`errors[output, sample]` is a squared error, as a share of that output's whole signal.
+    """`errors[part, sample]` is a squared error, as a share of that part's whole signal.
 
-    `width` is the number of output elements that a sample has.
+    `width` is the number of output elements that a sample has. `softmax` has each part's share of
+    error in its probabilities, which is infinite unless it holds logits.
     """
 
     errors: Array
     width: float
+    softmax: Array | float = np.inf
+
+    @property
+    def shares(self) -> Array:
+        return np.asarray(self.errors.sum(1))
 
     @property
     def total(self) -> float:
         return float(self.errors.sum())
-
-    @property
-    def snrs_db(self) -> list[float]:
-        """Each output's signal-to-noise ratio."""
-        shares = np.clip(self.errors.sum(1), 10 ** (-LIMIT_DB / 10), 10 ** (LIMIT_DB / 10))
-        return [float(-10 * np.log10(share)) for share in shares]
 
     def beats(self, other: "Score") -> bool:
         """Whether its error is lower by more than the luck of the samples would explain."""
@@ -45,29 +56,81 @@ class Score(NamedTuple):
 
 
 class Evaluator:
-    def __init__(
-        self,
-        pieces: Sequence[Piece],
-        run_float: Callable[[Sequence[Array]], list[Array]],
-        threads: int | None,
-    ) -> None:
-        self.pieces, self.threads = pieces, threads
-        self.expected = [run_float(piece.arrays) for piece in pieces]
-        signals = [
-            [_signal(output, piece.size) for output in outputs]
-            for piece, outputs in zip(pieces, self.expected, strict=True)
-        ]
-        self.signals = np.sum(signals, 0).reshape(-1, 1)
-        self.signals[self.signals == 0] = 1
-        elements = sum(output.size for outputs in self.expected for output in outputs)
-        self.width = max(elements / sum(piece.size for piece in pieces), 1)
+    """Judges each output on its own scale, and so each part of one that is concatenated.
 
-    def score(self, qdq: Graph) -> Score:
-        executor, errors = Executor(lower(qdq), threads=self.threads), []
-        for piece, expected in zip(self.pieces, self.expected, strict=True):
-            pairs = zip(expected, executor.run(piece.arrays), strict=True)
-            errors.append(np.reshape([_errors(*p, piece.size) for p in pairs], (-1, piece.size)))
-        return Score(np.concatenate(errors, 1) / self.signals, self.width)
+    `floats` marks the parts that hold floats.
+    """
+
+    def __init__(self, graph: Graph, pieces: Sequence[Piece], threads: int | None) -> None:
+        self.pieces, self.threads = pieces, threads
+        names = graph.signature.output_names()
+        parts = [(i, part) for i, value in enumerate(graph.body.results) for part in _parts(value)]
+        self._owners, self._outputs = np.array([i for i, _ in parts]), len(graph.outputs)
+        self._logits = [_holds_logits(part, names.get(i, "")) for i, part in parts]
+        self.floats = np.array([part.is_float for _, part in parts], bool)
+        executor = Executor(_in_parts(graph), threads=threads)
+        self._expected = [executor.run(piece.arrays) for piece in pieces]
+        sizes = [piece.size for piece in pieces]
+        by_part = zip(zip(*self._expected, strict=True), self._logits, strict=True)
+        self._signals = np.array([_signal(arrays, sizes, logits) for arrays, logits in by_part])
+        elements = sum(output.size for outputs in self._expected for output in outputs)
+        self.samples = sum(sizes)
+        self.width = max(elements / self.samples, 1)
+
+    def score(self, qdq: Graph, pieces: int | None = None) -> Score:
+        """With `pieces`, an estimate from only so many."""
+        executor = Executor(lower(_in_parts(qdq)), threads=self.threads)
+        errors, softmax = [], np.zeros((len(self._logits), 2))
+        for piece, expected in zip(self.pieces[:pieces], self._expected, strict=False):
+            parts = list(zip(expected, executor.run(piece.arrays), self._logits, strict=True))
+            errors.append(
+                np.reshape([_errors(*part, piece.size) for part in parts], (-1, piece.size))
+            )
+            softmax += np.reshape([_softmax_sums(*part) for part in parts], (-1, 2))
+        seen = np.concatenate(errors, 1)
+        shares = seen * (self.samples / seen.shape[1]) / self._signals.reshape(-1, 1)
+        return Score(shares, self.width, softmax[:, 0] / np.maximum(softmax[:, 1], 1e-30))
+
+    def snrs_db(self, score: Score) -> list[float]:
+        """Each output's signal-to-noise ratio, which is that of its worst part."""
+        snrs = decibels(score.shares)
+        return [float(snrs[self._owners == index].min()) for index in range(self._outputs)]
+
+
+def _parts(output: Value) -> list[Value]:
+    def split(value: Value) -> list[Value]:
+        node = value.producer
+        while node is not None and node.op in ("reshape", "permute"):
+            node = node["x"].producer
+        if node is None or node.op != "cat":
+            return [value]
+        return [
+            part for operand in node.operands if operand.data is None for part in split(operand)
+        ]
+
+    parts = split(output) if output.is_float else []
+    return parts if 1 < len(parts) <= MOST_PARTS else [output]
+
+
+def _in_parts(graph: Graph) -> Graph:
+    """A copy that also gives the parts, in place of the results that they make up."""
+    copy = replace(graph, state=()).copy()
+    copy.body.results = [part for value in copy.body.results for part in _parts(value)]
+    copy.body.prune()
+    return copy
+
+
+def _holds_logits(part: Value, name: str) -> bool:
+    """Whether the last axis is for a softmax: by its name, or as a classifier's head makes it."""
+    classes = part.shape[-1] if part.is_float and part.rank in (2, 3) else 1
+    if "logits" in name:
+        return classes != 1
+    head = behind_views(part).producer
+    if head is None or not head.operator.is_layer or activation(head) or head.attrs["clamp"]:
+        return False
+    pool = behind_views(head["x"]).producer
+    pooled = pool is not None and pool.operator.kind is Kind.AVERAGE
+    return pooled and part.rank == 2 and isinstance(classes, int) and classes >= MANY_CLASSES
 
 
 def _by_sample(output: Array, size: int) -> Array:
@@ -76,24 +139,44 @@ def _by_sample(output: Array, size: int) -> Array:
     return output.reshape(rows, output.size // rows).astype(np.float64)
 
 
-def _signal(output: Array, size: int) -> float:
-    """The energy about each sample's mean, which is all that a softmax sees of logits."""
-    if output.dtype != np.float32 or output.size == 0:
-        return output.size
-    rows = _by_sample(np.where(np.isfinite(output), output, 0), size)
-    energy, spread = np.square(rows).sum(), np.square(rows - rows.mean(1, keepdims=True)).sum()
-    return float(spread if spread > 1e-6 * energy else energy)
+def _centred(array: Array) -> Array:
+    return np.asarray(array - array.mean(-1, keepdims=True)) if array.size else array
+
+
+def _signal(arrays: Sequence[Array], sizes: Sequence[int], logits: bool) -> float:
+    """The energy about each sample's mean, or about the mean of all if samples have no spread."""
+    if arrays[0].dtype != np.float32 or not any(array.size for array in arrays):
+        return sum(array.size for array in arrays) or 1
+    finite = [np.where(np.abs(array) < 1e30, array, 0).astype(np.float64) for array in arrays]
+    samples = finite if logits else list(map(_by_sample, finite, sizes))
+    everything = np.concatenate([array.ravel() for array in finite])
+    energy = float(np.square(everything).sum())
+    spreads = [sum(np.square(_centred(rows)).sum() for rows in samples)]
+    # A few numbers say too little of how far they vary.
+    spreads += [np.square(_centred(everything)).sum()] if everything.size >= 8 else []
+    return next((float(spread) for spread in spreads if spread > 1e-10 * energy), energy or 1)
 
 
 @np.errstate(invalid="ignore")
-def _errors(expected: Array, actual: Array, size: int) -> Array:
+def _errors(expected: Array, actual: Array, logits: bool, size: int) -> Array:
     """Each sample's squared error. Of indices and booleans, how many differ."""
     if expected.shape != actual.shape:
-        return np.full(size, _signal(expected, size) / size)
-    wanted, got = _by_sample(expected, size), _by_sample(actual, size)
+        return np.full(size, _signal([expected], [size], logits) / size)
     if expected.dtype == np.float32:
-        squares = np.where(np.isfinite(wanted), np.square(got - wanted), 0)
-        errors = np.nan_to_num(squares, nan=1e100, posinf=1e100).sum(1)
+        gaps = np.where(np.isfinite(expected), actual.astype(np.float64) - expected, 0)
+        # A softmax ignores what a row's logits have in common.
+        squares = np.square(_centred(gaps) if logits else gaps)
+        errors = _by_sample(np.nan_to_num(squares, nan=1e100, posinf=1e100), size).sum(1)
     else:
-        errors = (got != wanted).sum(1)
+        errors = _by_sample(actual != expected, size).sum(1)
     return np.broadcast_to(errors * len(errors) / size, size)
+
+
+@np.errstate(invalid="ignore")
+def _softmax_sums(expected: Array, actual: Array, logits: bool) -> tuple[float, float]:
+    """The squared error of the probabilities, and their energy."""
+    if not logits or expected.shape != actual.shape:
+        return np.inf, 1
+    weights = [np.exp(x - x.max(-1, keepdims=True, initial=-np.inf)) for x in (expected, actual)]
+    wanted, got = (weight / weight.sum(-1, keepdims=True) for weight in weights)
+    return float(np.nan_to_num(np.square(got - wanted), nan=1).sum()), float(np.nansum(wanted**2))

@@ -20,6 +20,9 @@ from qfuse.quantization.weights import (
 DAMPING = 0.01
 # The errors of so many columns are passed on together, in one matrix product.
 PANEL = 32
+# Where an input is smooth, the errors of a channel's taps add up, and pooling does not average them
+# out. So their sum counts so many times more than the covariance alone says.
+SMOOTHNESS = 1
 
 
 class Rounded(NamedTuple):
@@ -39,14 +42,17 @@ def round_layer(
     feedback: bool = False,
     corrected: bool = True,
     given: Value | None = None,
+    change: Array | None = None,
 ) -> Rounded:
     """`equalized` holds the factors that the layer's input gained since `moments` saw it.
 
     `smoothing` is the gain and the shift that it is yet to get, which the weight must undo.
     With `corrected`, the bias will take up the mean error, so rounding need not.
     With a `given` int8 weight, only that mean error is left to find.
+    `change` is added to the float weight's rows first.
     """
     rows, paired = float_rows(node), has_pair_limit(node)
+    rows = rows if change is None else rows + change
     factors = np.ones_like(moments.mean) if equalized is None else moments.by_column(equalized)
     mean = moments.mean * factors
     offset: Array = np.zeros(len(rows), np.float32)
@@ -87,6 +93,12 @@ def _feed_back(steps: Array, moments: Moments, factors: Array, mean: Array, pair
     for index, block in enumerate(moments.blocks):
         f, m = factors[:, block], mean[:, block]
         hessian = moments.covariance(index) * f[..., None] * f[:, None] + m[..., None] * m[:, None]
+        if moments.taps > 1:
+            channels = block % (steps.shape[1] // moments.taps)
+            spread = np.sqrt(moments.variance[:, block]) * f
+            hessian += (
+                SMOOTHNESS * (channels[:, None] == channels) * spread[..., None] * spread[:, None]
+            )
         # The covariance of a constant input is nothing but rounding, which this outweighs.
         floor = 1e-8 * np.square(moments.mean[:, block] * f).mean(1, keepdims=True)
         shares = _shares(hessian, moments.count, floor + 1e-36 * np.square(f).max())

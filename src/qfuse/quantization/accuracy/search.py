@@ -7,10 +7,13 @@ from typing import Any
 import numpy as np
 
 from qfuse.quantization.accuracy.converter import Candidate, Converter, Methods, Observers
-from qfuse.quantization.accuracy.evaluator import Evaluator, Score
+from qfuse.quantization.accuracy.cost import CostModel
+from qfuse.quantization.accuracy.evaluator import Evaluator, Score, decibels
+from qfuse.quantization.accuracy.precision import GOOD_DB, Allocator, Upgrade, allowance, is_poor
+from qfuse.quantization.accuracy.refit import refit
 
-# Only below this are the trials made that cost time, when the model runs or before.
-POOR_DB = 25
+# Below this, linear layers get a scale for each row if that costs little.
+ROWS_DB = 35
 
 
 class Search:
@@ -25,8 +28,13 @@ class Search:
     ) -> None:
         self.converter, self.evaluator, self.progress = converter, evaluator, progress
         self.everything = everything
+        self.costs = CostModel(converter.plan.graph, evaluator.pieces[0])
         self.log: list[dict[str, Any]] = []
         self._scores: dict[tuple[Any, ...], Score] = {}
+
+    def start(self) -> Methods:
+        """No input saturates the scale of its own row, which an anomaly detector needs."""
+        return Methods(per_token=self.converter.plan.placement.wide and self._rows_are_cheap())
 
     def choose(self) -> Methods:
         """Equalisation and ranges risk clipping, so theirs are fitted without the held-out samples.
@@ -35,9 +43,14 @@ class Search:
         """
         fit = self.converter.fit.observers
         # Error feedback is slow, so what changes the weights is settled without it.
-        best = self._better(Methods(error_feedback=False), {"equalize": False}, fit, fit)
-        if self.converter.plan.per_token and self._is_poor(best):
-            best = self._better(best, {"per_token": True})
+        best = replace(self.start(), error_feedback=False)
+        best = self._better(best, {"equalize": False}, fit, fit)
+        if self.converter.plan.per_token and not best.per_token:
+            static = self.score(self._candidate(best, fit, fit))
+            if self._rows_are_cheap() and (decibels(static.shares) < ROWS_DB).any():
+                best = self._better(replace(best, per_token=True), {"per_token": False}, fit, fit)
+            elif is_poor(static, self.evaluator):
+                best = self._better(best, {"per_token": True})
         best = self._better(best, {"smooth": False})
         best = self._better(best, {"bias_correction": False})
         # Either keeps a row of zeros from giving exactly the bias, which a model may rely on.
@@ -47,6 +60,38 @@ class Search:
         for method in ("mse", "percentile"):
             best = self._better(best, {"range": method}, fit, self.everything)
         return best
+
+    def allocate(self, candidate: Candidate) -> tuple[list[Upgrade], float]:
+        """The upgrades of precision, and the cycles that the candidate takes without them."""
+        self.progress("Choosing precisions")
+        allocator = Allocator(candidate, self.evaluator, self.costs, self.score)
+        return allocator.allocate(), allocator.cycles
+
+    def refit(self, candidate: Candidate, methods: Methods) -> Candidate:
+        """It runs both models again layer by layer, which a good model can do without."""
+        plan, old = self.converter.plan, self.score(candidate)
+        layers = [
+            node
+            for node in plan.layers
+            if node not in plan.shared
+            and all(
+                methods.resolve(m, plan.settings[node])
+                for m in ("error_feedback", "bias_correction")
+            )
+        ]
+        if not layers or (decibels(old.shares) >= GOOD_DB).all():
+            return candidate
+        self.progress("Fitting the layers to their quantized inputs")
+        rival = refit(candidate, layers, self.converter.pieces, self.converter.threads)
+        if rival is candidate:
+            return candidate
+        new, promise = self.score(rival), candidate.recipe.min_snr_db or 0
+        kept = (decibels(new.shares) >= np.minimum(decibels(old.shares) - 1, promise)).all()
+        return (
+            rival
+            if self._judge({"refit": True}, old, new, bool(kept) and new.beats(old))
+            else candidate
+        )
 
     def score(self, candidate: Candidate) -> Score:
         identity = candidate.identity
@@ -58,7 +103,11 @@ class Search:
         return self.converter.candidate(methods, *(observers or (self.everything, self.everything)))
 
     def _is_poor(self, methods: Methods) -> bool:
-        return any(snr < POOR_DB for snr in self.score(self._candidate(methods)).snrs_db)
+        return is_poor(self.score(self._candidate(methods)), self.evaluator)
+
+    def _rows_are_cheap(self) -> bool:
+        static, *by_rows = map(self.costs.cycles, self.converter.plan.placements)
+        return any(cycles - static <= allowance(static) for cycles in by_rows)
 
     def _better(self, best: Methods, change: dict[str, Any], *observers: Observers) -> Methods:
         self.progress(f"Judging {' and '.join(change).replace('_', ' ')}")
@@ -67,7 +116,9 @@ class Search:
         if candidates[0].identity == candidates[1].identity:
             return best
         old, new = map(self.score, candidates)
-        won = new.beats(old)
+        return rival if self._judge(change, old, new, new.beats(old)) else best
+
+    def _judge(self, change: dict[str, Any], old: Score, new: Score, won: bool) -> bool:
         gain = float(10 * np.log10((old.total + 1e-20) / (new.total + 1e-20)))
         self.log.append({"change": change, "gain_db": round(gain, 2), "taken": won})
-        return rival if won else best
+        return won

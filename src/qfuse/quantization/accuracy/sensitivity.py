@@ -2,7 +2,7 @@
 
 import glob
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import TypeAlias
 
@@ -14,7 +14,7 @@ from qfuse.recipe import Recipe, Rule
 Layer: TypeAlias = tuple[Source, ...]
 
 
-def rank_layers(conversions: Sequence[Conversion]) -> list[Layer]:
+def rank_layers(conversions: Sequence[Conversion], on_layer: Callable[[], None]) -> list[Layer]:
     """Every int8 layer, the most harmful first.
 
     A layer's sensitivity is the error with it alone in int8. Putting it alone in float would show
@@ -23,6 +23,7 @@ def rank_layers(conversions: Sequence[Conversion]) -> list[Layer]:
     sensitivity: dict[Layer, float] = defaultdict(float)
     for conversion in conversions:
         for layer in dict.fromkeys(map(_layer, conversion.layers)):
+            on_layer()
             rules = [Rule("*", keep_float=True), *_rules(layer, keep_float=False)]
             sensitivity[layer] += conversion.error(rules)
     return sorted(filter(None, sensitivity), key=lambda layer: -sensitivity[layer])

@@ -5,7 +5,6 @@ import math
 import numpy as np
 
 from qfuse.ir import Array, Node
-from qfuse.ops import Attrs
 
 # The covariance is kept only within blocks of so many columns, which bounds memory and time.
 BLOCK = 768
@@ -22,9 +21,8 @@ class Moments:
     def __init__(self, node: Node, covariance: bool) -> None:
         weight = node.operands[1].data
         assert weight is not None
-        self.op, self.kernel = node.op, weight.shape[2:]
         self.groups: int = node.attrs.get("groups", 1)
-        self.taps = math.prod(self.kernel)
+        self.taps = math.prod(weight.shape[2:])
         self.blocks = _blocks(weight.shape[1], self.taps) if covariance else []
         self.count = 0
         self._waiting: list[Array] = []
@@ -34,17 +32,9 @@ class Moments:
         self._squares = np.zeros(self._origin.shape)
         self._products = [np.zeros((self.groups, len(b), len(b)), np.float32) for b in self.blocks]
 
-    def update(self, x: Array, attrs: Attrs, most: int, random: np.random.Generator) -> None:
-        """Takes in at most `most` of the rows in one of the layer's inputs."""
-        if x.size == 0:
-            return
-        if self.op == "linear":
-            rows = x.reshape(-1, x.shape[-1])
-            rows = rows[_some(len(rows), most, random)]
-        else:
-            rows = self._patches(x, attrs, most, random)
-        grouped = rows.reshape(len(rows), self.taps, self.groups, -1).transpose(2, 0, 1, 3)
-        self._waiting.append(grouped.reshape(self.groups, len(rows), -1))
+    def update(self, rows: Array) -> None:
+        """Takes in `rows[group, row, column]`."""
+        self._waiting.append(rows)
         if sum(lot.shape[1] for lot in self._waiting) >= LOT:
             self._add_waiting()
 
@@ -83,34 +73,6 @@ class Moments:
         for columns, products in zip(self.blocks, self._products, strict=True):
             part = rows if len(self.blocks) == 1 else rows.take(columns, 2)
             products += part.transpose(0, 2, 1) @ part
-
-    def _patches(self, x: Array, attrs: Attrs, most: int, random: np.random.Generator) -> Array:
-        """What the kernel covers at some of the output's positions: [row, *kernel, channel]."""
-        sources = [self._sources(attrs, axis, size) for axis, size in enumerate(x.shape[2:])]
-        positions = (len(x), *map(len, sources))
-        sample, *places = np.unravel_index(_some(math.prod(positions), most, random), positions)
-        taps = [source[place] for source, place in zip(sources, places, strict=True)]
-        axes = range(1, len(taps) + 1)
-        taps = [np.expand_dims(t, [a for a in axes if a != own]) for own, t in enumerate(taps, 1)]
-        patches: Array = np.moveaxis(x, 1, -1)[(sample.reshape(-1, *[1] * len(taps)), *taps)]
-        patches[np.min(np.broadcast_arrays(*taps), 0) < 0] = 0
-        return patches
-
-    def _sources(self, attrs: Attrs, axis: int, size: int) -> Array:
-        """Along one axis, the input that each output's each tap reads, or -1 if it reads none."""
-        stride, (before, after) = attrs["stride"][axis], attrs["padding"][axis]
-        taps = np.arange(self.kernel[axis]) * attrs["dilation"][axis]
-        if self.op == "conv":
-            sources = np.arange(-before, size + after - taps[-1], stride)[:, None] + taps
-        else:
-            end = (size - 1) * stride + taps[-1] + 1 - after + attrs["output_padding"][axis]
-            spread = np.arange(before, end)[:, None] - taps
-            sources = np.where(spread % stride, -1, spread // stride)
-        return np.where((sources >= 0) & (sources < size), sources, -1)
-
-
-def _some(count: int, most: int, random: np.random.Generator) -> Array:
-    return np.arange(count) if count <= most else np.sort(random.choice(count, most, replace=False))
 
 
 def _blocks(channels: int, taps: int) -> list[Array]:

@@ -20,8 +20,8 @@ MAX_COUNTED = 2**15
 class Observer:
     """The extremes and the histogram of all elements seen.
 
-    With `axis`, the extremes are those of each channel along it, and `peaks` sums each sample's
-    largest magnitude in each channel.
+    With `axis`, the extremes are those of each channel along it. `peaks` sums each sample's largest
+    magnitude in each channel, `peak_squares` their squares, and `elements` counts a channel's.
     """
 
     def __init__(self, axis: int | None = None) -> None:
@@ -29,7 +29,8 @@ class Observer:
         self.lows: Array = np.asarray(np.inf, np.float32)
         self.highs: Array = np.asarray(-np.inf, np.float32)
         self.peaks: Array = np.zeros(())
-        self.samples = 0
+        self.peak_squares: Array = np.zeros(())
+        self.samples = self.elements = 0
         self.counts = np.zeros(2**BIN_BITS)
 
     @property
@@ -54,8 +55,11 @@ class Observer:
         lows, highs = by_sample.min(others), by_sample.max(others)
         self.lows = np.minimum(self.lows, lows.min(0))
         self.highs = np.maximum(self.highs, highs.max(0))
-        self.peaks = self.peaks + np.maximum(highs, -lows).sum(0, dtype=np.float64)
+        peaks = np.maximum(highs, -lows).astype(np.float64)
+        self.peaks = self.peaks + peaks.sum(0)
+        self.peak_squares = self.peak_squares + np.square(peaks).sum(0)
         self.samples += len(lows)
+        self.elements += array.size // self.lows.size
         stride = spread_stride(array.size, MAX_COUNTED)
         counts = np.bincount(_bins(array.ravel("K")[::stride]), minlength=len(self.counts))
         self.counts += stride * counts
@@ -64,9 +68,13 @@ class Observer:
             self.counts[ends] += counts[ends] == 0
 
     def scaled(self, factors: Array) -> Observer:
-        """The extremes after each channel is multiplied by its factor. It has no histogram."""
+        """The extremes after each channel is multiplied by its factor."""
+        return self.spanning(self.lows * factors, self.highs * factors)
+
+    def spanning(self, lows: Array, highs: Array) -> Observer:
+        """As if the same samples had had other extremes. It has no histogram."""
         result = Observer(self.axis)
-        result.lows, result.highs = self.lows * factors, self.highs * factors
+        result.lows, result.highs, result.samples = lows, highs, self.samples
         return result
 
     def histogram(self) -> tuple[Array, Array]:

@@ -21,6 +21,7 @@ class CalibrationPlan:
     """`channels` has what can be equalised, each with its values that set a range.
 
     `per_token` is the recipe that gives more layers per-token scales, if that is open to judging.
+    `raw` has the layers' inputs that no int8 operator makes, each with the layers that read it.
     """
 
     def __init__(self, graph: Graph, recipe: Recipe) -> None:
@@ -35,16 +36,14 @@ class CalibrationPlan:
         ]
         self.channels = self._channels()
         self.per_token: Recipe | None = None
-        placements = [self.placement]
+        self.raw = self._raw()
+        self.placements = [self.placement]
         if recipe.per_token == "auto" and any(
             node.op == "linear" and mode == "static" for node, mode in self.placement.modes.items()
         ):
-            wider = place(graph, replace(recipe, per_token=True))
-            # No other step may pay for it by leaving int8.
-            if all(node.op == "linear" for node in self.placement.integer - wider.integer):
-                self.per_token = replace(recipe, per_token=True)
-                placements.append(wider)
-        self.axes = self._axes(placements)
+            self.per_token = replace(recipe, per_token=True)
+            self.placements.append(place(graph, self.per_token))
+        self.axes = self._axes()
 
     def inner(self, placement: Placement) -> list[Node]:
         """The layers whose result before the residual needs a range."""
@@ -80,13 +79,28 @@ class CalibrationPlan:
                 found[channels] = values
         return found
 
-    def _axes(self, placements: list[Placement]) -> dict[Key, int | None]:
+    def _raw(self) -> dict[Value, list[Node]]:
+        made = self.placement.lineage.union(*(channels.values for channels in self.channels))
+        readers = defaultdict(list)
+        for node in self.layers:
+            if self.placement.modes[node] == "static" and node["x"].data is None:
+                readers[node["x"]].append(node)
+        return {
+            x: nodes
+            for x, nodes in readers.items()
+            if x not in made
+            and self.shared.isdisjoint(nodes)
+            and all(self.settings[node].equalize for node in nodes)
+            and len({channel_axis(node, x) for node in nodes}) == 1
+        }
+
+    def _axes(self) -> dict[Key, int | None]:
         axes: dict[Key, int | None] = {}
-        for placement in placements:
+        for placement in self.placements:
             axes |= {
                 v: None for group in placement.groups if not group.fixed for v in group.observed
             }
             axes |= {node: channel_axis(node, node.output) for node in self.inner(placement)}
         for channels in self.channels:
             axes |= {v: layout.axis for v, layout in channels.values.items() if v in axes}
-        return axes
+        return axes | {x: channel_axis(nodes[0], x) for x, nodes in self.raw.items()}

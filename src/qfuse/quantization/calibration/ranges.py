@@ -10,8 +10,8 @@ from qfuse.passes.kinds import MASK_LEVEL
 from qfuse.quantization.calibration.observers import Observer
 
 SMALLEST_SCALE = 1e-30
-# 16-bit codes can spare two bits, so that inputs beyond calibration's do not saturate them.
-HEADROOM = 4
+# 16-bit codes can spare three bits, so that inputs beyond calibration's do not saturate them.
+HEADROOM = 8
 # The ends that the search for the least squared error tries, as parts of the observed ones.
 SHRINKAGES = 2.0 ** -np.arange(0, 4, 1 / 8)
 

@@ -13,6 +13,7 @@ from qfuse.ops.interpreter import resolved
 from qfuse.quantization import insert_observers
 from qfuse.quantization.calibration.moments import Moments
 from qfuse.quantization.calibration.observers import Observer
+from qfuse.quantization.calibration.rows import Rows
 from qfuse.quantization.calibration.sample import Piece
 from qfuse.runtime.executor import Executor
 
@@ -75,5 +76,6 @@ class Statistics:
         for node in self._readers.get(key, ()):
             # A padding that depends on a size known only as the graph runs cannot be resolved.
             with contextlib.suppress(KeyError):
-                attrs = resolved(node, self._symbols)
-                self.moments[node].update(array, attrs, self._rows, self._random)
+                rows = Rows(node, resolved(node, self._symbols), array.shape)
+                if array.size and rows.count:
+                    self.moments[node].update(rows.take(array, rows.some(self._rows, self._random)))

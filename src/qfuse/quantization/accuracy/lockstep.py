@@ -1,0 +1,41 @@
+"""Runs a graph on many inputs side by side, stopping before any node, which may then change."""
+
+from collections.abc import Sequence
+
+from qfuse.ir import Array, Block, Graph, Node, Value
+from qfuse.runtime.executor import Executor
+
+
+class Lockstep:
+    """`known` has, for each set of inputs, the values that are made and will still be read."""
+
+    def __init__(
+        self, graph: Graph, inputs: Sequence[Sequence[Array]], threads: int | None
+    ) -> None:
+        self._params, self._nodes, self._threads = graph.body.params, graph.body.nodes, threads
+        self._done = 0
+        self.known = [dict(zip(self._params, arrays, strict=True)) for arrays in inputs]
+
+    def run_up_to(self, node: Node, *, inclusive: bool = False) -> None:
+        stop = self._nodes.index(node) + inclusive
+        nodes, self._done = self._nodes[self._done : stop], stop
+        if not nodes:
+            return
+        later = {value for other in self._nodes[stop:] for value in other.operands}
+        later.update((*node.operands, *node.outputs))
+        # The graph's own parameters come along, since they bind its sizes.
+        read = [value for other in nodes for value in other.operands if value in self.known[0]]
+        params = list(dict.fromkeys([*self._params, *read]))
+        results = [value for other in nodes for value in other.outputs if value in later]
+        executor = Executor(_subgraph(params, nodes, results), threads=self._threads)
+        for known in self.known:
+            known.update(zip(results, executor.run([known[v] for v in params]), strict=True))
+            for value in known.keys() - later - set(self._params):
+                del known[value]
+
+
+def _subgraph(params: Sequence[Value], nodes: Sequence[Node], results: Sequence[Value]) -> Graph:
+    borrowed = Block(params, nodes, results)
+    copy = borrowed.copy()
+    borrowed.end.detach()
+    return Graph.of(copy)

@@ -1,0 +1,179 @@
+"""Automatic precision: 16 bits or float where they remove the most error for their time."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from qfuse.ir import Array, Node
+from qfuse.quantization import ObserverGroup
+from qfuse.quantization.accuracy.converter import Candidate, Source
+from qfuse.quantization.accuracy.cost import CostModel
+from qfuse.quantization.accuracy.evaluator import Evaluator, Score, decibels
+from qfuse.quantization.accuracy.prefixes import fewest
+
+# The default spends nothing on a model that reaches this, and what it takes on one below that.
+GOOD_DB, POOR_DB = 30, 25
+# Between the two it may add this share of the time or, if that is more, so many cycles a sample.
+TIME_SHARE, SPARE_CYCLES = 0.01, 150_000
+# The shares of the multiply-adds and of the weights that it may leave in float: then, and at most.
+LITTLE_FLOAT, MOST_FLOAT = 0.05, 0.5
+# Less than this share of a model's error is not worth any time.
+NOTABLE = 0.05
+# A float layer also has weights four times the size, so its time counts so many times over.
+FLOAT_PENALTY = 4
+# Sources are measured in at most so many batches, and so many of them again one by one.
+MEASUREMENTS = 32
+# One measurement runs samples for about so many cycles.
+MEASUREMENT_CYCLES = 2e8
+
+
+class Upgrade(NamedTuple):
+    """`error` is the source's part of each output's error, and `cycles` what removing it costs."""
+
+    source: Source
+    error: Array
+    cycles: float
+
+
+def allowance(cycles: float) -> float:
+    """What the default may add to a model that takes so many cycles."""
+    return max(TIME_SHARE * cycles, SPARE_CYCLES)
+
+
+def is_poor(score: Score, evaluator: Evaluator) -> bool:
+    return bool((decibels(_faults(score))[evaluator.floats] < POOR_DB).any())
+
+
+def _faults(score: Score) -> Array:
+    """Logits are good enough if their probabilities are."""
+    return np.minimum(score.shares, score.softmax)
+
+
+class Allocator:
+    """Chooses the upgrades for one candidate. `cycles` is what that takes without any."""
+
+    def __init__(
+        self,
+        candidate: Candidate,
+        evaluator: Evaluator,
+        costs: CostModel,
+        score: Callable[[Candidate], Score],
+    ) -> None:
+        self.candidate, self.evaluator, self.costs = candidate, evaluator, costs
+        self._score = score
+        self.cycles = costs.cycles(candidate.placement)
+
+    def allocate(self) -> list[Upgrade]:
+        start, promise = self.score([]), self.candidate.recipe.min_snr_db
+        sources = self._sources(promise is not None)
+        if promise is not None:
+            goal = np.full(len(start.shares), 10 ** (-promise / 10))
+            failing = start.shares > goal
+            ranked = _ranked(self._measure(sources), failing) if failing.any() else []
+            return self._reach(ranked, goal, lambda score: score.shares)
+        floats = self.evaluator.floats
+        wanting = floats & (decibels(start.shares) < GOOD_DB)
+        if not wanting.any():
+            return []
+        if not is_poor(start, self.evaluator):
+            cheap = [s for s in sources if self._cycles([s]) <= allowance(self.cycles)]
+            return self._afford([], self._measure(cheap, start))
+        upgrades = self._measure(sources)
+        goal = np.where(floats, 10 ** (-POOR_DB / 10), np.inf)
+        ranked = self._mostly_integer(_ranked(upgrades, _faults(start) > goal), MOST_FLOAT)
+        return self._afford(self._reach(ranked, goal, _faults), upgrades)
+
+    def score(self, upgrades: Sequence[Upgrade]) -> Score:
+        return self._score(self.candidate.upgraded([upgrade.source for upgrade in upgrades]))
+
+    def _sources(self, promised: bool) -> list[Source]:
+        """In the order of execution. Only a promise overrules a layer's explicit bits."""
+        recipe, order = self.candidate.recipe, {n: i for i, n in enumerate(self.costs.macs)}
+        layers = [
+            node
+            for node in self.candidate.weights
+            if promised or recipe.settings(node).activation_bits == "auto"
+        ]
+        sources: list[Source] = [*layers, *self.candidate.wide]
+        return sorted(sources, key=lambda s: order.get(s if isinstance(s, Node) else s.node, 0))
+
+    def _cycles(self, sources: Sequence[Source]) -> float:
+        """What upgrading them adds."""
+        wide = {v for group in sources if isinstance(group, ObserverGroup) for v in group.values}
+        floats = {source for source in sources if isinstance(source, Node)}
+        return max(self.costs.cycles(self.candidate.placement, wide, floats) - self.cycles, 1)
+
+    def _measure(self, sources: Sequence[Source], unless: Score | None = None) -> list[Upgrade]:
+        """The error that each source causes alone, in a model that is otherwise in float.
+
+        Against the other sources' error, a small one could not be told from chance. Nothing more is
+        measured if all together cause no notable part of the error in `unless`.
+        """
+        size = self.evaluator.pieces[0].size
+        pieces = max(int(MEASUREMENT_CYCLES / (self.cycles * size)), 1)
+
+        def measure(batch: Sequence[Source]) -> Array:
+            return self.evaluator.score(self.candidate.qdq(only=batch), pieces).shares
+
+        if not sources or (
+            unless is not None and (measure(sources) < NOTABLE * unless.shares).all()
+        ):
+            return []
+        step = math.ceil(len(sources) / MEASUREMENTS)
+        batches = [sources[start : start + step] for start in range(0, len(sources), step)]
+        measured = sorted(((measure(b), b) for b in batches), key=lambda pair: -pair[0].sum())
+        errors: dict[Source, Array] = {}
+        for rank, (error, batch) in enumerate(measured):
+            apart = len(batch) > 1 and rank * step < MEASUREMENTS
+            errors |= {s: measure([s]) if apart else error / len(batch) for s in batch}
+        return [Upgrade(source, errors[source], self._cycles([source])) for source in sources]
+
+    def _mostly_integer(self, ranked: Sequence[Upgrade], share: float) -> list[Upgrade]:
+        """Without the layers that would put over `share` of the work or the weights in float."""
+        tables = (self.costs.macs, self.costs.weights)
+        spare, kept = share * np.array([sum(table.values()) for table in tables]), []
+        for upgrade in ranked:
+            source = upgrade.source
+            size = np.array([table[source] if isinstance(source, Node) else 0 for table in tables])
+            if (size <= spare).all():
+                spare -= size
+                kept.append(upgrade)
+        return kept
+
+    def _reach(
+        self, ranked: Sequence[Upgrade], goal: Array, errors: Callable[[Score], Array]
+    ) -> list[Upgrade]:
+        """Few upgrades that meet the goal. If all together do not, few that come near to them."""
+        best = errors(self.score(ranked))
+        goal = np.where(best > goal, 1.25 * best, goal)
+
+        def suffice(upgrades: Sequence[Upgrade]) -> bool:
+            return bool((errors(self.score(upgrades)) <= goal).all())
+
+        return [] if suffice([]) else fewest(ranked, suffice) or []
+
+    def _afford(self, chosen: list[Upgrade], upgrades: Sequence[Upgrade]) -> list[Upgrade]:
+        """Adds those that matter, while the allowance lasts and the model is not yet good."""
+        before, extended = self.score(chosen), list(chosen)
+        errors, good = np.where(self.evaluator.floats, before.shares, 0), 10 ** (-GOOD_DB / 10)
+        taken = {upgrade.source for upgrade in chosen}
+        spare = allowance(self.cycles) - self._cycles(list(taken))
+        others = [upgrade for upgrade in upgrades if upgrade.source not in taken]
+        for upgrade in self._mostly_integer(_ranked(others, errors > good), LITTLE_FLOAT):
+            if upgrade.cycles <= spare and (upgrade.error > NOTABLE * errors)[errors > good].any():
+                extended.append(upgrade)
+                spare -= upgrade.cycles
+                errors = np.maximum(errors - upgrade.error, errors / 10)
+        return extended if self.score(extended).total < before.total else chosen
+
+
+def _ranked(upgrades: Sequence[Upgrade], parts: Array) -> list[Upgrade]:
+    """By the error that they take from these parts of the outputs, for their time."""
+
+    def worth(upgrade: Upgrade) -> float:
+        penalty = FLOAT_PENALTY if isinstance(upgrade.source, Node) else 1
+        return float(upgrade.error[parts].sum() / (upgrade.cycles * penalty))
+
+    return sorted(upgrades, key=worth, reverse=True)

@@ -1,0 +1,213 @@
+"""Precision goes where it is needed: placement, conditioned inputs, 16 bits and refitting."""
+
+import itertools
+
+import numpy as np
+import pytest
+import torch
+from support.checks import Net
+from torch import nn
+
+import qfuse
+from qfuse import Recipe, Rule
+from qfuse.ops.weights import PAIR_LIMIT, as_rows, pair_peaks
+from qfuse.passes import journal
+
+pytestmark = pytest.mark.filterwarnings("ignore:The input .* calibrat")
+
+
+@pytest.fixture(autouse=True)
+def seeded_and_without_gradients():
+    torch.manual_seed(0)
+    with torch.no_grad():
+        yield
+
+
+def snr_db(got, wanted):
+    return float(10 * torch.log10(wanted.var() / (got - wanted).square().mean()))
+
+
+def quantize(model, data, **settings):
+    return qfuse.quantize(model, data.split(8), recipe=Recipe(**settings), threads=1)
+
+
+def upgrades(q):
+    return [(entry["layer"], entry["precision"]) for entry in journal.read(q.graph, "precision")]
+
+
+def convs(*channels):
+    pairs = itertools.pairwise(channels)
+    layers = [part for pair in pairs for part in (nn.Conv1d(*pair, 3, padding=1), nn.ReLU())]
+    return nn.Sequential(*layers[:-1]).eval()
+
+
+@pytest.mark.parametrize(
+    "first",
+    [
+        lambda: nn.Conv1d(6, 12, 3),
+        lambda: nn.Conv1d(6, 12, 3, groups=3, padding=1, padding_mode="reflect"),
+        lambda: nn.Conv1d(6, 12, 3, padding=1),
+        lambda: nn.ConvTranspose1d(6, 12, 4, stride=2),
+    ],
+)
+def test_each_channel_of_a_raw_input_gets_its_own_scale(first):
+    layer, spread = first(), torch.logspace(-3, 3, 6)[:, None]
+    transposed = isinstance(layer, nn.ConvTranspose1d)
+    by_input = layer.weight[None] if transposed else layer.weight.unflatten(0, (layer.groups, -1))
+    by_input /= spread.view(1, 6, 1, 1) if transposed else spread.view(layer.groups, 1, -1, 1)
+    model = nn.Sequential(layer, nn.ReLU(), nn.Conv1d(12, 4, 1)).eval()
+    data, x = (torch.randn(2, 64, 6, 20) + 2) * spread
+    q = quantize(model, data, activation_bits=8)
+    assert snr_db(q(x), model(x)) > 30
+    assert q.report().to_dict()["int8_mac_share"] == 1
+
+
+def test_a_column_that_calibration_saw_only_at_zero_still_counts():
+    model, spread = nn.Linear(8, 4).eval(), torch.logspace(0, 4, 8)
+    model.weight /= spread
+    data, x = torch.rand(2, 64, 8) * spread
+    data[:, 0], x[:, 0] = 0, 0.25
+    assert snr_db(quantize(model, data, per_token=False)(x), model(x)) > 30
+
+
+@pytest.mark.parametrize(
+    "head", [lambda y, x: y + x, lambda y, x: (y.tanh() + x) * 8, lambda y, x: x - y / 10]
+)
+def test_what_is_added_to_a_large_input_keeps_its_precision(head):
+    model = Net(lambda m, x: head(m.net(x / 1000), x), net=convs(2, 8, 2))
+    data, x = 1000 * torch.randn(2, 32, 2, 20)
+    known = head(torch.zeros_like(x), x)
+    assert snr_db(quantize(model, data)(x) - known, model(x) - known) > 28
+
+
+def test_a_head_that_decodes_with_a_grid_is_not_quantized():
+    def forward(m, x):
+        low, high = m.net(x).chunk(2, 1)
+        return torch.cat([m.grid - low, m.grid + high], 1) * 8
+
+    model = Net(forward, net=convs(3, 8, 2), grid=torch.arange(300.0))
+    data, x = torch.randn(2, 16, 3, 300)
+    q = quantize(model, data)
+    assert snr_db(q(x) - 8 * model.grid, model(x) - 8 * model.grid) > 28
+    assert all(
+        step["reason"] for step in q.report().to_dict()["layers"] if step["precision"] == "float"
+    )
+
+
+@pytest.mark.parametrize(
+    "score",
+    [
+        lambda y, x: (y - x).square().mean((1, 2)),
+        lambda y, x: (x - y).abs(),
+        lambda y, x: (y - 0.1).flatten(1).norm(dim=1),
+    ],
+)
+@pytest.mark.parametrize("layers", ["linear", "convolutional"])
+def test_an_anomaly_score_holds_far_outside_calibration(score, layers):
+    linear = nn.Sequential(nn.Linear(12, 16), nn.ReLU(), nn.Linear(16, 12))
+    model = Net(
+        lambda m, x: score(m.net(x), x), net=linear if layers == "linear" else convs(4, 8, 4)
+    )
+    data, x = torch.randn(2, 32, 4, 12)
+    x[:, 1, 5] += torch.linspace(0, 25, 32)
+    assert snr_db(quantize(model, data)(x), model(x)) > 30
+
+
+def offset_in_the_middle():
+    """The third layer reads a small signal on a large pattern, which is then taken out again."""
+
+    def forward(m, x):
+        return m.last((m.third(m.second(m.first(x).relu()) + m.pattern) - m.response).relu())
+
+    layers = {name: nn.Conv1d(8, 8, 1) for name in ("first", "second", "third", "last")}
+    pattern = 30 * torch.randn(8, 16)
+    model = Net(forward, **layers, pattern=pattern, response=torch.zeros(8, 16))
+    # Weights that 8 bits hold exactly leave the activations as the only source of error.
+    model.third.weight.copy_(torch.eye(8)[..., None])
+    model.response += model.third(pattern) - model.third.bias[:, None]
+    return model, *torch.randn(2, 64, 8, 16)
+
+
+def test_a_poor_model_gets_16_bits_where_it_needs_them():
+    model, data, x = offset_in_the_middle()
+    with pytest.warns(qfuse.QfuseWarning, match="far from"):
+        assert snr_db(quantize(model, data, activation_bits=8)(x), model(x)) < 15
+    q = quantize(model, data)
+    assert snr_db(q(x), model(x)) > 25
+    bits = {step["name"]: step["activation_bits"] for step in q.report().to_dict()["layers"]}
+    assert (bits["first"], bits["third"], bits["last"]) == (8, 16, 8)
+    assert {precision for _, precision in upgrades(q)} == {"16 bits"}
+    assert "16 bits" in str(q.report())
+
+
+def test_a_good_model_gets_nothing():
+    assert not upgrades(quantize(convs(4, 8, 4), torch.randn(64, 4, 16)))
+
+
+def test_each_part_of_a_concatenated_output_is_judged_on_its_own_scale():
+    small, data, x = offset_in_the_middle()
+    large = nn.Conv1d(8, 8, 1)
+    model = Net(
+        lambda m, x: torch.cat([1000 * m.large(x), m.small(x)], 1).mT, large=large, small=small
+    )
+    assert snr_db(quantize(model, data)(x)[..., 8:], model(x)[..., 8:]) > 25
+
+
+@pytest.mark.filterwarnings("ignore:The quantized model is far")
+def test_logits_are_judged_by_what_a_softmax_sees():
+    """A huge term that all classes share adds much error, and changes no probability."""
+    head = nn.Conv1d(8, 1, 1)
+    model = Net(
+        lambda m, x: {m.key: m.own(x).mean(2) + 1000 * m.head(x).mean(2)},
+        own=convs(8, 8),
+        head=head,
+    )
+    data, errors = torch.randn(64, 8, 16), {}
+    for model.key in ("logits", "values"):
+        (entry,) = journal.read(quantize(model, data, activation_bits=8).graph, "errors")
+        errors[model.key] = entry["snr_db"]
+    assert errors["logits"] > 25 > 0 > errors["values"]
+
+
+@pytest.mark.parametrize(("goal", "share"), [(20, 1), (42, 0.3), (90, 0)])
+@pytest.mark.filterwarnings("ignore:Nothing was quantized")
+def test_min_snr_db_is_reached(goal, share, tmp_path):
+    model, (data, x) = convs(8, 16, 16, 8), torch.randn(2, 64, 8, 32)
+    q = quantize(model, data, min_snr_db=goal)
+    assert snr_db(q(x), model(x)) > goal - 1
+    assert q.report().to_dict()["int8_mac_share"] >= share
+    q.recipe.save(tmp_path / "recipe.toml")
+    assert Recipe.load(tmp_path / "recipe.toml").min_snr_db == goal
+
+
+@pytest.mark.filterwarnings("ignore:Nothing was quantized")
+def test_min_snr_db_that_cannot_be_reached_is_told():
+    model = Net(lambda m, x, y: x + y)
+    data = [tuple(torch.randn(2, 8, 16)) for _ in range(4)]
+    recipe = Recipe(min_snr_db=150, rules=[Rule("*", activation_bits=8)])
+    with pytest.warns(qfuse.QfuseWarning, match=r"asks for 150 dB, but 'output' reaches only \d"):
+        qfuse.quantize(model, data, recipe=recipe)
+
+
+@pytest.mark.parametrize("goal", [0, -3, 200, float("nan"), True, "30"])
+def test_a_bad_min_snr_db_is_refused(goal):
+    with pytest.raises(qfuse.QfuseError, match="min_snr_db"):
+        Recipe(min_snr_db=goal)
+
+
+def test_refitting_corrects_the_error_of_earlier_layers():
+    """The second layer's inputs are copies of two signals, so their noise can be averaged out."""
+    model = nn.Sequential(nn.Conv1d(2, 32, 1, bias=False), nn.Conv1d(32, 4, 1)).eval()
+    basis, _ = torch.linalg.qr(model[0].weight[..., 0])
+    ignored = torch.randn(4, 32)
+    model[1].weight += 2 * (ignored - ignored @ basis @ basis.T)[..., None]
+    data, x = torch.randn(2, 64, 2, 100)
+    q = quantize(model, data, activation_bits=8)
+    plain = quantize(model, data, activation_bits=8, rules=[Rule("*", error_feedback=False)])
+    assert snr_db(q(x), model(x)) > snr_db(plain(x), model(x)) + 6
+    assert {"change": "refit=True", "taken": True}.items() <= q.report().to_dict()["trials"][
+        -1
+    ].items()
+    for node in q.graph.walk():
+        if node.op == "conv":
+            assert np.all(pair_peaks(as_rows(node["weight"].data)) <= PAIR_LIMIT)
