@@ -99,6 +99,13 @@ class Branching(nn.Sequential):
         return super().forward(x if x.sum() > 0 else -x)
 
 
+def test_a_model_whose_python_runs_stays_in_int8_beside_a_trace():
+    quantized = qfuse.quantize(Branching(*convnet()).eval(), [X])
+    expected, traced = quantized(X), convnet().eval()
+    _, served = quantize_beside(traced, lambda: quantized(X))
+    assert all(torch.equal(y, expected) for y in served)
+
+
 def test_threads_that_quantize_at_once_get_what_each_would_alone(capfd):
     models = [convnet().eval(), convnet().eval(), Branching(*convnet()).eval()]
     alone = [qfuse.quantize(model, [X]) for model in models]

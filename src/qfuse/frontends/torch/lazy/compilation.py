@@ -8,7 +8,6 @@ from typing import Any, TypeAlias
 
 import torch
 from torch import nn
-from torch.utils._pytree import tree_leaves, tree_map
 
 from qfuse.compiler import EARLY_STAGES, NO_CALIBRATION, Compilation, in_batch
 from qfuse.errors import QfuseError, warn
@@ -26,6 +25,7 @@ from qfuse.passes import journal
 from qfuse.quantization.diagnosis import warn_of_shortcomings
 from qfuse.recipe import Recipe
 from qfuse.spill import spill
+from qfuse.torch_internals import tree_leaves, tree_map
 
 Arguments: TypeAlias = tuple[Sequence[Any], Mapping[str, Any]]
 

@@ -11,7 +11,6 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.utils._pytree import tree_leaves, tree_map
 
 from qfuse.frontends.torch.copying import private_copy
 from qfuse.frontends.torch.eager import without_dynamo
@@ -19,6 +18,7 @@ from qfuse.frontends.torch.isolation import own_random_numbers
 from qfuse.frontends.torch.lazy.recorder import Recorder, Runner
 from qfuse.frontends.torch.lazy.tape import CallSite, Result, Tape, digest
 from qfuse.frontends.torch.tensors import digests, float_type
+from qfuse.torch_internals import buffers_of, parameters_of, tree_leaves, tree_map, version_of
 
 _CURRENT = threading.local()
 
@@ -107,13 +107,13 @@ class Host:
         stance = without_dynamo() if self.compiles or runner is None else contextlib.nullcontext()
         with stance, torch.inference_mode(False), torch.no_grad(), _listening(recorder):
             args, kwargs = tree_map(_own_copy, (tuple(args), dict(kwargs)))
-            given = [(t, t._version) for t in tree_leaves((args, kwargs)) if torch.is_tensor(t)]
+            given = [(t, version_of(t)) for t in tree_leaves((args, kwargs)) if torch.is_tensor(t)]
             run.result = recorder.call(self.module, args, kwargs)
         self.compiles |= recorder.met_dynamo
         if self.float_type is not torch.float32:
             run.result = tree_map(self._in_float_type, run.result)
         run.answers, run.left_to_torch = recorder.answers, list(recorder.left_to_torch)
-        run.changed_arguments = any(tensor._version != version for tensor, version in given)
+        run.changed_arguments = any(version_of(tensor) != version for tensor, version in given)
         self.learn_state(recorder.changed_weights)
         if runner is None:
             self._learn_replaced()
@@ -127,14 +127,14 @@ class Host:
     ) -> Run:
         """A call that leaves no trace in the model, and tells which tensors are its state."""
         twin = self.clone(share_buffers=False)
-        before = {name: (tensor, tensor._version) for name, tensor in twin.tensors.items()}
+        before = {name: (tensor, version_of(tensor)) for name, tensor in twin.tensors.items()}
         with own_random_numbers():
             run = twin.call(args, kwargs, script=script)
         after = _named_tensors(twin.modules)
         self.learn_state(
             name
             for name, (tensor, version) in before.items()
-            if after.get(name) is not tensor or tensor._version != version
+            if after.get(name) is not tensor or version_of(tensor) != version
         )
         return run
 
@@ -174,7 +174,7 @@ class Host:
 
 def own_tensors(module: nn.Module) -> dict[str, torch.Tensor]:
     """A module's parameters, buffers and other tensor attributes."""
-    held = [*module._parameters.items(), *module._buffers.items(), *vars(module).items()]
+    held = [*parameters_of(module).items(), *buffers_of(module).items(), *vars(module).items()]
     return {name: item for name, item in held if isinstance(item, torch.Tensor)}
 
 

@@ -18,6 +18,7 @@ from typing import Any, Protocol
 import torch
 from torch.overrides import TorchFunctionMode
 
+from qfuse import torch_internals
 from qfuse.frontends.torch.lazy import effects, pending
 from qfuse.frontends.torch.lazy.effects import Effect, Function, Layout, Number
 from qfuse.frontends.torch.lazy.pending import PendingOp, Slot
@@ -32,7 +33,12 @@ _METADATA = frozenset({
 })  # fmt: skip
 _READERS = frozenset({"__bool__", "__float__", "__index__", "__int__", "item", "tolist"})
 _JOINS = frozenset({"cat", "concat", "concatenate", "stack", "vstack"})
-_LIBRARIES = (os.path.dirname(torch.__file__) + os.sep, os.path.dirname(__file__) + os.sep)
+# Frames that are not the model's. The last wrap each module's call while another thread traces.
+_LIBRARIES = (
+    os.path.dirname(torch.__file__) + os.sep,
+    os.path.dirname(__file__) + os.sep,
+    torch_internals.__file__,
+)
 
 
 class Runner(Protocol):
