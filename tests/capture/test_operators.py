@@ -191,7 +191,7 @@ FALLBACK = {
     "lgamma": lambda x, y: x.lgamma(),
     "complex sine": lambda x, y: (torch.fft.rfft(x) * 2j).sin().abs(),
     "live kernel": lambda x, y: F.conv2d(x, y[:1, :, :2, :2]),
-    "pool indices": lambda x, y: F.max_pool2d(x, 2, return_indices=True),
+    "pool indices": lambda x, y: F.adaptive_max_pool2d(x, 2, return_indices=True),
     "int16": lambda x, y: (x * 9).to(torch.int16) + 1,
     "data-sized": lambda x, y: (x > 0).long().unique_consecutive() * 2,
 }
@@ -253,7 +253,7 @@ def test_says_why_pytorch_runs_an_operator():
     assert reasons >= {
         "lgamma runs in PyTorch: there is no native operator for it",
         "conv2d runs in PyTorch: its weight is computed at run time",
-        "max_pool2d runs in PyTorch: only its first result is native",
+        "adaptive_max_pool2d runs in PyTorch: only its first result is native",
     }
 
 

@@ -117,3 +117,12 @@ def test_a_model_that_works_in_half_is_not_rounded():
 
     graph = capture(Function(forward, linear=nn.Linear(4, 4)).half(), (randn(2, 4).half(),))
     assert operators(graph) == ["linear", "softmax", "linear"]
+
+
+def test_a_decomposition_that_changes_a_result_is_not_used():
+    def attention(x):
+        return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(x, x, x)[1]
+
+    x = randn(1, 2, 3, 4)
+    (actual,) = Executor(fixed_capture(Function(attention), (x,))).run([x.numpy()])
+    np.testing.assert_allclose(actual, attention(x), rtol=1e-6)

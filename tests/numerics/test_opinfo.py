@@ -1,23 +1,18 @@
-"""PyTorch's own samples of its operators. `QFUSE_OPINFO=1` tries every operator, not a part."""
+"""A seeded part of PyTorch's own samples of its operators."""
 
-import os
-import random
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
-import torch
-from support import opinfo
-
-pytestmark = pytest.mark.slow
-SHARE = float(os.environ.get("QFUSE_OPINFO", 0.08))
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.uint8], ids=str)
-def test_no_operator_is_silently_wrong_or_unloadable(dtype):
-    operators = [op for op in opinfo.operators() if random.Random(op.full_name).random() < SHARE]
-    outcomes = {
-        op.full_name: opinfo.outcome(op.op, calls)
-        for op in operators
-        if (calls := opinfo.samples(op, dtype, 3))
-    }
-    assert {n: o for n, o in outcomes.items() if o.verdict in ("wrong", "unloadable")} == {}
-    assert sum(outcome.verdict == "native" for outcome in outcomes.values()) > len(outcomes) / 3
+@pytest.mark.slow
+def test_no_operator_is_silently_wrong_or_unloadable():
+    # In a process of its own, since importing the samples freezes PyTorch's global flags.
+    command = [sys.executable, "-m", "support.opinfo", "0.08"]
+    done = subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    lines = done.stdout.splitlines()
+    assert [line for line in lines if line.startswith(("wrong", "unloadable"))] == []
+    assert sum(line.startswith("native") for line in lines) > len(lines) / 2

@@ -97,6 +97,12 @@ CASES = {
     "unique": lambda x: classes(x, 40).unique(return_inverse=True, return_counts=True),
     "repeats": lambda x: x.repeat_interleave(classes(x[0, 0, 0], 3), 3),
     "diagonals": lambda x: [x.diagonal(1, 3, 2), x.tril(1), x.roll(2, 3), x.unfold(3, 4, 2)],
+    "pool_indices": lambda x: [
+        *F.max_pool2d(x.round(), (3, 2), 2, 1, (2, 1), ceil_mode=True, return_indices=True),
+        *F.max_pool1d(x[0], 3, 1, 1, return_indices=True),
+        *F.max_pool3d(x, 2, return_indices=True),
+        F.max_unpool2d(*F.max_pool2d(x, 2, return_indices=True), 2, output_size=x.shape[2:]),
+    ],
     "bicubic": lambda x: [
         F.interpolate(x, scale_factor=2, mode="bicubic"),
         F.interpolate(x, (4, 13), mode="bicubic", align_corners=True),

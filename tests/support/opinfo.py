@@ -1,13 +1,18 @@
-"""Runs PyTorch's own operator samples through capture, a file and the kernels."""
+"""Runs PyTorch's own operator samples through capture, a file and the kernels.
+
+In `tests`, `python -m support.opinfo 1` tries every operator, and `0.1` a seeded tenth of them.
+"""
 
 import random
 import re
+import sys
 import warnings
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 from support.capturing import Function, fixed_capture, reloaded
+from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 from qfuse import QfuseError
@@ -16,7 +21,7 @@ from qfuse.runtime.executor import Executor
 # Their results are random or unwritten memory, or they need other than dense CPU tensors.
 UNDETERMINED = re.compile(
     r"empty|rand|dropout|lowrank|resize|fractional|multi_head|rrelu|bernoulli|cauchy|exponential$"
-    r"|geometric|^(log_)?normal$|multinomial|uniform|^_refs|sparse|jiterator|chalf|partial_views"
+    r"|geometric|^(log_)?normal$|multinomial|uniform|^_refs|^torch.ops|sparse|jiterator|chalf|partial_views"
 )
 
 
@@ -29,14 +34,14 @@ class Outcome:
 
 
 def operators():
-    from torch.testing._internal.common_methods_invocations import op_db
-
     return [op for op in op_db if not UNDETERMINED.search(op.full_name)]
 
 
 def samples(op, dtype, count, seed=0):
     """A seeded choice among the operator's samples that hold a dense tensor."""
-    if not op.supports_dtype(dtype, "cpu"):
+    # Integers tie, and PyTorch does not say which of equal elements these pick.
+    has_ties = op.name in ("topk", "kthvalue", "median") and not dtype.is_floating_point
+    if has_ties or not op.supports_dtype(dtype, "cpu"):
         return []
     torch.manual_seed(seed)
     found = [s for s in op.sample_inputs("cpu", dtype) if _is_dense(s)]
@@ -94,3 +99,16 @@ def _difference(ours, theirs):
         typical = np.abs(theirs[np.isfinite(theirs)]).mean() if np.isfinite(theirs).any() else 0
         same = np.isclose(ours, theirs, rtol=2e-5, atol=2e-5 * typical + 1e-7, equal_nan=True)
     return "" if same.all() else f"{ours[~same][:3]}, not {theirs[~same][:3]}"
+
+
+def main(share):
+    for op in operators():
+        if random.Random(op.full_name).random() < share:
+            for dtype in (torch.float32, torch.uint8):
+                if calls := samples(op, dtype, 3):
+                    result = outcome(op.op, calls)
+                    print(result.verdict, op.full_name, dtype, *result.detail.split(), flush=True)
+
+
+if __name__ == "__main__":
+    main(float(sys.argv[1]))

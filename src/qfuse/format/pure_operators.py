@@ -43,9 +43,9 @@ pixel_unshuffle put ravel reflection_pad1d reflection_pad2d reflection_pad3d rep
 repeat_interleave replication_pad1d replication_pad2d replication_pad3d reshape reshape_as roll
 rot90 row_stack scatter scatter_add scatter_reduce select select_copy select_scatter slice
 slice_copy slice_scatter split split_copy split_with_sizes split_with_sizes_copy squeeze
-squeeze_copy stack swapaxes swapdims t t_copy take take_along_dim tensor_split tile to _to_copy
-transpose transpose_copy tril triu type_as unbind unbind_copy unflatten unfold unfold_copy
-unsafe_chunk _unsafe_masked_index _unsafe_masked_index_put_accumulate unsafe_split
+squeeze_copy stack swapaxes swapdims sym_storage_offset t t_copy take take_along_dim tensor_split
+tile to _to_copy transpose transpose_copy tril triu type_as unbind unbind_copy unflatten unfold
+unfold_copy unsafe_chunk _unsafe_masked_index _unsafe_masked_index_put_accumulate unsafe_split
 unsafe_split_with_sizes _unsafe_view unsqueeze unsqueeze_copy view view_as view_as_complex
 view_as_complex_copy view_as_real view_as_real_copy view_copy vsplit vstack
 """

@@ -70,7 +70,7 @@ def _padded(attrs: Attrs, position: Array, size: int) -> Array:
         return position
     if attrs["padding"] == "reflection":
         edge = F(0 if attrs["align_corners"] else 0.5)
-        period = F(max(2 * (size - 1 + 2 * edge), 1))
+        period = np.maximum(2 * (F(size - 1) + 2 * edge), F(1))
         distance = np.abs(position + edge)
         rest = distance - np.floor(distance / period) * period
         position = np.minimum(rest, period - rest) - edge
@@ -81,7 +81,7 @@ def _cubic(distance: Array) -> Array:
     """Keys' cubic filter with a = -3/4, within 2 of its centre."""
     near = (F(1.25) * distance - F(2.25)) * distance * distance + F(1)
     far = ((F(-0.75) * distance + F(3.75)) * distance - F(6)) * distance + F(3)
-    return np.where(distance > 1, far, near)
+    return np.asarray(np.where(distance > 1, far, near))
 
 
 def _grid_taps(attrs: Attrs, coordinate: Array, size: int) -> Taps:

@@ -66,15 +66,15 @@ def _ldl_pivots(given: Arguments) -> bool:
 
 
 def _segments_within(given: Arguments) -> bool:
-    lengths, offsets = given.get("lengths"), given.get("offsets")
-    bounds, data = lengths if offsets is None else offsets, given["data"]
+    data, has_offsets = given["data"], given.get("offsets") is not None
+    bounds = given["offsets" if has_offsets else "lengths"]
     axis = bounds.dim() - 1
     if (
         given.get("axis", 0) not in (axis, axis - data.dim())
         or bounds.shape[:-1] != data.shape[:axis]
     ):
         return False
-    ends = bounds.long().cumsum(-1) if offsets is None else bounds
+    ends = bounds if has_offsets else bounds.long().cumsum(-1)
     inside = all(((n >= 0) & (n <= data.shape[axis])).all() for n in (bounds, ends))
     return bool(inside and (ends.diff() >= 0).all())
 

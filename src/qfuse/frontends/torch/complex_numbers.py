@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -20,6 +20,7 @@ from qfuse.torch_internals import tree_leaves, tree_map
 
 _JOIN = {"target": "aten.complex.default", "args": (("tensor", 0), ("tensor", 1)), "kwargs": ()}
 _NAMESPACE = "complex"
+_Function = TypeVar("_Function", bound=Translation)
 
 
 @dataclass(frozen=True)
@@ -40,7 +41,7 @@ class Complex:
         return b.cat([b.unsqueeze(part, part.rank) for part in self], self.real.rank)
 
 
-def translates_complex(names: str) -> Callable[[Translation], Translation]:
+def translates_complex(names: str) -> Callable[[_Function], _Function]:
     """Like `translates`, for calls that take or give `Complex` tensors."""
     return translates(names, _NAMESPACE)
 

@@ -299,6 +299,8 @@ class _Translator:
         if not found:
             raise unknown
         module, inputs = found
+        if not _gives_alike(module, call):
+            raise unknown
         pairs = zip(
             tree_leaves((node.args, node.kwargs)),
             tree_leaves((call.args, call.kwargs)),
@@ -385,6 +387,13 @@ class _Translator:
 
 def _traced(node: fx.Node) -> Any:
     return node.meta.get("val")
+
+
+def _gives_alike(module: fx.GraphModule, call: calls.OpCall) -> bool:
+    """Some of PyTorch's decompositions give something else for an operator's later results."""
+    given, wanted = tree_leaves(module.graph.output_node().args[0]), tree_leaves(call.expected)
+    pairs = [(_traced(given[i]), wanted[i]) for i in call.used if isinstance(given[i], fx.Node)]
+    return all(a.dim() == b.dim() for a, b in pairs if torch.is_tensor(a) and torch.is_tensor(b))
 
 
 def _variables(arguments: Sequence[Any]) -> list[Value]:

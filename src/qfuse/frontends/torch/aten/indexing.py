@@ -7,7 +7,7 @@ from qfuse.frontends.torch.aten.arithmetic import where
 from qfuse.frontends.torch.builder import Builder, axis_of, per_axis, translates
 from qfuse.frontends.torch.errors import need
 from qfuse.ir import Dim, Value
-from qfuse.ir.sizes import call
+from qfuse.ir.sizes import call, count
 from qfuse.ops.composites import flatten, gather_along, true_positions, unravel
 from qfuse.ops.registry import require_shape
 
@@ -97,6 +97,27 @@ def im2col(b: Builder, x: Value, *window: Any) -> Value:
         taps = _window_positions(b, kernel[i], dilation[i], outputs, stride[i])
         x = b.op("index", x, taps, axis=first + i)
     return b.reshape(b.swap(x, -2, -3), b.shape)
+
+
+def largest_places(b: Builder, x: Value, *window: tuple[int, ...]) -> Value:
+    """For max pooling to the traced shape: where in its flattened map each maximum lies."""
+    rank = len(window[0])
+    first, sizes = x.rank - rank, x.shape[-rank:]
+    places = b.reshape(b.op("arange", length=count(sizes)), sizes)
+    for i, (kernel, stride, padding, dilation) in reversed([*enumerate(zip(*window, strict=True))]):
+        taps = _window_positions(b, b.shape[first + i], stride, kernel, dilation)
+        taps = b.op("add", taps, b.cast(-padding, "int64"))
+        # A tap in the padding repeats the nearest one inside.
+        last, step = b.cast(sizes[i] - 1, "int64"), b.cast(dilation, "int64")
+        overhang = b.op("remainder", b.op("add", last, taps, weights=(1, -1)), step)
+        taps = b.op("maximum", taps, b.op("remainder", taps, step))
+        taps = b.op("minimum", taps, b.op("add", last, overhang, weights=(1, -1)))
+        places = b.op("index", places, taps, axis=i)
+    places = b.permute(places, [*range(0, 2 * rank, 2), *range(1, 2 * rank, 2)])
+    places = b.reshape(places, (count(b.shape[first:]), count(window[0])))
+    values = b.op("index", b.reshape(x, (*x.shape[:first], count(sizes))), places, axis=first)
+    best = b.op("argmax", values, axes=(first + 1,))
+    return b.reshape(b.op("index", places, b.positions(best.shape, first), best), b.shape)
 
 
 @translates("embedding")

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from qfuse.frontends.torch.aten.indexing import largest_places
 from qfuse.frontends.torch.builder import Builder, floats, number, per_axis, translates
 from qfuse.frontends.torch.errors import need
 from qfuse.ir import Value
@@ -34,10 +35,14 @@ def _window(b: Builder, op: str, x: Value, *window: Any, **attrs: Any) -> Value:
 
 @translates("max_pool1d max_pool2d max_pool3d")
 @translates("max_pool1d_with_indices max_pool2d_with_indices max_pool3d_with_indices")
-def max_pool(b: Builder, x: Value, *args: Any) -> Value:
-    *window, dilation, ceil_mode = args
+def max_pool(b: Builder, x: Value, *args: Any) -> Value | list[Value]:
+    kernel, stride, padding, dilation, ceil_mode = args
     dilation = per_axis(dilation, _rank(b), "dilation")
-    return _window(b, "max_pool", x, *window, dilation=dilation, ceil_mode=bool(ceil_mode))
+    y = _window(b, "max_pool", x, *args[:3], dilation=dilation, ceil_mode=bool(ceil_mode))
+    if "indices" not in b.name:
+        return y
+    window = (per_axis(sizes, _rank(b), "window") for sizes in (kernel, stride or kernel, padding))
+    return [y, largest_places(b, x, *window, dilation)]
 
 
 @translates("avg_pool1d avg_pool2d avg_pool3d")

@@ -65,7 +65,7 @@ def _memory_order(tensor: torch.Tensor) -> list[int]:
 
 
 def _example(size: Any) -> int:
-    example = size.node.hint if isinstance(size, torch.SymInt) else size
+    example: Any = size.node.hint if isinstance(size, torch.SymInt) else size
     need(example is not None, "it takes strides that depend on the data")
     return int(example)
 
