@@ -106,6 +106,20 @@ def test_a_model_whose_python_runs_stays_in_int8_beside_a_trace():
     assert all(torch.equal(y, expected) for y in served)
 
 
+def test_a_model_whose_python_runs_stays_in_int8_beside_compiled_code():
+    quantized, served = qfuse.quantize(Branching(*convnet()).eval(), [X]), []
+
+    def backend(graph, inputs):
+        return lambda x: (served.append(in_another_thread(lambda: quantized(X))) or x,)
+
+    @torch.compile(backend=backend)
+    def compiled(x):
+        return x + 1
+
+    compiled(X)
+    assert torch.equal(served[0], quantized(X))
+
+
 def test_threads_that_quantize_at_once_get_what_each_would_alone(capfd):
     models = [convnet().eval(), convnet().eval(), Branching(*convnet()).eval()]
     alone = [qfuse.quantize(model, [X]) for model in models]

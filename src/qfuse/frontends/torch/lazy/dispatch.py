@@ -40,7 +40,8 @@ class Library:
         entries = self.by_key.get(tape.key, [])
         if not self.by_place and len({entry.template.place for entry in entries}) == 1:
             return entries
-        return [entry for entry in entries if entry.template.place == tape.place]
+        found = [entry for entry in entries if entry.template.place == tape.place]
+        return found or [entry for entry in entries if entry.template.place == tape.older_place()]
 
 
 @dataclass

@@ -7,6 +7,7 @@ waits becomes tapes, and a `Runner` computes them.
 
 from __future__ import annotations
 
+import dis
 import itertools
 import os
 import sys
@@ -33,6 +34,7 @@ _METADATA = frozenset({
 })  # fmt: skip
 _READERS = frozenset({"__bool__", "__float__", "__index__", "__int__", "item", "tolist"})
 _JOINS = frozenset({"cat", "concat", "concatenate", "stack", "vstack"})
+_CACHE = dis.opmap["CACHE"]
 # Frames that are not the model's. The last wrap each module's call while another thread traces.
 _LIBRARIES = (
     os.path.dirname(torch.__file__) + os.sep,
@@ -246,8 +248,9 @@ class Recorder(TorchFunctionMode):
             elif frame.f_code.co_name == "compile_wrapper":
                 self.met_dynamo = True
             frame = frame.f_back
-        place = tuple([frame.f_lasti for frame in frames]) if with_place else ()
-        return CallSite(self.modules[-1], frames[0].f_code if frames else None, place)
+        placed = frames if with_place else ()
+        place, offsets = tuple(map(_instruction, placed)), tuple([f.f_lasti for f in placed])
+        return CallSite(self.modules[-1], frames[0].f_code if frames else None, place, offsets)
 
     def _answer(self, func: Function, tensor: torch.Tensor) -> Any:
         if isinstance(tensor, Lazy):
@@ -371,3 +374,15 @@ def _become(lazy: Lazy, tensor: torch.Tensor) -> None:
         except RuntimeError:
             # Something holds it weakly or from C++. It forwards every call to `tensor`.
             return
+
+
+def _instruction(frame: FrameType) -> int:
+    """Where the frame's present instruction starts.
+
+    During a call, Python points past that, into the instruction's cache, unless some thread is
+    running code under `torch.compile`.
+    """
+    code, offset = frame.f_code.co_code, frame.f_lasti
+    while code[offset] == _CACHE:
+        offset -= 2
+    return offset

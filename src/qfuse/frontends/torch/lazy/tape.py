@@ -23,6 +23,7 @@ class CallSite(NamedTuple):
     module: str
     code: CodeType | None
     place: tuple[int, ...]
+    offsets: tuple[int, ...] = ()
 
 
 class TapeOp(NamedTuple):
@@ -67,6 +68,10 @@ class Tape:
         # Two branches may run the same modules in the same way.
         self.place = digest([op.site.place for op in self.ops if op.site.place])
         self.numbers = [number for op in self.ops for number in op.numbers]
+
+    def older_place(self) -> str:
+        """`place` as the files of the first release have it."""
+        return digest([op.site.offsets for op in self.ops if op.site.place])
 
     @property
     def name(self) -> str:
