@@ -102,9 +102,25 @@ INLINE void gemm_tiles(const gemm_block *p, int type, int panels) {
       gemm_tile(p, type, panels, rest, row, ahead, min(step * rest / MR + 1, width));
 }
 
+/* What the tiles read of a block. The stores of sums cannot change a copy. */
+INLINE gemm_block local_copy(const gemm_block *given, int type) {
+  gemm_block p;
+  p.rows = given->rows;
+  p.weights = given->weights;
+  p.count = given->count;
+  p.pitch_bytes = given->pitch_bytes;
+  p.step_bytes = given->step_bytes;
+  p.k = given->k;
+  p.cold_count = type == QF_U8S8 || type == QF_U8S8_INT16 ? given->cold_count : 0;
+  for (qf_int i = 0; i < p.cold_count; i++) p.cold[i] = given->cold[i];
+  UNROLLED (j, TILE_PANELS) p.to[j] = given->to[j];
+  p.order = type == QF_U8S8_INT16 ? given->order : 0;
+  return p;
+}
+
 INLINE void multiply(const gemm_block *given, int type) {
-  const gemm_block p = *given; /* The stores of sums cannot change a copy. */
-  if (TILE_PANELS == 1 || p.panels == TILE_PANELS)
+  const gemm_block p = local_copy(given, type);
+  if (TILE_PANELS == 1 || given->panels == TILE_PANELS)
     gemm_tiles(&p, type, TILE_PANELS);
   else
     gemm_tiles(&p, type, 1);

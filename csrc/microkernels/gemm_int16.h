@@ -45,7 +45,7 @@ INLINE void int16_tile(const gemm_block *p, int rows, qf_int first, uintptr_t ah
 }
 
 OUTLINED void gemm_u8s8_int16(const gemm_block *given) {
-  const gemm_block copy = *given, *p = &copy;
+  const gemm_block copy = local_copy(given, QF_U8S8_INT16), *p = &copy;
   const qf_int step = (int)(PANEL_BYTES * QF_INT16_MR + p->count - 1) / (int)p->count;
   uintptr_t ahead = (uintptr_t)p->weights + (uintptr_t)(p->k * PANEL_BYTES);
   qf_int row = 0;

@@ -185,7 +185,8 @@ INLINE qf_grid gemm_grid(const qf_gemm *p, qf_team team) {
     return grid;
   }
   const qf_int fitting = columns * row_bytes <= SECOND_LEVEL_BYTES
-                             ? min(60, FIRST_LEVEL_BYTES / (parts * row_bytes))
+                             ? min(max(60, FIRST_LEVEL_BYTES / (row_bytes + columns)),
+                                   FIRST_LEVEL_BYTES / (parts * row_bytes))
                              : min(200, SECOND_LEVEL_BYTES / (parts * row_bytes));
   const double outputs = (double)p->groups * (double)(parts * rows * columns);
   const double cycles = gemm_cycles(p->epilogue.gemm_type, outputs * (double)(p->k * packing.kr));
