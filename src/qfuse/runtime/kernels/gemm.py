@@ -84,18 +84,25 @@ def pack_weights(
     return p.keep(panels), gemm_type, None
 
 
+def unpack_weights(
+    weights: View, gemm_type: str, order: View | None, shape: tuple[int, int]
+) -> Array:
+    """The inverse of `pack_weights`."""
+    stored = {"F32": np.float32, "S16": np.int16}.get(gemm_type, np.int8)
+    rows = packing.unpacked(weights.array(), stored, shape, order and order.array())
+    return rows.astype(np.int8) if gemm_type == "S16" else rows
+
+
 def pack_rows(p: Planner, weight: Array, groups: int) -> Packed:
     """A layer's weights for `gemm`."""
     channels, rows = channel_terms(p, weight, groups), as_rows(weight)
     spans = _suits_spans(p.node["x"], len(rows) // groups, rows.shape[1])
     weights, gemm_type, order = pack_weights(p, rows, groups, spans=spans)
     limits = p.keep(packing.weight_limits(weights.array())) if gemm_type == "U8S8_SPANS" else None
-    dtype, shape, matrix = weight.dtype, weight.shape, (len(rows), rows.shape[1])
+    shape, matrix = weight.shape, (len(rows), rows.shape[1])
 
     def unpack() -> Array:
-        stored = np.int16 if gemm_type == "S16" else dtype
-        found = packing.unpacked(weights.array(), stored, matrix, order and order.array())
-        return from_rows(found.astype(dtype), shape)
+        return from_rows(unpack_weights(weights, gemm_type, order, matrix), shape)
 
     return Packed(weights, channels, gemm_type, order, limits, unpack)
 

@@ -1,16 +1,17 @@
 """Recurrent layers: one step for the whole sequence, of one stage or two for each time step."""
 
+import functools
 from typing import Any
 
 import numpy as np
 
-from qfuse.ir import Array, ChannelQuantParams
+from qfuse.ir import Array, ChannelQuantParams, Value
 from qfuse.ops.registry import require
 from qfuse.ops.weights import largest_sum
 from qfuse.runtime.kernels import gemm, packing
 from qfuse.runtime.planning.planner import Planner, plans
 from qfuse.runtime.planning.steps import Fields, code
-from qfuse.runtime.planning.views import View, dense, magnitude
+from qfuse.runtime.planning.views import View, dense, magnitude, numbers
 
 
 def _by_panel(array: Array, gates: int, panel: int) -> Array:
@@ -18,6 +19,16 @@ def _by_panel(array: Array, gates: int, panel: int) -> Array:
     split = array.reshape(gates, -1, *array.shape[1:])
     split = packing.padded(split, 1, panel).reshape(gates, -1, panel, *array.shape[1:])
     return split.swapaxes(0, 1).reshape(-1, *array.shape[1:])
+
+
+def _unpacked(
+    weights: View, gemm_type: str, order: View | None, gates: int, weight: Value
+) -> Array:
+    """The weight that `_by_panel` and `gemm.pack_weights` made these panels of."""
+    (_, count, _, panel), (rows, inputs) = numbers(weights.shape), numbers(weight.shape)
+    found = gemm.unpack_weights(weights, gemm_type, order, (count * panel, inputs))
+    split = found.reshape(-1, gates, panel, inputs).swapaxes(0, 1).reshape(gates, -1, inputs)
+    return split[:, : rows // gates].reshape(rows, inputs)
 
 
 def _stage(
@@ -31,7 +42,7 @@ def _stage(
 ) -> Fields:
     """The product with a `part` of the operand `name`. `bias` belongs to its last gate."""
     value, panel = p.node[name], p.isa.panel
-    require(value.data is not None, "its weight is no constant")
+    require(value.is_released or value.data is not None, "its weight is no constant")
 
     def pack() -> Fields:
         assert value.data is not None
@@ -44,6 +55,8 @@ def _stage(
             biases[-len(bias) :] = bias
         terms = [_by_panel(term, gates, panel) for term in (sums, scales, biases)]
         weights, gemm_type, order = gemm.pack_weights(p, _by_panel(weight, gates, panel), 1)
+        if part == slice(None):
+            p.release(name, functools.partial(_unpacked, weights, gemm_type, order, gates, value))
         return {
             "cell": code(cell),
             "weights": weights,
