@@ -1,9 +1,10 @@
 """Convolutions: on the depthwise kernel, by Winograd's method, or as a matrix product."""
 
+import functools
 import itertools
 import math
 from collections.abc import Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -14,11 +15,12 @@ from qfuse.ir.sizes import ceil_div, count
 from qfuse.ops.registry import require
 from qfuse.ops.weights import largest_sum
 from qfuse.runtime.kernels import gemm, packing
-from qfuse.runtime.kernels.gemm import Packed
-from qfuse.runtime.kernels.volumes import Axis, planes, stack_planes
+from qfuse.runtime.kernels.gemm import Packed, PackedWeight, Unpack
+from qfuse.runtime.kernels.volumes import Axis, planes, stack_planes, unstacker
 from qfuse.runtime.planning.arena import round_up
 from qfuse.runtime.planning.planner import Planner, plans, reals
 from qfuse.runtime.planning.views import (
+    Ints,
     View,
     constant_view,
     dense,
@@ -85,7 +87,7 @@ def _as_2d(p: Planner, view: View) -> View:
     return planes(p, view) if rank == 5 else view.unsqueeze(2, 4 - rank)
 
 
-def _convolution(
+def _convolve(
     p: Planner,
     x: View,
     weight: Array,
@@ -94,8 +96,10 @@ def _convolution(
     slope: View | None,
     axes: list[Axis],
     key: Hashable = None,
-) -> Convolution:
-    """A convolution over any number of axes as one over two."""
+) -> Unpack:
+    """Plans a convolution over any number of axes as one over two."""
+    shape = weight.shape
+    restore = unstacker(p, shape, axes) if len(axes) == 3 else lambda flat: flat.reshape(shape)
     if len(axes) == 3:
         x, weight, axes = stack_planes(p, x, weight, axes, y.shape[2])
     elif len(axes) == 1:
@@ -106,13 +110,14 @@ def _convolution(
     require(all(at_least(_LARGEST_SETTING - 1, n) for n in extents), "its window is too large")
     sizes = (*x.shape[1:], *y.shape[2:], *weight.shape[2:], *settings)
     window = dict(zip(_WINDOW_FIELDS, sizes, strict=True))
-    return Convolution(x, weight, y, residual, slope, window, key)
+    unpack = _choose_kernel(p, Convolution(x, weight, y, residual, slope, window, key)).unpack
+    return lambda: restore(unpack())
 
 
 @plans("conv")
 def conv(p: Planner, x: View, _: View, bias: Any, residual: View | None, *rest: Any) -> View:
     y = p.place_in_cat() or p.output(last(1, len(x.shape)))
-    _convolve(p, _convolution(p, x, gemm.weight_of(p, x), y, residual, rest[-1], _axes(p)))
+    p.release("weight", _convolve(p, x, gemm.weight_of(p, x), y, residual, rest[-1], _axes(p)))
     return y
 
 
@@ -124,8 +129,9 @@ def conv_transpose(p: Planner, x: View, _: View, bias: Any, residual: Any, *rest
     y = p.place_in_cat() or p.output(order)
     counts = [s if at_least(n, s) else number(n) for s, n in zip(stride, y.shape[2:], strict=True)]
     require(math.prod(counts) <= 4096, "its stride is too large")
+    phases: list[tuple[list[list[int]], Unpack]] = []
     for phase in itertools.product(*map(range, counts)):
-        taps, place, addend, axes = weight, y, residual, []
+        taps, place, addend, axes, taken = weight, y, residual, [], []
         for axis, (first, s, d, pad) in enumerate(
             zip(phase, stride, dilation, padding, strict=True), 2
         ):
@@ -133,29 +139,40 @@ def conv_transpose(p: Planner, x: View, _: View, bias: Any, residual: Any, *rest
                 k for k in reversed(range(weight.shape[axis])) if (first + pad - k * d) % s == 0
             ]
             taps = taps.take(used, axis) if used else np.zeros_like(taps.take([0], axis))
+            taken.append(used)
             corner = (used[0] * d - first - pad) // s if used else 0
             axes.append(Axis(1, d // math.gcd(s, d), corner))
             positions = (axis, first, ceil_div(y.shape[axis] - first, s), s)
             place, addend = place.slice(*positions), addend and addend.slice(*positions)
         part = dense(y.dtype, place.shape, order, y.quant)
-        _convolve(p, _convolution(p, x, taps, part, addend, rest[-1], axes, (phase, padding)))
+        unpack = _convolve(p, x, taps, part, addend, rest[-1], axes, (phase, padding))
+        if all(taken):
+            phases.append((taken, unpack))
         p.copy(part, place)
+    if counts == list(stride):  # Only then does every tap belong to a phase.
+        p.release("weight", functools.partial(_join_phases, phases, weight.shape, weight.dtype))
     return y
 
 
-def _convolve(p: Planner, c: Convolution) -> None:
+def _join_phases(phases: list[tuple[list[list[int]], Unpack]], shape: Ints, dtype: Any) -> Array:
+    weight = np.empty(shape, dtype)
+    for taps, unpack in phases:
+        weight[np.ix_(range(shape[0]), range(shape[1]), *taps)] = unpack()
+    return weight
+
+
+def _choose_kernel(p: Planner, c: Convolution) -> PackedWeight:
     groups = p.attrs["groups"]
     # The depthwise kernel's scratch holds the gaps between taps and between windows too.
     close = max(number(c.window[name]) for name in _GAPS) <= _WIDEST_DEPTHWISE_GAP
     if groups > 1 and c.weight.shape[:2] == (groups, 1) and close and _fits_depthwise(p, c):
-        _depthwise(p, c)
-    elif _winograd_pays(p, c) and p.cached(("bound", c.key), lambda: _winograd_is_exact(c.weight)):
-        _winograd(p, c)
-    else:
-        _as_product(p, c, groups)
+        return _depthwise(p, c)
+    if _winograd_pays(p, c) and p.cached(("bound", c.key), lambda: _winograd_is_exact(c.weight)):
+        return _winograd(p, c)
+    return _as_product(p, c, groups)
 
 
-def _as_product(p: Planner, c: Convolution, groups: int) -> None:
+def _as_product(p: Planner, c: Convolution, groups: int) -> PackedWeight:
     w, (outputs, inputs) = c.window, c.weight.shape[:2]
     # Groups narrower than a panel share one, with zeros for each other's inputs. Floats do not,
     # since an infinity times such a zero would spread.
@@ -163,8 +180,9 @@ def _as_product(p: Planner, c: Convolution, groups: int) -> None:
     joined = max(n for n in range(1, max(fitting, 1) + 1) if groups % n == 0)
     groups, inputs = groups // joined, inputs * joined
 
-    def pack() -> Packed:
-        return gemm.pack_rows(p, packing.join_groups(c.weight, groups, joined), groups)
+    def pack() -> PackedWeight:
+        whole = gemm.pack_rows(p, packing.join_groups(c.weight, groups, joined), groups)
+        return replace(whole, unpack=lambda: packing.split_groups(whole.unpack(), groups, joined))
 
     packed = p.cached(("gemm", c.key), pack)
     in_place = (w["stride_y"], w["stride_x"], w["top"], w["left"]) == (1, 1, 0, 0)
@@ -180,6 +198,7 @@ def _as_product(p: Planner, c: Convolution, groups: int) -> None:
         group_inputs=inputs,
         group_columns=outputs // groups,
     )
+    return packed
 
 
 def _fits_depthwise(p: Planner, c: Convolution) -> bool:
@@ -189,16 +208,20 @@ def _fits_depthwise(p: Planner, c: Convolution) -> bool:
     return p.cached(("fits", c.key), lambda: largest_sum(c.weight, quant.type) < 2**31)
 
 
-def _depthwise(p: Planner, c: Convolution) -> None:
-    def pack() -> Packed:
+def _depthwise(p: Planner, c: Convolution) -> PackedWeight:
+    def pack() -> PackedWeight:
         channels = gemm.channel_terms(p, c.weight)
         weights = p.keep(packing.depthwise_panels(c.weight, p.isa.panel))
-        return Packed(weights, channels, "S16" if c.x.quant else "F32")
+        dtype, shape = c.weight.dtype, c.weight.shape
+        unpack = functools.partial(packing.depthwise_weight, weights.array(), dtype, shape)
+        return PackedWeight(weights, channels, "S16" if c.x.quant else "F32", unpack=unpack)
 
-    fields = c.fields(p, p.cached(("depthwise", c.key), pack))
+    packed = p.cached(("depthwise", c.key), pack)
+    fields = c.fields(p, packed)
     if c.x.dtype == "uint16":  # The kernel makes these codes signed.
         fields["epilogue"]["code_bias"] = 2**15 - fields["x"]["zero_point"]
     p.emit("depthwise", fields, macs=c.macs)
+    return packed
 
 
 def _winograd_pays(p: Planner, c: Convolution) -> bool:
@@ -232,13 +255,16 @@ def _winograd_is_exact(weight: Array) -> bool:
     )
 
 
-def _winograd(p: Planner, c: Convolution) -> None:
-    def pack() -> Packed:
+def _winograd(p: Planner, c: Convolution) -> PackedWeight:
+    def pack() -> PackedWeight:
         channels = gemm.channel_terms(p, c.weight)
         words = p.reserve((round_up(outputs, width) // width, 36 * inputs // 2 * width), np.int32)
-        packing.winograd_panels(c.weight, p.isa, words.view(np.int16))
-        return Packed(constant_view(words), channels, "S16")
+        pairs = words.view(np.int16)
+        packing.winograd_panels(c.weight, p.isa, pairs)
+        unpack = functools.partial(packing.winograd_weight, pairs, p.isa, c.weight.shape)
+        return PackedWeight(constant_view(words), channels, "S16", unpack=unpack)
 
     (outputs, inputs), width = c.weight.shape[:2], p.isa.gemm["S16"].nr
-    fields = c.fields(p, p.cached(("winograd", c.key), pack))
-    p.emit("winograd", {**fields, "out_channels": outputs}, macs=c.macs)
+    packed = p.cached(("winograd", c.key), pack)
+    p.emit("winograd", {**c.fields(p, packed), "out_channels": outputs}, macs=c.macs)
+    return packed

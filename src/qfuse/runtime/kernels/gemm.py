@@ -17,13 +17,15 @@ from qfuse.runtime.planning.planner import Planner, activation, reals, written
 from qfuse.runtime.planning.steps import Fields, code
 from qfuse.runtime.planning.views import Ints, View, constant_view
 
+Unpack = Callable[[], Array]
+
 
 @dataclass(frozen=True)
 class Packed:
     """A node's weights for one kernel. `gemm_type` names the microkernel that reads them.
 
     `order` and `limits` are for the two kinds of int16 accumulation: see `gemm_int16.h` and
-    `gemm_spans.h` in `csrc/microkernels`. `unpack` gives the weight back.
+    `gemm_spans.h` in `csrc/microkernels`.
     """
 
     weights: View
@@ -31,7 +33,13 @@ class Packed:
     gemm_type: str
     order: View | None = None
     limits: View | None = None
-    unpack: Callable[[], Array] | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class PackedWeight(Packed):
+    """A packed constant. `unpack` gives it back, so the graph need not keep it too."""
+
+    unpack: Unpack
 
 
 def _float_terms(node: Node) -> list[Array]:
@@ -93,7 +101,7 @@ def unpack_weights(
     return rows.astype(np.int8) if gemm_type == "S16" else rows
 
 
-def pack_rows(p: Planner, weight: Array, groups: int) -> Packed:
+def pack_rows(p: Planner, weight: Array, groups: int) -> PackedWeight:
     """A layer's weights for `gemm`."""
     channels, rows = channel_terms(p, weight, groups), as_rows(weight)
     spans = _suits_spans(p.node["x"], len(rows) // groups, rows.shape[1])
@@ -104,7 +112,7 @@ def pack_rows(p: Planner, weight: Array, groups: int) -> Packed:
     def unpack() -> Array:
         return from_rows(unpack_weights(weights, gemm_type, order, matrix), shape)
 
-    return Packed(weights, channels, gemm_type, order, limits, unpack)
+    return PackedWeight(weights, channels, gemm_type, order, limits, unpack=unpack)
 
 
 def _suits_spans(x: Value, columns: int, terms: int) -> bool:

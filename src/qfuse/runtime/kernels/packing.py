@@ -91,6 +91,14 @@ def depthwise_panels(weight: Array, panel: int) -> Array:
     return panels(taps.reshape(len(weight), -1), 1, panel)
 
 
+def depthwise_weight(packed: Array, dtype: Any, shape: tuple[int, ...]) -> Array:
+    """The weight that `depthwise_panels` packed."""
+    channels, _, height, width = shape
+    stored, line = (dtype, width) if dtype == np.float32 else (np.int16, round_up(width, 2))
+    taps = unpacked(packed, stored, (channels, height * line))
+    return taps.reshape(channels, 1, height, line)[..., :width].astype(dtype)
+
+
 def _transform_taps(taps: Array) -> Array:
     """Winograd's weight transform along axis 1, times 24 but the last row times 6."""
     a, b, c = taps[:, 0], taps[:, 1], taps[:, 2]

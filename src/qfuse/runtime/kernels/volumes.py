@@ -4,6 +4,7 @@ The input planes that each output plane reads are first copied side by side. Eve
 axes then serves, Winograd's too.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -30,6 +31,18 @@ def planes(p: Planner, volume: View) -> View:
     return volume.restride((batch * depth, channels, height, width), strides)
 
 
+def _stacks_lines(p: Planner, shape: tuple[int, ...], down: Axis) -> bool:
+    """As neighbouring lines, the planes leave a depthwise convolution depthwise."""
+    return shape[:2] == (p.attrs["groups"], 1) and down.dilation == 1
+
+
+def unstacker(p: Planner, shape: tuple[int, ...], axes: list[Axis]) -> Callable[[Array], Array]:
+    """What undoes the change that `stack_planes` makes to a weight of this shape."""
+    first = 2 if _stacks_lines(p, shape, axes[1]) else 1
+    swapped = (*shape[:first], shape[first + 1], shape[first], *shape[first + 2 :])
+    return lambda weight: weight.reshape(swapped).swapaxes(first, first + 1)
+
+
 def stack_planes(
     p: Planner, x: View, weight: Array, axes: list[Axis], outputs: Dim
 ) -> tuple[View, Array, list[Axis]]:
@@ -40,8 +53,7 @@ def stack_planes(
     if (taps, depth.stride, depth.before, size) == (1, 1, 0, outputs):
         return planes(p, x), weight[:, :, 0], [down, across]
     # The view of the copy is [batch, group, channel, output plane, height, width, tap].
-    if groups == filters and inputs == 1 and down.dilation == 1:
-        # As neighbouring lines, the planes leave a depthwise convolution depthwise.
+    if _stacks_lines(p, weight.shape, down):
         order, image = (0, 3, 4, 6, 5, 1, 2), (channels, height * taps, width)
         weight = weight.swapaxes(2, 3).reshape(filters, 1, -1, kernel[1])
         down = Axis(down.stride * taps, 1, down.before * taps)
