@@ -146,12 +146,11 @@ def limit_command(
 def overheads_command(
     data: Data = None, threads: Threads = 2, json_path: Json = None, cache: Cache = DEFAULT_CACHE
 ) -> None:
-    """The cost of a call, a new shape, a cold start, an idle model and fallback steps."""
-    resnet, bert = Case("resnet50", data, cache), Case("distilbert", data, cache)
+    """The cost of a call, a cold start, an idle model and fallback steps."""
+    resnet = Case("resnet50", data, cache)
     figures = (
         overheads.idle(resnet, threads)
         | overheads.cold_start(resnet, threads)
-        | overheads.planning(bert, threads)
         | overheads.call(threads)
         | overheads.fallback(threads)
     )

@@ -14,9 +14,8 @@ import numpy as np
 
 from benchmarks.case import Case
 from benchmarks.cold_start import RUNNERS
-from benchmarks.data import TOKENS
 from benchmarks.runners import QFUSE
-from benchmarks.timing import median_latencies, seconds
+from benchmarks.timing import median_latencies
 
 Figures = dict[str, float]
 TURNS = 5
@@ -29,21 +28,6 @@ def call(threads: int) -> Figures:
     (model,) = _compiled(torch.nn.Linear(16, 16), x, [threads])
     latency = median_latencies({"call": partial(model, x)}, TURNS)["call"]
     return {"a call of a one-layer model (µs)": latency * 1e6}
-
-
-def planning(case: Case, threads: int) -> Figures:
-    """The first call at a length, less a later one."""
-    model, example = _load(case, threads), case.example(1)
-    model(**example)
-    costs = []
-    for length in range(9, TOKENS, 3):
-        run = partial(model, **{name: array[:, :length] for name, array in example.items()})
-        costs.append(seconds(run) - statistics.median(seconds(run) for _ in range(3)))
-    name = f"{case.network.title}: planning a new sequence length"
-    return {
-        f"{name}, median (ms)": statistics.median(costs) * 1e3,
-        f"{name}, worst (ms)": max(costs) * 1e3,
-    }
 
 
 def cold_start(case: Case, threads: int) -> Figures:
