@@ -1,6 +1,7 @@
 """What the rest of a process sees while a model is quantized, and afterwards."""
 
 import logging
+import queue
 import sys
 import threading
 import warnings
@@ -107,17 +108,20 @@ def test_a_model_whose_python_runs_stays_in_int8_beside_a_trace():
 
 
 def test_a_model_whose_python_runs_stays_in_int8_beside_compiled_code():
-    quantized, served = qfuse.quantize(Branching(*convnet()).eval(), [X]), []
+    quantized = qfuse.quantize(Branching(*convnet()).eval(), [X])
+    expected, entered, finished = quantized(X), queue.SimpleQueue(), queue.SimpleQueue()
 
-    def backend(graph, inputs):
-        return lambda x: (served.append(in_another_thread(lambda: quantized(X))) or x,)
-
-    @torch.compile(backend=backend)
+    @torch.compile(backend="eager")
     def compiled(x):
-        return x + 1
+        entered.put(x + 1)
+        return finished.get(timeout=60)
 
-    compiled(X)
-    assert torch.equal(served[0], quantized(X))
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(compiled, X)
+        entered.get(timeout=60)
+        served = quantized(X)
+        finished.put(None)
+    assert torch.equal(served, expected)
 
 
 def test_threads_that_quantize_at_once_get_what_each_would_alone(capfd):
