@@ -8,7 +8,7 @@ from support.checks import Net, checked, layers, noise
 from torch import nn
 
 
-@pytest.mark.parametrize("log", [torch.log2, torch.log10])
+@pytest.mark.parametrize("log", [torch.log2, torch.log10, lambda x: (x * 1e6).log1p()])
 def test_a_filter_bank_stays_exact_before_a_logarithm_of_any_base(log):
     model = Net(
         lambda m, power: m.head(log((power @ m.filters).clamp(min=1e-10))),

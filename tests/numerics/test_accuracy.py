@@ -8,6 +8,7 @@ from torch import nn
 from torch.nn import functional as F
 from torch.utils._pytree import tree_leaves
 
+import qfuse
 from qfuse import ops
 from qfuse.frontends.torch import capture
 from qfuse.runtime import fallback
@@ -126,3 +127,13 @@ def test_a_decomposition_that_changes_a_result_is_not_used():
     x = randn(1, 2, 3, 4)
     (actual,) = Executor(fixed_capture(Function(attention), (x,))).run([x.numpy()])
     np.testing.assert_allclose(actual, attention(x), rtol=1e-6)
+
+
+@pytest.mark.filterwarnings("ignore::qfuse.QfuseWarning")
+@pytest.mark.parametrize(
+    "function",
+    [lambda x: x.mean(1), lambda x: (x * 2).mean((1, 2)), lambda x: ((x + 1) ** 0.3).cumsum(1)],
+)
+def test_without_layers_nothing_is_rounded_on_its_way_to_a_sum_or_a_float_kernel(function):
+    quantized, x = qfuse.quantize(Function(function), [randn(2, 5, 3).abs()]), randn(2, 9, 3).exp()
+    torch.testing.assert_close(quantized(x), function(x))

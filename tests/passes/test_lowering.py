@@ -38,10 +38,10 @@ def test_a_convolutional_network_passes_codes_from_end_to_end():
         "max_pool",
         "conv",
         "conv+residual",
-        "mean",
+        "adaptive_avg_pool",
         "linear",
     ]
-    assert [node.output.dtype for node in graph.body.nodes] == ["uint8"] * 6 + ["float32"]
+    assert [node.output.dtype for node in graph.body.nodes] == ["uint8"] * 7 + ["float32"]
     assert [conv.attrs["inner_quant"] is None for conv in find(graph, "conv")] == [1, 1, 0]
     assert not any(node.reason for node in graph.walk())
 
@@ -100,7 +100,15 @@ def test_squeeze_and_excite_stays_on_codes():
     gate = d.conv(d.relu(d.conv(d("mean", x, axes=(2, 3), keepdim=True), 4, 1)), 8, 1)
     source = d.graph(d.conv(d("mul", x, d("sigmoid", gate)), 4, 1))
     graph = lowered(source)
-    assert names(graph) == ["quantize", "conv+silu", "mean", "conv", "conv+sigmoid", "mul", "conv"]
+    assert names(graph) == [
+        "quantize",
+        "conv+silu",
+        "adaptive_avg_pool",
+        "conv",
+        "conv+sigmoid",
+        "mul",
+        "conv",
+    ]
     assert not floats(graph)
     sites = quantization.place(fused(source), Recipe()).groups
     assert [site.fixed for site in sites if site.fixed] == [(0, 1)]
@@ -121,8 +129,8 @@ def test_a_chain_of_functions_is_one_table(last):
 def test_a_link_that_others_read_gets_a_table_of_its_own():
     d = Draft()
     link = d("tanh", d.input(N, 4))
-    graph = lowered(d.graph(d("mean", link, axes=(1,)), d("exp", link)))
-    assert sorted(names(graph)) == ["lookup", "lookup", "mean", "quantize"]
+    graph = lowered(d.graph(d("add", link, d.input(N, 4)), d("exp", link)))
+    assert sorted(names(graph)) == ["add", "lookup", "lookup", "quantize", "quantize"]
 
 
 def transformer(d):

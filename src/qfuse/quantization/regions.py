@@ -5,6 +5,8 @@ from collections.abc import Iterator
 import numpy as np
 
 from qfuse.ir import Graph, Kind, Node, Value
+from qfuse.ir.sizes import count
+from qfuse.ops import Scales
 from qfuse.passes.flow import Flow
 from qfuse.passes.kinds import (
     MASK_LEVEL,
@@ -20,6 +22,7 @@ MASK = "it carries a mask, which must not set a range"
 UNNEEDED = "no int8 layer reads its result, so quantizing would only add error"
 ON_INPUT = "it carries the model's input, which only a layer with weights gains from rounding"
 STATE = "it is state, whose rounding would build up from call to call"
+_LOGARITHMS = {"log", "log2", "log10", "log1p"}
 _PERIODIC = {"sin", "cos"}
 # Steep near zero, or periodic: a step of a wide range can be a whole turn.
 _STEEP = {"log", "sqrt", "rsqrt", *_PERIODIC}
@@ -70,6 +73,9 @@ class Regions:
             unneeded = {v for n in nodes for v in n.outputs} - self._needed(nodes, recipe)
             self.floats = dict.fromkeys(unneeded, UNNEEDED) | self.floats
             self.floats = dict.fromkeys(on_inputs, ON_INPUT) | self.floats
+        else:
+            wanted = flow.before(value for node in nodes for value in _wanted_in_float(node))
+            self.floats = dict.fromkeys(wanted, UNNEEDED) | self.floats
 
     def _needed(self, nodes: list[Node], recipe: Recipe) -> set[Value]:
         """The values from which cheap operators lead to a sum of products in integers."""
@@ -176,7 +182,18 @@ def _sensitive_layers(nodes: list[Node], flow: Flow) -> Iterator[tuple[Node, str
 def _ends_in_logarithm(layer: Node) -> bool:
     """As a filter bank does, whose smallest inputs then matter as much as its largest."""
     users = {user.op for user in layer.output.users}
-    return activation(layer) == "log" or (activation(layer) is None and users == {"log"})
+    only_logarithms = bool(users) and users <= _LOGARITHMS
+    return activation(layer) == "log" or (activation(layer) is None and only_logarithms)
+
+
+def _wanted_in_float(node: Node) -> list[Value]:
+    """What a float kernel reads, or a sum over whole axes, which would read its codes only once."""
+    operator = node.operator
+    if operator.kind is Kind.AVERAGE:
+        has_windows = operator.is_spatial and set(node.output.shape[2:]) != {1}
+        shrinks = count(node.output.shape) != count(node["x"].shape)
+        return [node.output] if shrinks and not has_windows else []
+    return variables(node) if operator.scales is Scales.NONE and not operator.is_control else []
 
 
 def _exact_operands(node: Node) -> list[Value]:
