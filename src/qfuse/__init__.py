@@ -9,11 +9,10 @@ from qfuse.errors import QfuseError, QfuseWarning
 from qfuse.extras import require as _require
 
 if TYPE_CHECKING:
-    from qfuse.api.entry import from_quantized, load, quantize
+    from qfuse.api.entry import from_quantized, load, quantize, tune
     from qfuse.api.fusions import find_fusions
     from qfuse.api.module import QuantizedModule
     from qfuse.api.quantize import convert, prepare
-    from qfuse.api.tune import tune
     from qfuse.recipe import Recipe, Rule
 
 __all__ = [
@@ -31,7 +30,7 @@ _HOMES = {
     "load": "api.entry",
     "prepare": "api.quantize",
     "quantize": "api.entry",
-    "tune": "api.tune",
+    "tune": "api.entry",
 }
 
 

@@ -105,6 +105,19 @@ def test_a_recipe_names_the_files_nodes():
     assert precisions["c"] == "int8"
 
 
+def test_tuning_keeps_layers_in_float_until_the_metric_is_met(quantized):
+    _, wanted = expected(small_network(), *UNSEEN.values())
+
+    def metric(candidate):
+        return -float(np.abs(candidate(UNSEEN)[1] - wanted).mean())
+
+    goal = -metric(quantized) / 4
+    tuned = qfuse.tune(small_network(), iter(CALIBRATION), metric=metric, max_drop=goal)
+    assert metric(tuned) >= -1.01 * goal
+    again = qfuse.quantize(small_network(), CALIBRATION, recipe=tuned.recipe)
+    assert metric(again) == metric(tuned)
+
+
 def test_saved_pickled_and_copied_models_give_the_same_bits(quantized, tmp_path):
     quantized.save(path := tmp_path / "model.qf")
     twins = qfuse.load(path), pickle.loads(pickle.dumps(quantized)), copy.deepcopy(quantized)

@@ -30,11 +30,35 @@ def quantize(
     the submodules that `call` reached quantized.
     """
     options: Any = {"recipe": recipe, "inputs": inputs, "threads": threads, "progress": progress}
-    if not _is_onnx(model):
-        return require("qfuse.api.quantize").quantize(model, calibration, call=call, **options)
-    if call is not None:
-        raise QfuseError("An ONNX model has no methods for `call` to use. Leave `call` out.")
-    return onnx.quantize(model, calibration, **options)
+    if _is_onnx(model, call):
+        return onnx.quantize(model, calibration, **options)
+    return require("qfuse.api.quantize").quantize(model, calibration, call=call, **options)
+
+
+def tune(
+    model: Any,
+    calibration: Any,
+    *,
+    metric: Callable[[Any], float],
+    max_drop: float,
+    max_seconds: float | None = None,
+    recipe: Recipe | None = None,
+    inputs: Callable[[Any], Any] | None = None,
+    call: Callable[[Any, Any], Any] | None = None,
+    threads: int | None = None,
+    progress: bool | None = None,
+) -> Any:
+    """Quantizes, then moves layers to float until `metric` is within `max_drop` of the model's.
+
+    A higher metric is better. The result's `recipe` makes `quantize` give the same model. If no
+    choice of layers meets the goal, or after `max_seconds` or Ctrl-C, this returns the best model
+    that it tried, with a warning if that misses the goal.
+    """
+    options: Any = {"recipe": recipe, "inputs": inputs, "threads": threads, "progress": progress}
+    options |= {"metric": metric, "max_drop": max_drop, "max_seconds": max_seconds}
+    if _is_onnx(model, call):
+        return onnx.tune(model, calibration, **options)
+    return require("qfuse.api.tune").tune(model, calibration, call=call, **options)
 
 
 def from_quantized(model: Any, example: Any, *, threads: int | None = None) -> Any:
@@ -56,7 +80,11 @@ def load(path: str | os.PathLike[str], *, model: Any = None, threads: int | None
     return require("qfuse.api.loading").restore(path, graphs, extra, model, threads)
 
 
-def _is_onnx(model: Any) -> bool:
+def _is_onnx(model: Any, call: Any = None) -> bool:
     """A `ModelProto` cannot exist before its package is imported."""
     proto = getattr(sys.modules.get("onnx"), "ModelProto", ())
-    return isinstance(model, (str, os.PathLike, proto))
+    if isinstance(model, onnx.QuantizedModel):
+        raise QfuseError("This model came from qfuse already. Pass the float model.")
+    if (found := isinstance(model, (str, os.PathLike, proto))) and call is not None:
+        raise QfuseError("An ONNX model has no methods for `call` to use. Leave `call` out.")
+    return found

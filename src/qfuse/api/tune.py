@@ -27,12 +27,6 @@ def tune(
     threads: int | None = None,
     progress: bool | None = None,
 ) -> Any:
-    """Quantizes, then moves layers to float until `metric` is within `max_drop` of the model's.
-
-    A higher metric is better. The result's `recipe` makes `quantize` give the same model. If no
-    choice of layers meets the goal, or after `max_seconds` or Ctrl-C, this returns the best model
-    that it tried, with a warning if that misses the goal.
-    """
     tuning.check_goal(metric, max_drop, max_seconds)
     if isinstance(calibration, Iterator):
         calibration = list(calibration)

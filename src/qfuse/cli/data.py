@@ -27,10 +27,12 @@ class Samples:
     names: list[str]
     take: Callable[[Sequence[int]], Arrays]
     """The batch of the samples at these positions."""
+    are_batches: bool = False
+    """Whether each sample is a whole call's arguments already."""
 
     def batches(self, size: int, limit: int, whole: bool = False) -> Iterator[Arrays]:
         """A seeded choice of at most `limit` samples. `whole` fills a short batch by repeating."""
-        count = len(self.names)
+        count, size = len(self.names), 1 if self.are_batches else size
         chosen = sorted(random.Random(0).sample(range(count), min(limit, count)))
         for start in range(0, len(chosen), size):
             rows = chosen[start : start + size]
@@ -76,7 +78,10 @@ class Data:
     def samples(
         self, metadata: Mapping[str, Any], parameters: Sequence[str], rank: int | None = None
     ) -> Samples:
-        """`rank` is that of the model's first input: an array with one axis less is one sample."""
+        """`rank` is that of the model's first input.
+
+        An array with one axis less is one sample, and one with an axis more holds batches.
+        """
         items = self.items
         if self.kind == "texts":
             text = text_settings(metadata)
@@ -118,4 +123,6 @@ def _array_samples(path: Path, parameters: Sequence[str], rank: int | None) -> S
             f"The arrays in {path} hold {counts} samples. Their first axes must be equally long."
         )
     names = [f"{path}[{row}]" for row in range(counts[0])]
+    if values(found)[0].ndim - 1 == rank:
+        return Samples(names, lambda rows: mapped(lambda array: array[rows[0], ...], found), True)
     return Samples(names, lambda rows: mapped(lambda array: array[list(rows)], found))

@@ -4,7 +4,7 @@ import sys
 from contextlib import redirect_stdout
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -15,6 +15,7 @@ from qfuse.cli.data import mapped
 from qfuse.cli.messages import print_json
 from qfuse.cli.options import Json, ModelFile, Shapes, check_output
 from qfuse.errors import QfuseError
+from qfuse.extras import require
 
 
 class Format(StrEnum):
@@ -41,11 +42,11 @@ def export(
     if form is Format.C:
         if output.is_file():
             raise QfuseError(f"{output} is a file. C is written into a folder.")
-        import torch
-
-        example = mapped(torch.from_numpy, feeding.made_up(runtime.load(model_file), shapes or ()))
+        example: Any = feeding.made_up(runtime.load(model_file), shapes or ())
+        if not isinstance(model := qfuse.load(model_file), runtime.Model):
+            example = mapped(require("torch").from_numpy, example)
         with redirect_stdout(sys.stderr if as_json else sys.stdout):  # Its flash and RAM needs.
-            qfuse.load(model_file).export_c(output, name=name, example=example)
+            model.export_c(output, name=name, example=example)
         files = sorted(path for path in output.rglob("*") if path.is_file())
     else:
         if shapes:

@@ -34,6 +34,10 @@ class ImageSettings:
     std: Sequence[float] = (0.229, 0.224, 0.225)
     crop_offset: str = "round"
     """How half a pixel is settled: torchvision uses `round`, and Hugging Face `floor`."""
+    channel_order: str = "rgb"
+    """The order in which the model takes the colours. `mean` and `std` are always for RGB."""
+    channels_last: bool = False
+    dtype: str = "float32"
 
     def __post_init__(self) -> None:
         for sides in (self.size, self.resize):
@@ -46,7 +50,7 @@ class ImageSettings:
             )
 
     def apply(self, photo: Image) -> np.ndarray:
-        """Channels, height and width, in float32."""
+        """Channels, height and width, unless the channels are last."""
         from PIL.Image import Resampling
 
         height, width = self.resize
@@ -68,7 +72,10 @@ class ImageSettings:
                 border = [(0, 0)] * 3
                 border[axis] = (-spare // 2, (1 - spare) // 2)
                 pixels = np.pad(pixels, border)
-        return np.ascontiguousarray(pixels.transpose(2, 0, 1), np.float32)
+        pixels = pixels[..., :: {"rgb": 1, "bgr": -1}[self.channel_order]]
+        pixels = pixels if self.channels_last else pixels.transpose(2, 0, 1)
+        whole = {"float32": False, "uint8": True}[self.dtype]
+        return np.ascontiguousarray(pixels.round().clip(0, 255) if whole else pixels, self.dtype)
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """`qfuse quantize`."""
 
 import time
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -10,10 +10,9 @@ import typer
 import qfuse
 from qfuse.cli import hubs
 from qfuse.cli.data import BATCH_SIZE, SAMPLES, Data
-from qfuse.cli.feeding import parse_sizes
+from qfuse.cli.image_options import ChannelOrder, Fit, ImageOptions, describe
 from qfuse.cli.messages import note, print_json
 from qfuse.cli.options import Columns, Encoding, Json, Threads, check_output
-from qfuse.cli.preprocessing import ImageSettings
 from qfuse.cli.texts import read_texts
 from qfuse.errors import QfuseError
 
@@ -24,7 +23,7 @@ def quantize(
     model: Annotated[
         str,
         typer.Argument(
-            help="timm:NAME, hf:NAME, package.module:factory, a .pt2 or TorchScript file."
+            help="timm:NAME, hf:NAME, package.module:factory, an .onnx, .pt2 or TorchScript file."
         ),
     ],
     calibration: Annotated[
@@ -56,6 +55,18 @@ def quantize(
     std: Annotated[
         str | None, typer.Option(metavar="R,G,B", help="Likewise.", rich_help_panel=_OWN)
     ] = None,
+    channel_order: Annotated[
+        ChannelOrder | None,
+        typer.Option(help="The order of colours that the model takes.", rich_help_panel=_OWN),
+    ] = None,
+    fit: Annotated[
+        Fit | None,
+        typer.Option(
+            help="Whether a photo covers that size, fits inside it or is stretched to it.",
+            show_default="cover it with a margin, as for ImageNet",
+            rich_help_panel=_OWN,
+        ),
+    ] = None,
     tokenizer: Annotated[
         str | None, typer.Option(help="A Hugging Face name or folder.", rich_help_panel=_OWN)
     ] = None,
@@ -77,18 +88,24 @@ def quantize(
     metadata = source.metadata | metadata
     if tokenizer:
         metadata["text"] = hubs.load_tokenizer(tokenizer.removeprefix("hf:"), source.parameters)
-    if image_size or mean or std or (data.kind == "photos" and not source.metadata):
-        image = _image_settings(metadata.get("image"), source.shape, image_size, mean, std)
-        note(
-            f"Photos become {'×'.join(map(str, image.size))}, less {image.mean}, over {image.std}."
-        )
+    options = ImageOptions(image_size, mean, std, channel_order, fit)
+    if any(options) or (data.kind == "photos" and not source.metadata):
+        image = options.settings(metadata.get("image"), source.shape, source.dtype)
+        note(describe(image))
         metadata["image"] = asdict(image)
     batches = source.batches(data, metadata, samples, batch_size)
     count = batches.count
-    note(f"Calibrating on {count} of the {len(batches.samples.names)} samples in {calibration}.")
-
     start = time.perf_counter()
-    quantized = qfuse.quantize(source.model, batches, recipe=settings, threads=threads)
+    if source.is_quantized:
+        if recipe:
+            raise QfuseError(f"{model} is quantized already and keeps its scales. Drop --recipe.")
+        note(f"{model} is quantized already, and keeps its scales.")
+        quantized = qfuse.from_quantized(source.model, next(iter(batches)), threads=threads)
+    else:
+        note(
+            f"Calibrating on {count} of the {len(batches.samples.names)} samples in {calibration}."
+        )
+        quantized = qfuse.quantize(source.model, batches, recipe=settings, threads=threads)
     quantized.metadata.update(metadata)
     quantized.save(output)
 
@@ -110,30 +127,3 @@ def quantize(
             f"{result['torch_steps']} need PyTorch; {result['int8_mac_share']:.1%} of the "
             "multiply-adds are int8."
         )
-
-
-def _image_settings(
-    own: dict[str, Any] | None,
-    shape: tuple[int | None, ...] | None,
-    size: str | None,
-    mean: str | None,
-    std: str | None,
-) -> ImageSettings:
-    """The options, over the model's own settings or stated size, over ImageNet's usual ones."""
-    base = ImageSettings(**own or {})
-    sides = [side for side in (shape or ())[2:] if side]
-    if size:
-        sides = parse_sizes(size, "--image-size", "224 or 240x320")
-        sides *= 2 if len(sides) == 1 else 1
-    elif len(sides) != 2:
-        sides = list(base.size)
-    resize = [n * wide // old for n, wide, old in zip(sides, base.resize, base.size, strict=False)]
-    means, stds = _numbers(mean, "--mean") or base.mean, _numbers(std, "--std") or base.std
-    return replace(base, size=sides, resize=resize, mean=means, std=stds)
-
-
-def _numbers(text: str | None, option: str) -> list[float]:
-    try:
-        return [float(number) for number in text.split(",")] if text else []
-    except ValueError:
-        raise QfuseError(f"{option} takes numbers such as 0.5,0.5,0.5, not {text!r}.") from None

@@ -8,19 +8,20 @@ import re
 import runpy
 import sys
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import torch
+import numpy as np
 
 from qfuse.cli import hubs
 from qfuse.cli.data import Data, Samples, mapped
 from qfuse.cli.messages import foreign
 from qfuse.errors import QfuseError
+from qfuse.extras import require
 
-_FORMS = "timm:NAME, hf:NAME, package.module:factory, a .pt2 file or a TorchScript file"
+_FORMS = "timm:NAME, hf:NAME, package.module:factory, or an .onnx, .pt2 or TorchScript file"
 
 
 @dataclass(frozen=True)
@@ -31,13 +32,14 @@ class TensorBatches:
     count: int
     size: int
     whole: bool
+    convert: Callable[[np.ndarray], Any]
 
     def __len__(self) -> int:
-        return -(-self.count // self.size)
+        return self.count if self.samples.are_batches else -(-self.count // self.size)
 
     def __iter__(self) -> Iterator[Any]:
         for batch in self.samples.batches(self.size, self.count, self.whole):
-            yield mapped(torch.from_numpy, batch)
+            yield mapped(self.convert, batch)
 
 
 @dataclass
@@ -47,12 +49,17 @@ class Source:
     metadata: dict[str, Any] = field(default_factory=dict)
     shape: tuple[int | None, ...] | None = None
     """Of the first input, if the model states it. A dynamic size is None."""
+    dtype: str = "float32"
+    """Of the first input."""
+    is_quantized: bool = False
 
     def batches(self, data: Data, metadata: dict[str, Any], limit: int, size: int) -> TensorBatches:
         """At most `limit` samples, in batches of `size` unless the model's is fixed."""
         samples = data.samples(metadata, self.parameters, len(self.shape) if self.shape else None)
         fixed = self.shape[0] if self.shape else None
-        return TensorBatches(samples, min(limit, len(samples.names)), fixed or size, bool(fixed))
+        convert = np.asarray if isinstance(self.model, Path) else require("torch").from_numpy
+        count = min(limit, len(samples.names))
+        return TensorBatches(samples, count, fixed or size, bool(fixed), convert)
 
 
 def load_source(name: str) -> Source:
@@ -68,7 +75,9 @@ def load_source(name: str) -> Source:
     return Source(model.eval(), _parameters(model), metadata)
 
 
-def _from_factory(module: str, attribute: str) -> torch.nn.Module:
+def _from_factory(module: str, attribute: str) -> Any:
+    import torch
+
     is_file = module.endswith(".py")
     # A console script, unlike `python`, does not look for modules where it is run.
     sys.path.insert(0, os.path.dirname(os.path.abspath(module)) if is_file else os.getcwd())
@@ -86,6 +95,10 @@ def _from_factory(module: str, attribute: str) -> torch.nn.Module:
 
 
 def _from_file(path: Path) -> Source:
+    if path.suffix.lower() == ".onnx":
+        return _from_onnx(path)
+    import torch
+
     members: set[str] = set()
     if zipfile.is_zipfile(path):
         with foreign(f"{path} is damaged"), zipfile.ZipFile(path) as archive:
@@ -109,7 +122,18 @@ def _from_file(path: Path) -> Source:
     raise QfuseError(f"{path} is cut short, or is not a float model. A model is {_FORMS}.")
 
 
+def _from_onnx(path: Path) -> Source:
+    model = require("qfuse.frontends.onnx").OnnxModel(path)
+    names = list(model.input_types)
+    if not names:
+        raise QfuseError(f"{path} takes no input, so there is nothing to calibrate.")
+    first = {"shape": model.input_shape(names[0]), "dtype": model.input_types[names[0]]}
+    return Source(path, names, is_quantized=model.is_quantized, **first)
+
+
 def _parameters(model: Any) -> list[str]:
+    import torch
+
     if isinstance(model, torch.jit.ScriptModule):
         forward: Any = model.forward
         return [argument.name for argument in forward.schema.arguments[1:]]

@@ -2,6 +2,6 @@
 
 from qfuse.api.onnx.interface import INTERFACE
 from qfuse.api.onnx.model import QuantizedModel
-from qfuse.api.onnx.quantizing import float_model, from_quantized, quantize
+from qfuse.api.onnx.quantizing import float_model, from_quantized, quantize, tune
 
-__all__ = ["INTERFACE", "QuantizedModel", "float_model", "from_quantized", "quantize"]
+__all__ = ["INTERFACE", "QuantizedModel", "float_model", "from_quantized", "quantize", "tune"]

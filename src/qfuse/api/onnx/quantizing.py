@@ -14,6 +14,7 @@ from qfuse.errors import QfuseError
 from qfuse.extras import require
 from qfuse.frontends.quantized.pairs import arrange
 from qfuse.ir import Array
+from qfuse.quantization.accuracy import tuning
 from qfuse.recipe import Recipe
 from qfuse.runtime.machine import check_threads
 
@@ -22,7 +23,7 @@ class Imported:
     """A model's graph, captured on the first of its batches."""
 
     def __init__(self, model: Any, data: Any, inputs: Callable[[Any], Any] | None = None) -> None:
-        self.source = source = require("qfuse.frontends.onnx").OnnxModel(model)
+        source = require("qfuse.frontends.onnx").OnnxModel(model)
         self.feeder, batches = Feeder(source.input_types, inputs), batches_of(data)
         self.length = len(batches) if isinstance(batches, Sized) else None
         feeds = self.feeder.feeds(batches)
@@ -44,7 +45,7 @@ class Imported:
 
     @property
     def is_quantized(self) -> bool:
-        return any(node.op == "quantize" for node in self.graph.walk())
+        return any(node.operator.is_conversion for node in self.graph.walk())
 
     def batches(self) -> Iterator[Sequence[Array]]:
         """The graph's flat inputs for each batch. They can be read once."""
@@ -65,11 +66,49 @@ def quantize(
     progress: bool | None = None,
 ) -> QuantizedModel:
     with stages(progress) as shown:
-        graphs = calibrate(model, calibration, recipe, inputs, threads, shown).convert()
+        compilation = _calibrate(model, calibration, recipe, inputs, threads, shown)
+        return _model(compilation.convert(), threads)
+
+
+def tune(
+    model: Any,
+    calibration: Any,
+    *,
+    metric: Callable[[Any], float],
+    max_drop: float,
+    max_seconds: float | None,
+    recipe: Recipe | None,
+    inputs: Callable[[Any], Any] | None,
+    threads: int | None,
+    progress: bool | None,
+) -> QuantizedModel:
+    """The metric's float model is the file on qfuse's own float kernels."""
+    tuning.check_goal(metric, max_drop, max_seconds)
+    if isinstance(batches := batches_of(calibration), Iterator):
+        batches = list(batches)
+    with stages(progress) as shown:
+
+        def attempt(recipe: Recipe, on_stage: tuning.Progress) -> tuple[QuantizedModel, list[Any]]:
+            compilation = _calibrate(model, batches, recipe, inputs, threads, shown)
+            compilation.on_stage = on_stage
+            return _model(compilation.convert(), threads), [compilation.conversion]
+
+        return tuning.tune(
+            attempt,
+            metric,
+            lambda: metric(_in_float(Imported(model, batches, inputs), threads)),
+            max_drop=max_drop,
+            max_seconds=max_seconds,
+            recipe=Recipe() if recipe is None else recipe,
+            progress=shown.begin,
+        )
+
+
+def _model(graphs: compiler.StageGraphs, threads: int | None) -> QuantizedModel:
     return QuantizedModel(graphs["lowered"], stages=graphs, threads=threads)
 
 
-def calibrate(
+def _calibrate(
     model: Any,
     calibration: Any,
     recipe: Recipe | None,
@@ -102,19 +141,19 @@ def from_quantized(model: Any, example: Any, *, threads: int | None = None) -> Q
     imported = Imported(model, [example])
     if not imported.is_quantized and imported.weights.is_empty:
         raise QfuseError(
-            "The model has no fixed 8-bit scales to import: it is float, or chooses its scales "
-            "while it runs. Pass the float model to qfuse.quantize."
+            "The model has no 8-bit weights or activations to import. For a float model, use "
+            "qfuse.quantize."
         )
     arrange(imported.graph)
     imported.weights.restore(imported.graph)
-    graphs = compiler.lower_imported(imported.graph, next(imported.batches()))
-    return QuantizedModel(graphs["lowered"], stages=graphs, threads=threads)
+    return _model(compiler.lower_imported(imported.graph, next(imported.batches())), threads)
 
 
-def float_model(model: Any, example: Any, *, threads: int | None = None) -> QuantizedModel:
+def float_model(model: Any, example: Any) -> QuantizedModel:
     """The model as it is, on the native float kernels."""
-    imported = Imported(model, [example])
-    graphs = compiler.lower_in_float(
-        imported.graph, next(imported.batches()), "it is not quantized"
-    )
-    return QuantizedModel(graphs["lowered"], stages=graphs, threads=threads)
+    return _in_float(Imported(model, [example]), None)
+
+
+def _in_float(imported: Imported, threads: int | None) -> QuantizedModel:
+    example = next(imported.batches())
+    return _model(compiler.lower_in_float(imported.graph, example, "it is not quantized"), threads)

@@ -75,6 +75,8 @@ class Builder(GraphBuilder):
         self.contents = Contents(symbols)
         self.types: dict[Value, str] = {}
         self.rounded: dict[Value, Rounded] = {}
+        # The input of each dynamic quantization, by its three results.
+        self.dynamic: dict[tuple[Value, ...], Value] = {}
         self.weights = Weights()
 
     def wants(self, output: int) -> bool:

@@ -1,6 +1,7 @@
 """From an ONNX model and one batch to a graph."""
 
 import os
+import re
 from collections import ChainMap
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -12,6 +13,7 @@ from qfuse import ops
 from qfuse.errors import QfuseError
 from qfuse.frontends.onnx import files, versions
 from qfuse.frontends.onnx.builder import Builder, Specialize
+from qfuse.frontends.onnx.dynamic import restore_dynamic_layers
 from qfuse.frontends.onnx.inputs import Fixings, declare, declared_type, inputs_of
 from qfuse.frontends.onnx.symbols import Symbols
 from qfuse.frontends.onnx.tensors import HELD_AS, type_name
@@ -32,6 +34,8 @@ from qfuse.ir import (
 from qfuse.ir.sizes import symbols_in
 from qfuse.ops.graph_builder import Unsupported
 
+_ROUNDS = re.compile("^(Dynamic)?Quantize|^QLinear|^QGemm")
+
 
 class Captured(NamedTuple):
     """`weights` has the scales of those that the file holds as integers."""
@@ -47,6 +51,17 @@ class OnnxModel:
     def __init__(self, source: str | os.PathLike[str] | ModelProto) -> None:
         self.proto = versions.normalize(files.read(source))
         self.input_types = {info.name: declared_type(info) for info in inputs_of(self.proto.graph)}
+
+    def input_shape(self, name: str) -> tuple[int | None, ...] | None:
+        """As the file states it, if it does. A dynamic size is `None`."""
+        (kind,) = (info.type.tensor_type for info in self.proto.graph.input if info.name == name)
+        sizes = tuple(dim.dim_value if dim.dim_value > 0 else None for dim in kind.shape.dim)
+        return sizes if kind.HasField("shape") else None
+
+    @property
+    def is_quantized(self) -> bool:
+        """Whether it rounds any of its activations to integers."""
+        return any(_ROUNDS.search(node.op_type) for node in files.walk(self.proto.graph))
 
     def capture(self, example: Mapping[str, Array]) -> Captured:
         """`example` has an array for each input. It settles only what the file leaves open."""
@@ -89,6 +104,7 @@ class OnnxModel:
                     f"The model's output {info.name!r} is not a tensor. Export it with tensors."
                 )
         body = Block(params, b.nodes, results)
+        restore_dynamic_layers(body, b.dynamic, b.weights)
         _drop_unread_sizes(body)
         signature = self._signature(example, params)
         graph = Graph(body, signature, tuple(symbols.guards.values()))

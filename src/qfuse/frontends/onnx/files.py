@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import onnx
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError, Message
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, external_data_helper
 
 from qfuse.errors import QfuseError
@@ -48,6 +48,7 @@ def read(source: str | os.PathLike[str] | ModelProto) -> ModelProto:
     if not (model.ir_version and model.graph.output and model.opset_import):
         raise damaged("it lacks a version, or a graph with outputs")
     past_limit(sum(1 for _ in walk(model.graph)), MAX_NODES, "nodes")
+    _check_text(model)
     tensors = list(_tensors(model))
     for tensor in tensors:
         past_limit(len(tensor.dims), MAX_RANK, f"axes in the tensor {tensor.name!r}")
@@ -74,6 +75,20 @@ def _parse(path: Path) -> ModelProto:
         raise QfuseError(
             f"{path} is not an ONNX model, or is damaged or cut short. Download or export it again."
         ) from None
+
+
+def _check_text(message: Message) -> None:
+    """Protocol buffers give bytes for a string that is not UTF-8."""
+    for field in message.DESCRIPTOR.fields:
+        if field.type in (field.TYPE_STRING, field.TYPE_MESSAGE) and field.name != "doc_string":
+            content = getattr(message, field.name)
+            if isinstance(content, Message) and not message.HasField(field.name):
+                continue
+            for item in [content] if isinstance(content, str | bytes | Message) else content:
+                if isinstance(item, bytes):
+                    raise damaged(f"a {field.name} is not text")
+                if isinstance(item, Message):
+                    _check_text(item)
 
 
 def _tensors(model: ModelProto) -> Iterator[TensorProto]:

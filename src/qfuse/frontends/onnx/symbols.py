@@ -77,6 +77,9 @@ class Symbols:
             return call(function, 0, difference)
         if (known := self._plainly(function, difference)) is not None:
             return known
+        match function, left.terms if isinstance(left, Size) else None, right:
+            case "ne", (((Call(inner, first, second),), 1),), 0 if inner in _SIGNS:
+                return self.assume(inner, first, second)
         outcome = self.at_example(condition := call(function, left, right))
         if outcome is None:
             return condition

@@ -175,6 +175,8 @@ def leaky_relu(b: Builder, x: Value, *, alpha: float = 0.01) -> Value:
 def prelu(b: Builder, x: Value, slopes: Value) -> Value:
     if x.is_float and (slope := scalar(slopes)) is not None:
         return leaky_relu(b, x, alpha=slope)
+    if x.is_float:
+        return b.apply("prelu", x, slopes)
     return b.apply("add", relu(b, x), b.apply("mul", clip(b, x, None, 0), slopes))
 
 

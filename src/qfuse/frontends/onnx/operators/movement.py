@@ -82,7 +82,7 @@ def unsqueeze(b: Builder, x: Value, axes: Numbers) -> Value:
 
 @translates("Transpose", moves=True)
 def transpose(b: Builder, x: Value, *, perm: Sequence[int] | None = None) -> Value:
-    require(perm is None or len(perm) == x.rank, "the axes are not a permutation")
+    require(perm is None or sorted(perm) == list(range(x.rank)), "the axes are not a permutation")
     return b.permute(x, list(reversed(range(x.rank))) if perm is None else perm)
 
 

@@ -8,10 +8,13 @@ import functools
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
+import numpy as np
+
 from qfuse.frontends.onnx.builder import Builder, Rounded, axis_in, translates
 from qfuse.frontends.onnx.operators import (
     arithmetic,
     convolution,
+    indexing,
     matrix,
     movement,
     normalization,
@@ -19,7 +22,7 @@ from qfuse.frontends.onnx.operators import (
 )
 from qfuse.frontends.onnx.tensors import HELD_AS, NARROW, type_name
 from qfuse.ir import QuantParams, Value, constant
-from qfuse.ops.graph_builder import need
+from qfuse.ops.graph_builder import data, need
 from qfuse.passes.kinds import scalar
 
 # A QOperator's inputs: triples of codes, scale and zero point, and the output's two.
@@ -101,6 +104,10 @@ def dequantize(
     if rounded is not None and rounded[1:] == grid:
         return rounded.real
     zero = zero_point or b.cast(0, codes.dtype)
+    if grid and (lookup := _table_lookup(codes)):
+        table, ids = lookup
+        if np.abs(data(table, "table") - np.int32(grid[1]) + 0.5).max() < 128:
+            return indexing.gather(b, dequantize(b, table, scale, zero), ids)
     known = codes.data is not None and scale.data is not None and zero.data is not None
     if known and kind in _LIMITS and not block_size and scale.rank <= 1:
         arrays = (b.array(value, "weight") for value in (codes, scale, zero))
@@ -108,7 +115,17 @@ def dequantize(
     zero, scale = (_spread(b, v, codes, axis, block_size if v.rank else 0) for v in (zero, scale))
     y = b.mul(b.sub(b.cast(codes, "float32"), b.cast(zero, "float32")), scale)
     # Codes that came some other way, as an input does, are on the grid all the same.
-    return _rounded(b, y, *grid, kind).real if grid and kind in ("int8", "uint8") else y
+    on_grid = grid and kind in ("int8", "uint8") and not _table_lookup(codes)
+    return _rounded(b, y, *grid, kind).real if grid and on_grid else y
+
+
+def _table_lookup(codes: Value) -> tuple[Value, Value] | None:
+    """The table and the ids, if the codes are rows of an embedding."""
+    node = codes.producer
+    if node is None or node.op != "index" or node.attrs["axis"] or len(node.operands) != 2:
+        return None
+    table, ids = node.operands
+    return (table, ids) if table.data is not None and table.rank == 2 else None
 
 
 def _requantized(
@@ -195,7 +212,9 @@ def dynamic_quantize(b: Builder, x: Value) -> tuple[Value, Value, Value]:
     span = b.sub(b.apply("maximum", b.op("amax", x, axes=axes), 0), low)
     scale = b.where(b.apply("eq", span, 0), 1, b.apply("div", span, 255))
     zero_point = b.cast(b.op("round", b.apply("div", b.mul(low, -1), scale)), "uint8")
-    return quantize(b, x, scale, zero_point), scale, zero_point
+    results = quantize(b, x, scale, zero_point), scale, zero_point
+    b.dynamic[results] = x
+    return results
 
 
 def _centred(b: Builder, codes: Value, zero_point: Value | None, axis: int) -> Value:
@@ -219,3 +238,21 @@ def conv_integer(
     first, second = (*zero_points, None, None)[:2]
     y = convolution.conv(b, _centred(b, x, first, 1), _centred(b, weight, second, 0), **attrs)
     return b.cast(y, "int32")
+
+
+@translates_fused("MatMulIntegerToFloat")
+def matmul_integer_to_float(
+    b: Builder, x: Value, y: Value, scale: Value, weight_scale: Value, *rest: Value | None
+) -> Value:
+    *zero_points, bias = (*rest, None, None, None)[:3]
+    sums = b.cast(matmul_integer(b, x, y, *zero_points), "float32")
+    product = b.mul(sums, b.mul(scale, weight_scale))
+    return b.add(product, bias) if bias else product
+
+
+@translates_fused("DynamicQuantizeMatMul")
+def dynamic_quantize_matmul(
+    b: Builder, x: Value, y: Value, weight_scale: Value, *rest: Value | None
+) -> Value:
+    codes, scale, zero_point = dynamic_quantize(b, x)
+    return matmul_integer_to_float(b, codes, y, scale, weight_scale, zero_point, *rest)

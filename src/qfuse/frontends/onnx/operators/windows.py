@@ -9,7 +9,7 @@ from qfuse.ir.sizes import count
 from qfuse.ops.registry import at_least, require
 
 # The most spatial axes that the graph's own convolutions and pools have.
-NATIVE_AXES = 2
+NATIVE_AXES = 3
 NO_PADDING: list[tuple[Dim, Dim]] = [(0, 0), (0, 0)]
 
 
