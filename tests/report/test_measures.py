@@ -51,3 +51,12 @@ def test_an_operator_of_unknown_cost_in_pytorch_lowers_the_share():
     model = Function(lambda m, x: torch.linalg.det(m.layer(x)), layer=nn.Linear(8, 8))
     q = qfuse.quantize(model, [noise(4, 8, 8)])
     assert q.report().int8_mac_share == pytest.approx(2048 / (2048 + 256))
+
+
+def test_the_weights_count_the_same_once_they_are_packed(tmp_path):
+    model = nn.Sequential(*(nn.Linear(256, 256) for _ in range(6))).eval()
+    qfuse.quantize(model, [noise(8, 256)]).save(tmp_path / "m.qf")
+    q = qfuse.load(tmp_path / "m.qf")
+    before = q.report().weight_bytes
+    q(noise(8, 256))
+    assert q.report().weight_bytes == before > 6 * 256 * 256

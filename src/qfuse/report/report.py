@@ -178,10 +178,13 @@ def _notes(graph: Graph) -> Iterator[str]:
 
 def _weight_bytes(graphs: Sequence[Graph]) -> tuple[int, int]:
     """The constants' size as stored, and with float32 in place of all codes."""
-    sizes = {}
-    for value in (v for graph in graphs for node in graph.walk() for v in node.operands):
-        if value.data is not None:
-            scales = value.quant.scales.nbytes if isinstance(value.quant, ChannelQuantParams) else 0
-            size = value.data.nbytes
-            sizes[id(value.data)] = size + scales, size * (4 if value.quant else 1)
-    return sum(ours for ours, _ in sizes.values()), sum(wide for _, wide in sizes.values())
+    values = {v for graph in graphs for node in graph.walk() for v in node.operands}
+    # A packed weight's array is made anew when it is read. Holding each keeps the ids apart.
+    arrays = {id(data): (data, v.quant) for v in values if (data := v.data) is not None}
+    stored = wide = 0
+    for data, quant in arrays.values():
+        stored += data.nbytes + (
+            quant.scales.nbytes if isinstance(quant, ChannelQuantParams) else 0
+        )
+        wide += data.nbytes * (4 if quant else 1)
+    return stored, wide
