@@ -45,6 +45,11 @@ def in_place(m, x):
     return m.h.mul_(0.7).add_(x.tanh())
 
 
+def through_data(m, x):
+    m.h.data = 0.5 * m.h.data
+    return m.h.data.add_(x)
+
+
 def zeros_at_first(m, x):
     if m.h is None or m.h.shape[0] != x.shape[0]:
         m.h = torch.zeros_like(x)
@@ -130,6 +135,7 @@ CAPTURED = {
     "buffer": (lambda: Streaming(recurrent, buffer), ["h"]),
     "buffer in place": (lambda: Streaming(in_place, buffer), ["h"]),
     "attribute in place": (lambda: Streaming(in_place, h=ZEROS), ["h"]),
+    "parameter": (lambda: Streaming(through_data, h=nn.Parameter(ZEROS)), ["h"]),
     "None, then zeros": (lambda: Streaming(zeros_at_first, h=None), ["h"]),
     "None, then data": (lambda: Streaming(first_frame_at_first, h=None), ["h", "started"]),
     "set once": (lambda: Streaming(set_by_the_first_call), ["first", "started"]),

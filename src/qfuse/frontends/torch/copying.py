@@ -32,8 +32,13 @@ def evaluation_copy(model: nn.Module, substitutes: Mapping[int, Any] | None = No
 
 
 def sharing_copy(model: nn.Module) -> nn.Module:
-    """A copy with state of its own, and the same parameters."""
-    return private_copy(model, {id(parameter): parameter for parameter in model.parameters()})
+    """A copy with state of its own, and the same weights."""
+    return private_copy(model, {id(p): p for p in model.parameters() if is_weight(p)})
+
+
+def is_weight(tensor: torch.Tensor) -> bool:
+    """Whether it is a parameter too large to copy in case it is state, as a small one may be."""
+    return isinstance(tensor, nn.Parameter) and tensor.numel() > 2**16
 
 
 def warn_of_training() -> None:

@@ -10,12 +10,12 @@ import numpy as np
 import torch
 from torch import nn
 
+from qfuse.frontends.torch.copying import is_weight
+
 from qfuse.torch_internals import buffers_of, children_of, parameters_of, version_of
 
 # Stands for the value of an attribute that is not set.
 ABSENT = type("Absent", (), {})()
-# A larger parameter is not copied: it is a weight, and only watched.
-_LARGEST_COPIED = 2**16
 # A recurrent layer lists its parameters anew whenever one was replaced.
 _BOOKKEEPING = frozenset({*vars(nn.Module()), "_flat_weights", "_flat_weight_refs"})
 _SCALARS = (type(None), bool, int, float, str)
@@ -53,6 +53,7 @@ class Snapshot:
         self._elements = elements
         self._holders: list[tuple[str, dict[str, Any], dict[str, Any]]] = []
         self._contents: list[tuple[Attribute, _Container | _Tensor | _Array]] = []
+        self._registries: list[_Container] = []
         self._owners: set[int] = set()
         self._add_owner("", model)
 
@@ -72,7 +73,7 @@ class Snapshot:
         for _, holder, before in self._holders:
             holder.clear()
             holder.update(before)
-        for _, content in self._contents:
+        for content in (*self._registries, *(content for _, content in self._contents)):
             if content.has_changed():
                 content.restore()
 
@@ -95,6 +96,9 @@ class Snapshot:
             for key, item in holder.items():
                 if isinstance(item, Namespace):
                     self._add_owner(prefix, item)
+                elif key in _BOOKKEEPING and isinstance(item, dict):
+                    # A model may install hooks in its first call, and note that it has.
+                    self._registries.append(_Container(item))
                 elif key not in _BOOKKEEPING:
                     self._add(Attribute(prefix + key, key, holder), prefix + key, item)
 
@@ -159,9 +163,8 @@ class _Tensor:
         self.copy: torch.Tensor | None = None
         if not elements:
             return
-        is_weight = isinstance(tensor, nn.Parameter) and tensor.numel() > _LARGEST_COPIED
         is_dense = tensor.layout is torch.strided and not (tensor.is_quantized or tensor.is_meta)
-        if is_dense and not is_weight:
+        if is_dense and not is_weight(tensor):
             self.data, self.copy = tensor.data, tensor.detach().clone()
 
     def has_changed(self) -> bool:

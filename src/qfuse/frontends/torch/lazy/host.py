@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from qfuse.frontends.torch.copying import private_copy
+from qfuse.frontends.torch.copying import is_weight, private_copy
 from qfuse.frontends.torch.eager import without_dynamo
 from qfuse.frontends.torch.isolation import own_random_numbers
 from qfuse.frontends.torch.lazy.recorder import Recorder, Runner
@@ -85,7 +85,7 @@ class Host:
         self._learn_replaced()
         shared = set(self._weights)
         if not share_buffers:
-            shared &= {id(parameter) for parameter in self.module.parameters()}
+            shared &= {id(parameter) for parameter in self.module.parameters() if is_weight(parameter)}
         twin = Host.__new__(Host)
         module = private_copy(
             self.module, {id(t): t for t in self.tensors.values() if id(t) in shared}

@@ -158,6 +158,8 @@ class Slots:
         """Values from which a later call does just what the first does, as zeros do for `None`."""
         starts = [[kept.repeated() for kept in self.kept]]
         starts += [[kept.shorter(-axis) for kept in self.kept] for axis in range(1, 5)]
+        # Candidates of the same shapes are the same.
+        starts = list({tuple(t.shape for t in start): start for start in starts}.values())
         for first, second in itertools.permutations(self.history.batches[:2]):
             expected = self._stream(None, [first, second])
             starts = [s for s in starts if same(self._stream(s, [first, second]), expected)]

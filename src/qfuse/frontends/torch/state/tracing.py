@@ -1,10 +1,12 @@
 """Exports one call of a model as a pure function from its inputs and state to its results."""
 
+import contextlib
 from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
 import torch
+from torch.overrides import TorchFunctionMode
 
 from qfuse.errors import QfuseError
 from qfuse.frontends.torch.errors import NotExportable
@@ -22,6 +24,7 @@ from qfuse.runtime.executor import Executor
 from qfuse.runtime.stream import Stream
 from qfuse.torch_internals import check
 
+_DATA = torch.Tensor.data
 # The sizes at which the guards on state that grows are tried.
 _GROWTH = (*range(2, 1025), *(2**n for n in range(11, 31)))
 
@@ -126,7 +129,8 @@ class _Call(FlatModel):
                 attribute.set(copied(attribute.get()))
             if slots is not None and self.growing is not None:
                 slots.install(state)
-            outputs = super().forward(*inputs)
+            with _TracedData() if self.history.changed else contextlib.nullcontext():
+                outputs = super().forward(*inputs)
             if missed := set(before.changed()) - set(self.history.changed):
                 raise _MoreState(missed)
             return outputs if slots is None else (*outputs, *self._next(slots, state))
@@ -142,6 +146,18 @@ class _Call(FlatModel):
                 if (index, axis) not in (self.growing or ()):
                     check(before == after)
         return values
+
+
+class _TracedData(TorchFunctionMode):
+    """Older models update their state through `.data`, which export does not follow."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if torch.compiler.is_dynamo_compiling() or getattr(func, "__self__", 0) is not _DATA:
+            return func(*args, **(kwargs or {}))
+        if func.__name__ == "__get__":
+            return args[0].detach()
+        args[0].copy_(args[1])
+        return None
 
 
 def _own_symbols(graph: Graph) -> frozenset[str]:
