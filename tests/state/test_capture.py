@@ -58,6 +58,18 @@ def test_a_first_call_that_differs_shares_its_layers_with_the_later_ones():
     follows(graph, CAPTURED["None, then data"][0](), frames(4, batch=3))
 
 
+def test_causal_convolutions_take_chunks_of_any_length():
+    def step(m, x):
+        x = x.transpose(1, 2)
+        x = nn.functional.pad(x, (2, 0)) if m.tail is None else torch.cat([m.tail, x], 2)
+        m.tail = x[..., -2:]
+        return m.conv(x).transpose(1, 2).flatten(0, 1)
+
+    model = Streaming(step, tail=None, conv=nn.Conv1d(32, 32, 3))
+    chunks = [torch.stack(frames(length, batch=2, seed=length), 1) for length in (3, 1, 7, 2)]
+    follows(capture(model, (chunks[0],)), model, chunks)
+
+
 def test_logs_counts_and_caches_are_no_state():
     def step(m, x):
         if m.table is None or m.table.shape[0] < x.shape[0]:

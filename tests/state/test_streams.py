@@ -11,7 +11,7 @@ import numpy as np
 import onnxruntime
 import pytest
 import torch
-from support.streams import CAPTURED, UNCAPTURED, Detector, frames, outputs
+from support.streams import CAPTURED, UNCAPTURED, ZEROS, Detector, Streaming, frames, outputs
 from support.toolchains import Library
 
 import qfuse
@@ -119,6 +119,19 @@ def test_calibration_carries_the_state_and_can_reset_it():
     for _ in range(2):
         torch.testing.assert_close(outputs(prepared, FRAMES), expected, rtol=1e-4, atol=1e-5)
         prepared.reset()
+
+
+def test_a_slow_average_does_not_drift():
+    """Each call moves it by far less than a step of 8 or 16 bits over its range."""
+
+    def step(m, x):
+        m.h = 0.9995 * m.h + 0.0005 * x
+        return m.h
+
+    model = Streaming(step, h=ZEROS + torch.linspace(-2, 2, 32))
+    q, stream = qfuse.quantize(model, frames(64), threads=1), frames(3000, seed=3)
+    # The state shrinks to a fifth. A rounded one would stay where it began.
+    assert snr_db(outputs(q, stream)[-100:], outputs(model, stream)[-100:]) > 20
 
 
 @pytest.mark.parametrize("kind", ["buffer", "None, then data", "counter"])

@@ -166,7 +166,7 @@ def every_tenth(m, x):
 
 
 def filling_list(m, x):
-    m.past = [*m.past, x][-8:]
+    m.past = [*m.past, x][-3:]
     return torch.stack(m.past).mean(0)
 
 

@@ -11,7 +11,6 @@ import torch
 from torch import nn
 
 from qfuse.frontends.torch.copying import is_weight
-
 from qfuse.torch_internals import buffers_of, children_of, parameters_of, version_of
 
 # Stands for the value of an attribute that is not set.

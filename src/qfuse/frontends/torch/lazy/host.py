@@ -85,7 +85,9 @@ class Host:
         self._learn_replaced()
         shared = set(self._weights)
         if not share_buffers:
-            shared &= {id(parameter) for parameter in self.module.parameters() if is_weight(parameter)}
+            shared &= {
+                id(parameter) for parameter in self.module.parameters() if is_weight(parameter)
+            }
         twin = Host.__new__(Host)
         module = private_copy(
             self.module, {id(t): t for t in self.tensors.values() if id(t) in shared}

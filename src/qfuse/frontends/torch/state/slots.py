@@ -10,6 +10,7 @@ import torch
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 
 from qfuse.frontends.torch.errors import NotExportable
+from qfuse.frontends.torch.export.comparing import resized
 from qfuse.frontends.torch.export.exporting import Axis
 from qfuse.frontends.torch.script.operators import as_tensor
 from qfuse.frontends.torch.snapshots import Attribute
@@ -61,7 +62,7 @@ class Kept:
 class Slots:
     """`forced` attributes are taken to change although the history does not show it.
 
-    `dynamic_sizes` are the sizes of the inputs' dynamic axes.
+    `free` are the inputs' dynamic axes.
     """
 
     def __init__(
@@ -69,15 +70,16 @@ class Slots:
         history: History,
         attributes: Sequence[Attribute],
         forced: Collection[Attribute],
-        dynamic_sizes: Collection[int],
+        free: Collection[Axis],
     ) -> None:
-        self.history, self.dynamic_sizes = history, dynamic_sizes
+        self.history = history
         self.kept: list[Kept] = []
         self._layouts = {
             attribute: self._lay_out(attribute, values, attribute in forced)
             for attribute, values in zip(attributes, history.values(attributes), strict=True)
         }
-        sizes = {self.kept[i].example.shape[a]: _SizeOf(i, a) for i, a in sorted(self._following())}
+        self._following = self._find_following(free)
+        sizes = {self.kept[i].example.shape[a]: _SizeOf(i, a) for i, a in sorted(self._following)}
         for _, leaves in self._layouts.values():
             leaves[:] = [sizes.get(leaf, leaf) if type(leaf) is int else leaf for leaf in leaves]
 
@@ -104,14 +106,26 @@ class Slots:
             self.kept.append(_kept(name, start, seen, self.history.flat.examples))
         return structure, leaves
 
-    def _following(self) -> set[Axis]:
+    def _find_following(self, free: Collection[Axis]) -> set[Axis]:
         """The slots' axes that may follow a dynamic size of the inputs."""
-        return {
-            (index, axis)
-            for index, kept in enumerate(self.kept)
-            for axis, size in enumerate(kept.example.shape)
-            if size in self.dynamic_sizes and _is_uniform(kept.repeated(), axis)
-        }
+        tensors, following = self.history.batches[0], set[Axis]()
+        for size in {tensors[index].shape[axis] for index, axis in free}:
+            alike = {
+                (index, axis)
+                for index, kept in enumerate(self.kept)
+                for axis, own in enumerate(kept.example.shape)
+                if own == size and _is_uniform(kept.repeated(), axis)
+            }
+            # A cache of 2 frames does not follow a batch of 2. If the model takes no other size,
+            # tracing will tell.
+            longer = [
+                resized(t, [n + ((i, a) in free and n == size) for a, n in enumerate(t.shape)])
+                for i, t in enumerate(tensors)
+            ]
+            seen = self._stream(None, [longer] * len(self.history.batches)) if alike else []
+            state = seen[-1 - len(self.kept) : -1]
+            following |= {(i, a) for i, a in alike if not seen or state[i].shape[a] != size}
+        return following
 
     def free_axes(self, start: Tensors) -> tuple[set[Axis], set[Axis]]:
         """Those that follow the inputs, and those that change in a stream from this start."""
@@ -121,7 +135,7 @@ class Slots:
             for axis, size in enumerate(first.shape)
             if any(tensor.shape[axis] != size for tensor in kept.seen)
         }
-        return self._following() - growing, growing
+        return self._following - growing, growing
 
     def install(self, tensors: Tensors) -> None:
         """Gives the attributes these values, as if earlier calls had left them."""

@@ -62,7 +62,7 @@ def _export(history: History, free: Collection[Axis], forced: set[Attribute]) ->
     # A cache stays as the first call left it, but a number in one may follow a dynamic size.
     held = [a for a in history.changed if a not in unread]
     held = [a for a in held if a not in caches or isinstance(a.get(), int)]
-    slots = Slots(history, held, forced, {tensors[index].shape[axis] for index, axis in free})
+    slots = Slots(history, held, forced, free)
     start = slots.equivalent_start()
     if start is not None and not slots.kept:
         graph = _Call(history).export(tensors, free)
