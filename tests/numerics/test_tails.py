@@ -122,7 +122,7 @@ CASES = {
     ],
     "istft": lambda x: torch.istft((z := spectrum(x)) * z.abs().tanh(), 16, 4, 12, WINDOW),
     "fft": lambda x: [
-        torch.fft.irfft(torch.fft.rfft(x, 8).conj() * 1j, 7),
+        torch.fft.irfft(torch.fft.rfft(x, 4).conj() * 1j, 5),
         torch.fft.ifft(x, dim=2, norm="forward").imag,
         torch.fft.fft2(x, norm="ortho").real,
         torch.fft.irfft2(torch.fft.rfft2(x) + 1, x.shape[-2:]),

@@ -56,7 +56,7 @@ class PlainSizes(TorchFunctionMode):
 def _affine_grid(theta: torch.Tensor, size: Sequence[Any], align_corners: Any = None) -> Any:
     """PyTorch's own fixes the sizes, and has a matrix product that would be rounded to int8."""
     rank = len(size) - 2
-    columns = theta[:, *[None] * rank].unbind(-1)
+    columns = theta.reshape(theta.shape[0], *[1] * rank, rank, rank + 1).unbind(-1)
     grid = columns[rank]
     for index, n in enumerate(reversed(size[2:])):
         centred = 2 * torch.arange(n, dtype=theta.dtype) + (1 - n)
