@@ -26,6 +26,7 @@ from qfuse.frontends.torch.tensors import dtype_name
 from qfuse.ir import Graph
 from qfuse.quantization.lint import Finding
 from qfuse.recipe import Recipe
+from qfuse.runtime.generation import cannot_generate
 from qfuse.runtime.input_ranges import RangeCheck, RangeObserver
 
 if TYPE_CHECKING:
@@ -120,7 +121,12 @@ class LazyQuantizedModule(PythonModule):
         program = vars(self).get("_program")
         if program is None or name.startswith("_") or not hasattr(program.host.module, name):
             return super().__getattr__(name)
-        return getattr(program.host.module, name)
+        # The model's own `generate` would run in float.
+        is_generate = name == "generate" and hasattr(program.host.module, "generation_config")
+        return self._generate if is_generate else getattr(program.host.module, name)
+
+    def _generate(self, *args: Any, **kwargs: Any) -> Any:
+        raise cannot_generate("its Python decides what runs, as its report's notes explain")
 
     @property
     def dtype(self) -> torch.dtype:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import functools
 import itertools
 import os
 from collections.abc import Callable, Mapping, Sequence
@@ -32,6 +33,7 @@ from qfuse.ir import Graph, Record
 from qfuse.quantization.lint import Finding, lint
 from qfuse.recipe import Recipe
 from qfuse.runtime import Model
+from qfuse.runtime.generation import GENERATION, cannot_generate
 from qfuse.runtime.stream import Stream, reference_run
 
 if TYPE_CHECKING:
@@ -135,7 +137,7 @@ class QuantizedModule(CpuModule):
         return twin
 
     def __getattr__(self, name: str) -> Any:
-        """The float model's plain attributes, and its own names for `reset`."""
+        """The float model's plain attributes, its own names for `reset`, and its `generate`."""
         try:
             return super().__getattr__(name)
         except AttributeError:
@@ -143,7 +145,27 @@ class QuantizedModule(CpuModule):
                 raise
         if name in reset_methods(self.graph):
             return self.reset
+        if GENERATION in self.metadata and name in (
+            "generate",
+            "generation_config",
+            "can_generate",
+        ):
+            return getattr(self, f"_{name}")
         return recorded_attribute(self.graph, name)
+
+    def _can_generate(self) -> bool:
+        return True
+
+    @functools.cached_property
+    def _generation_config(self) -> Any:
+        return require("qfuse.api.generation").generation_config(self.metadata[GENERATION])
+
+    def _generate(self, *args: Any, **kwargs: Any) -> Any:
+        """Hugging Face's `generate`, with its arguments and results."""
+        if getattr(self.config, "is_encoder_decoder", False):
+            raise cannot_generate("it has an encoder, and only decoder-only models can")
+        generate = require("qfuse.api.generation").generate
+        return generate(self._model.decoder(), self.generation_config, *args, **kwargs)
 
     @property
     def dtype(self) -> torch.dtype:

@@ -11,6 +11,7 @@ from torch import nn
 
 from qfuse.frontends.torch.script import ScriptedModule
 from qfuse.ir import Branch, Fixed, Graph, Record
+from qfuse.runtime.generation import GENERATION
 
 _LONGEST_LITERAL = 2**16
 _OWN = frozenset(dir(nn.Module()))
@@ -19,7 +20,10 @@ _FLAGS = frozenset({"return_dict", "use_cache", "output_attentions", "output_hid
 
 
 def record_attributes(graph: Graph, model: nn.Module) -> None:
-    """Keeps the model's numbers, strings and containers of them, as Python literals."""
+    """Keeps the model's numbers, strings and containers of them, as Python literals.
+
+    A Hugging Face model's generation settings are kept too.
+    """
     changing = {slot.name.partition(".")[0] for slot in graph.state}
     literals = {
         name: repr(value)
@@ -28,6 +32,9 @@ def record_attributes(graph: Graph, model: nn.Module) -> None:
     }
     if kept := {name: text for name, text in literals.items() if len(text) <= _LONGEST_LITERAL}:
         graph.metadata["qfuse.attributes"] = kept
+    settings: Any = getattr(model, "generation_config", None)
+    if hasattr(settings, "to_json_string"):
+        graph.metadata[GENERATION] = json.loads(settings.to_json_string())
 
 
 def _attributes(model: nn.Module) -> Iterator[tuple[str, Any]]:

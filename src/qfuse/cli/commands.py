@@ -5,10 +5,17 @@ from typing import Annotated
 
 import typer
 
-from qfuse.cli import bench, export, quantize, report, run
+from qfuse.cli import bench, export, generate, quantize, report, run
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for command in (quantize.quantize, run.run, bench.bench, report.report, export.export):
+for command in (
+    quantize.quantize,
+    run.run,
+    generate.generate,
+    bench.bench,
+    report.report,
+    export.export,
+):
     app.command(no_args_is_help=True)(command)
 
 

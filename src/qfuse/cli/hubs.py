@@ -91,6 +91,8 @@ def load_transformer(name: str) -> tuple[Any, Metadata]:
         if getattr(model.config, "pad_token_id", 0) is None:
             # A decoder that classifies finds each text's end by it.
             model.config.pad_token_id = text["pad_id"]
+        if model.can_generate():
+            metadata |= _chat_format(name)
         if files.modules:
             with foreign(f"The sentence-transformers files of {name} cannot be read"):
                 text |= files.text_settings()
@@ -105,6 +107,20 @@ def load_transformer(name: str) -> tuple[Any, Metadata]:
         _compare(settings, lambda photo: processor(photo)["pixel_values"][0])
         metadata["image"] = asdict(settings)
     return model, metadata
+
+
+def _chat_format(name: str) -> Metadata:
+    """What the chat template puts before and after a user's message. A file holds no template."""
+    import transformers
+
+    message = "<the user's message>"
+    with foreign(f"The chat template of {name} cannot be applied"):
+        tokenizer: Any = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        if not tokenizer.chat_template:
+            return {}
+        chat = [{"role": "user", "content": message}]
+        text = tokenizer.apply_chat_template(chat, add_generation_prompt=True, tokenize=False)
+    return {"chat": text.split(message)}
 
 
 def _scores(config: Any) -> Metadata:

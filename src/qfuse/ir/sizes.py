@@ -178,7 +178,7 @@ def ceil_div(size: Dim, divisor: Dim) -> Dim:
     return (size + divisor - 1) // divisor
 
 
-def substitute(attribute: Any, numbers: Mapping[str, int]) -> Any:
+def substitute(attribute: Any, numbers: Mapping[str, Dim]) -> Any:
     """An attribute with those of its symbols replaced that `numbers` has."""
     if isinstance(attribute, tuple):
         return tuple([substitute(item, numbers) for item in attribute])

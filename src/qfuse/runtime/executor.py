@@ -4,7 +4,7 @@ import contextlib
 import contextvars
 import functools
 import time
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Collection, Hashable, Iterator, Sequence
 
 import numpy as np
 
@@ -48,6 +48,7 @@ class Executor(Interpreter):
     """Any number of threads may call it at once. Only making a schedule takes a lock.
 
     With `release_weights`, the graph's weights are kept only as the kernels have packed them.
+    A scatter into one of the parameters `in_place` overwrites the caller's row-major array.
     """
 
     program_type = Program
@@ -62,12 +63,14 @@ class Executor(Interpreter):
         beside_torch: bool = False,
         isolate: bool = False,
         release_weights: bool = False,
+        in_place: Collection[Value] = (),
     ) -> None:
         super().__init__(graph, run_fallback, observer)
         self.target = Target(
             isa if isinstance(isa, Isa) else choose_isa(isa),
             choose_threads(threads),
             release_weights,
+            in_place=frozenset(in_place),
         )
         groups = [nodes for schedule in self.schedules.values() for nodes, _ in schedule]
         beside_torch = beside_torch or any(nodes[0].op == "torch" for nodes in groups)
@@ -78,7 +81,7 @@ class Executor(Interpreter):
             for nodes in groups
             if not nodes[0].operator.is_control
         }
-        self._check = InputCheck(graph)
+        self._check = InputCheck(graph, self.target.in_place)
         self._plans: dict[Node, dict[Hashable, Plan]] = {first: {} for first in self._binders}
         self._workspaces: list[Array] = []
         # A graph that is one partition skips the interpreter.

@@ -1,14 +1,14 @@
 """Checks a call's arrays against the graph, quickly enough to do so for every new shape."""
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
 
 from qfuse import _native
 from qfuse.errors import QfuseError
-from qfuse.ir import Array, Graph, Size
+from qfuse.ir import Array, Graph, Size, Value
 from qfuse.ops import bind_inputs
 from qfuse.ops.interpreter import Symbols
 from qfuse.runtime.input_ranges import RangeCheck
@@ -17,10 +17,10 @@ from qfuse.runtime.planning.views import Ints, order_of, row_major
 
 
 class InputCheck:
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, unscanned: Collection[Value] = ()) -> None:
         self._graph, params = graph, graph.body.params
         self._types: list[Any] = [(param.dtype, param.rank) for param in params]
-        self._floats = [index for index, param in enumerate(params) if param.is_float]
+        self._floats = [i for i, v in enumerate(params) if v.is_float and v not in unscanned]
         self._ranges = RangeCheck(graph.metadata)
         dims = [size for param in params for size in param.shape]
         self._symbols = {

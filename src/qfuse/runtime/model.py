@@ -1,5 +1,7 @@
 """A graph as a callable on NumPy arrays."""
 
+import functools
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,6 +11,7 @@ from qfuse.format import from_bytes, to_bytes
 from qfuse.ir import Array, Graph, Signature
 from qfuse.runtime.arguments import call_leaves, takes_liberties
 from qfuse.runtime.executor import Executor
+from qfuse.runtime.generation import Decoder, generate
 from qfuse.runtime.plan import Timing
 from qfuse.runtime.stream import Stream
 
@@ -36,6 +39,8 @@ class Model:
         )
         self.stream = Stream(graph, self.executor.run)
         self._threads = threads
+        # It is made at the first call, and sessions share it.
+        self.decoder = functools.cache(functools.partial(Decoder, graph, threads))
         names = [parameter.name for parameter in graph.signature.parameters]
         plain = Signature.plain(names, 1).parameters == graph.signature.parameters
         self._plain_count = len(names) if plain and not takes_liberties(graph) else -1
@@ -55,6 +60,22 @@ class Model:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         outputs = self.stream.run(self._arrays(args, kwargs))
         return self.graph.signature.unflatten(outputs, classes=False)
+
+    def generate(
+        self,
+        ids: Any,
+        max_new_tokens: int = 128,
+        *,
+        temperature: float | None = None,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        seed: int | None = None,
+    ) -> Iterator[int]:
+        """Yields the tokens that follow one prompt, up to and with one that ends the sequence.
+
+        It takes the likeliest each time, unless `temperature`, `top_k` or `top_p` asks to sample.
+        """
+        return generate(self.decoder(), ids, max_new_tokens, temperature, top_k, top_p, seed)
 
     def reset(self) -> None:
         """Goes back to the state that the model had when it was quantized."""

@@ -45,7 +45,8 @@ def describe_result(result: Any, leaves: list[Any]) -> Tree:
         if isinstance(tree, Fixed) and not isinstance(tree.value, _PLAIN):
             warn(
                 f"The model returns a {type(tree.value).__name__}, which a graph cannot hold: "
-                "the quantized model gives None there. If it is a cache, pass use_cache=False."
+                "the quantized model gives None there. If it is a cache, pass use_cache=False. "
+                "A language model's `generate` keeps a cache of its own either way."
             )
             return Fixed(None)
         return tree

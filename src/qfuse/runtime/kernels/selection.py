@@ -29,8 +29,9 @@ def nonzero(p: Planner, mask: View) -> View:
 
 @plans("scatter", takes_empty=True)
 def scatter(p: Planner, x: View, updates: View, *indices: View) -> View:
-    y, first = p.output(), p.attrs["axis"]
-    p.copy(x, y)
+    y, first = x if p.node["x"] in p.in_place else p.output(), p.attrs["axis"]
+    if y is not x:
+        p.copy(x, y)
     if not updates.elements:
         return y
     indexed = x.shape[first : first + len(indices)]

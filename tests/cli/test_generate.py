@@ -1,0 +1,28 @@
+"""`qfuse generate`, on a tiny model whose words are the numbers of their tokens."""
+
+from support.decoders import decoder, word_tokenizer
+
+import qfuse
+
+
+def test_a_language_model_generates_from_the_command_line(cli, tmp_path):
+    tokenizer = word_tokenizer()
+    tokenizer.chat_template = "<s> 8 {{ messages[0].content }}{{ ' 9' if add_generation_prompt }}"
+    tokenizer.save_pretrained("source")
+    decoder("gpt2", num_hidden_layers=1).save_pretrained("source")
+    (tmp_path / "texts.txt").write_text("5 6 7 8\n9 10 11\n")
+    cli("quantize", "hf:source", "-c", "texts.txt", "-o", "model.qf")
+    model, command = qfuse.runtime.load("model.qf"), ("generate", "model.qf", "5 6")
+
+    def words(ids, **options):
+        return tokenizer.decode(list(model.generate(ids, 6, **options)), True).split()
+
+    printed = cli(*command, "--max-new-tokens", 6)
+    assert printed.out.split() == words([1, 8, 5, 6, 9])
+    assert "Read 5 token(s)" in printed.err
+    assert "tokens a second" in printed.err
+    result = cli(*command, "--max-new-tokens", 6, "--no-chat", "--top-k", 9, "--seed", 3, "--json")
+    assert result["text"].split() == words([5, 6], top_k=9, seed=3)
+    assert (result["prompt_tokens"], result["new_tokens"]) == (2, 6)
+    assert "context holds 96" in cli("generate", "model.qf", "5 " * 100, code=1).err
+    assert "empty" in cli("generate", "model.qf", "", "--no-chat", code=1).err

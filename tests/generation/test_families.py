@@ -1,0 +1,100 @@
+"""Decoders of many kinds get a cache, with no code for any of them."""
+
+import numpy as np
+import pytest
+import torch
+from support.decoders import decoder, quantized, token_ids
+from torch import nn
+
+import qfuse
+from qfuse.runtime import Model
+from qfuse.runtime.generation import Cache
+
+WINDOW = {"sliding_window": 6, "head_dim": 8}
+EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
+FAMILIES = {
+    "gpt2": {},
+    "mistral": WINDOW,
+    "gemma2": WINDOW,
+    "qwen3": {"head_dim": 8},
+    "phi3": {},
+    "gpt_neox": {},
+    "bloom": {},
+    "falcon": {},
+    "opt": {"ffn_dim": 48, "word_embed_proj_dim": 32},
+    "mixtral": EXPERTS,
+    "gpt_oss": WINDOW | EXPERTS,
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_family_generates_as_its_whole_pass_and_close_to_float(family):
+    model = decoder(family, **FAMILIES[family])
+    q = quantized(model)
+    result = q.generate(
+        token_ids(2, 5),
+        min_new_tokens=12,
+        max_new_tokens=12,
+        output_logits=True,
+        return_dict_in_generate=True,
+    )
+    steps, ids = torch.stack(result.logits, 1), result.sequences[:, :-1]
+    # PyTorch runs the experts, and rounds their sums differently for other numbers of rows.
+    tolerance = 1e-5 if EXPERTS.keys() <= FAMILIES[family].keys() else 0
+    torch.testing.assert_close(steps, q(ids).logits[:, 4:], rtol=0, atol=tolerance)
+    with torch.no_grad():
+        expected = model(ids).logits[:, 4:]
+    # Rounding may send a token to another expert.
+    errors = (steps - expected).norm(dim=-1) / expected.norm(dim=-1)
+    assert errors.median() < 0.06
+
+
+class Plain(nn.Module):
+    """A language model that owes nothing to Hugging Face. `mix` may let its tokens meet."""
+
+    def __init__(self, mix=lambda x: x, causal=True):
+        super().__init__()
+        torch.manual_seed(0)
+        self.mix, self.causal = mix, causal
+        self.table, self.head = nn.Embedding(96, 16), nn.Linear(16, 96)
+        self.layers = nn.ModuleList(nn.Linear(16, 48) for _ in range(2))
+        self.eval()
+
+    def forward(self, tokens):
+        x = self.mix(self.table(tokens))
+        for layer in self.layers:
+            q, k, v = layer(x).unflatten(2, (3, 2, 8)).permute(2, 0, 3, 1, 4)
+            y = nn.functional.scaled_dot_product_attention(q, k, v, is_causal=self.causal)
+            x = x + y.transpose(1, 2).flatten(2)
+        return self.head(x)
+
+
+def test_a_model_of_ones_own_generates():
+    model = Model(quantized(Plain()).graph)
+    ids, cache = token_ids(2, 9).numpy(), Cache(model.decoder())
+    whole = model(ids)
+    for end in (1, 4, 5, 9):
+        np.testing.assert_array_equal(cache.logits(ids[:, :end]), whole[:, end - 1])
+
+
+@pytest.mark.parametrize(
+    ("model", "reason"),
+    [
+        (lambda: Plain(causal=False), "not causal"),
+        (lambda: Plain(lambda x: x.cumsum(1)), "meet outside attention"),
+        (lambda: Plain(lambda x: x + nn.functional.pad(x, (0, 0, 20, 0))[:, :-20]), "outside"),
+    ],
+)
+def test_a_model_whose_tokens_meet_otherwise_is_refused(model, reason):
+    runtime_model = Model(quantized(model()).graph)
+    assert runtime_model(token_ids(1, 4).numpy()).shape == (1, 4, 96)
+    with pytest.raises(qfuse.QfuseError, match=f"cannot generate.*{reason}"):
+        runtime_model.generate([5, 6])
+
+
+def test_a_model_whose_python_runs_does_not_generate_in_float():
+    model = decoder("gpt2", num_hidden_layers=1)
+    model.register_forward_pre_hook(lambda _, args: args if args[0].sum().item() else None)
+    with pytest.raises(qfuse.QfuseError, match=r"cannot generate.*Python"):
+        quantized(model).generate(token_ids(1, 3))
