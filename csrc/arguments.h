@@ -89,7 +89,7 @@ typedef ptrdiff_t qf_int;
 #define QF_FIELDS_gemm(PTR, INT, INTS, REAL, PART) \
   PART(tensor, x) PTR(weights) PART(epilogue, epilogue) PART(window, window) INT(groups) \
   INT(group_inputs) INT(group_rows) INT(group_columns) PTR(order) PTR(limits) INT(rows) \
-  INT(columns) INT(direct) PART(grid, grid) INT(k) INT(im2col_bytes)
+  INT(columns) INT(direct) PTR(live) PART(grid, grid) INT(k) INT(im2col_bytes)
 
 #define QF_FIELDS_depthwise(PTR, INT, INTS, REAL, PART) \
   PART(tensor, x) PTR(weights) PART(epilogue, epilogue) PART(window, window) INT(images) \
@@ -106,7 +106,11 @@ typedef ptrdiff_t qf_int;
 #define QF_FIELDS_attention(PTR, INT, INTS, REAL, PART) \
   PART(tensor, query) PART(tensor, key) PART(tensor, value) PART(tensor, mask) PART(tensor, y) \
   INTS(batch_strides, 5) INTS(head_strides, 5) INT(mask_step) INT(batch) INT(heads) \
-  INT(queries) INT(keys) INT(key_size) INT(value_size) INT(causal) REAL(scale) PART(grid, grid)
+  INT(queries) INT(keys) INT(key_size) INT(value_size) INT(causal) REAL(scale) PART(grid, grid) \
+  PTR(live_queries) PTR(live_keys)
+
+#define QF_FIELDS_live(PTR, INT, INTS, REAL, PART) \
+  PTR(mask) PTR(y) INT(sequences) INT(rows) INT(tokens) INT(kept)
 
 #define QF_FIELDS_rows(PTR, INT, INTS, REAL, PART) \
   PART(tensor, x) PART(tensor, y) PTR(weight) PTR(bias) PTR(gain) PTR(shift) PTR(codes) \
@@ -204,7 +208,7 @@ typedef ptrdiff_t qf_int;
   X(gemm) X(depthwise) X(winograd) X(pack) X(attention) X(rows) X(pool) X(resize) X(map) \
   X(integer) X(copy) X(scan) X(embedding) X(embedding_bag) X(search) X(recurrent) X(positions) \
   X(elementary) X(argsort) X(nonzero) X(scatter) X(nms) X(resample) X(grid_sample) X(roi_align) \
-  X(dft)
+  X(dft) X(live)
 
 #define QF_ENUMERATOR(name) QF_##name,
 enum { QF_TYPES(QF_ENUMERATOR) QF_TYPE_COUNT };

@@ -1,7 +1,9 @@
 /* Attention in float. The grid is one head's queries. A panel's columns are queries and its rows
  * keys, so that softmax needs no sum across lanes, and the scores are already a packed panel for
  * the second product. The mask's pitch is from key to key; `mask_step`, 0 or 1, from query to
- * query. Scratch: the keys, the values, then a tile's width of queries, scores and results. */
+ * query. `live_queries` and `live_keys`, if given, have a byte for each token of each sequence, and
+ * only the tokens where it is set count.
+ * Scratch: the keys, the values, then a tile's width of queries, scores and results. */
 #include "../microkernels/functions.h"
 #include "../microkernels/gemm.h"
 #include "tasks.h"
@@ -29,12 +31,26 @@ OUTLINED void transpose_square(float *square) {
     }
 }
 
+/* A token that is not live may hold anything, even NaN, so it is not read. */
 OUTLINED void load_head(const qf_tensor *tensor, qf_int first, qf_int tokens, qf_int size,
-                        float *to) {
+                        const uint8_t *live, float *to) {
   const qf_tensor t = *tensor;
   for (qf_int token = 0; token < tokens; token++, to += head_pitch(size))
-    for (qf_int i = 0; i < size; i += PANEL)
-      store_panel(to + i, load_reals(&t, first + token * t.pitch + i, size - i));
+    if (live && !live[token])
+      fill_bytes(to, 0, 4 * round_up(size, PANEL));
+    else
+      for (qf_int i = 0; i < size; i += PANEL)
+        store_panel(to + i, load_reals(&t, first + token * t.pitch + i, size - i));
+}
+
+INLINE const uint8_t *live_in(const void *live, qf_int sequence, qf_int tokens) {
+  return live ? (const uint8_t *)live + sequence * tokens : 0;
+}
+
+/* The end of the last live token before `end`. */
+INLINE qf_int live_end(const uint8_t *live, qf_int end) {
+  while (live && end > 0 && !live[end - 1]) end--;
+  return end;
 }
 
 /* Leaves the weights in `scores`, and returns their sums. */
@@ -146,14 +162,21 @@ static int qf_run_attention(const void *arguments, qf_task task) {
   float *const queries = keys + s.queries, *const scores = keys + s.scores;
   float *const results = keys + s.results;
   const float *mask = p->mask.data ? (const float *)p->mask.data + first[MASK] : 0;
+  const uint8_t *live = live_in(p->live_keys, b.group / p->heads, p->keys);
+  const qf_int key_end = live_end(live, p->keys);
+  const qf_int query_end =
+      live_end(live_in(p->live_queries, b.group / p->heads, p->queries), b.column + b.columns);
   if (!has_rows(&p->grid, task, &b)) {
-    load_head(&p->key, first[KEY], p->keys, key_size, keys);
-    load_head(&p->value, first[VALUE], p->keys, value_size, values);
+    load_head(&p->key, first[KEY], key_end, key_size, live, keys);
+    load_head(&p->value, first[VALUE], key_end, value_size, live, values);
   }
+  for (qf_int query = max(query_end, b.column); query < b.column + b.columns; query++)
+    fill_zeros(element(&p->y, first[RESULT] + query * p->y.pitch), &p->y,
+               value_size * size_of(p->y.type));
 
-  for (qf_int query = b.column; query < b.column + b.columns; query += TILE_PANELS * PANEL) {
-    const qf_int n = min(TILE_PANELS * PANEL, p->grid.columns - query);
-    const qf_int seen = p->causal ? min(p->keys, query + n) : p->keys;
+  for (qf_int query = b.column; query < query_end; query += TILE_PANELS * PANEL) {
+    const qf_int n = min(TILE_PANELS * PANEL, query_end - query);
+    const qf_int seen = p->causal ? min(key_end, query + n) : key_end;
     panel totals[TILE_PANELS];
     gemm_block m;
     m.panels = ceil_div(n, PANEL);

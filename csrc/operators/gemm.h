@@ -1,7 +1,8 @@
 /* Convolutions, linear layers and matrix products. The grid is output pixels by one group's
  * output channels. With `im2col_bytes`, a task first copies its pixels' windows into rows of
  * that pitch; without, the input's own rows serve. Of 16-bit codes, the rows of a block's high
- * bytes come first, and then those of its low bytes.
+ * bytes come first, and then those of its low bytes. With `live`, a byte for each row, only the
+ * rows where it is set are computed.
  * Scratch: a tile's width of sums for each row, the im2col rows, windows to be converted, then
  * the norms and proofs of spans. */
 #include "../microkernels/bytes.h"
@@ -221,10 +222,8 @@ PREPARE qf_prepare_gemm(void *arguments, qf_team team) {
                        gemm_sums_bytes(p) + gemm_im2col_bytes(p) + gemm_spans_bytes(p)};
 }
 
-static int qf_run_gemm(const void *arguments, qf_task task) {
-  const qf_gemm *p = (const qf_gemm *)arguments;
+OUTLINED void multiply_block(const qf_gemm *p, qf_task task, const block b) {
   const qf_epilogue *e = &p->epilogue;
-  const block b = block_of(&p->grid, task.index);
   const qf_int panels = ceil_div(p->grid.columns, PANEL), most = panels_at_once(p);
   const char *input = element(&p->x, b.group * p->group_inputs);
   gemm_block m;
@@ -271,5 +270,31 @@ static int qf_run_gemm(const void *arguments, qf_task task) {
       if (!multiplies_bytes(e) || !is_open(&m.to[j].requantizer)) finish(e, &at[j]);
     }
   }
+}
+
+/* Multiplies each run of live rows. The others become zeros, so that later steps meet no litter. */
+OUTLINED void multiply_live_rows(const qf_gemm *p, qf_task task, const block *b) {
+  const uint8_t *live = (const uint8_t *)p->live;
+  const qf_tensor *y = &p->epilogue.y;
+  const qf_int end = b->row + b->rows;
+  for (block run = *b; run.row < end; run.row += run.rows) {
+    for (run.rows = 1; run.row + run.rows < end && live[run.row + run.rows] == live[run.row];)
+      run.rows++;
+    if (run.rows < b->rows) task.previous = -1; /* The scratch holds other rows. */
+    if (live[run.row])
+      multiply_block(p, task, run);
+    else
+      for (qf_int row = run.row; row < run.row + run.rows; row++)
+        fill_zeros(element(y, row * y->pitch + b->column), y, b->columns * size_of(y->type));
+  }
+}
+
+static int qf_run_gemm(const void *arguments, qf_task task) {
+  const qf_gemm *p = (const qf_gemm *)arguments;
+  const block b = block_of(&p->grid, task.index);
+  if (p->live)
+    multiply_live_rows(p, task, &b);
+  else
+    multiply_block(p, task, b);
   return QF_OK;
 }

@@ -193,6 +193,8 @@ def multiply(
         "weights": packed.weights,
         "order": packed.order,
         "limits": packed.limits,
+        # Spans measure all rows at once.
+        "live": p.live_rows if packed.limits is None else None,
         "epilogue": finish,
         "window": dict(window),
         "direct": direct,

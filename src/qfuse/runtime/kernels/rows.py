@@ -98,6 +98,8 @@ def attention(p: Planner, query: View, key: View, value: View, mask: View | None
         "value": reals(value, value.strides[2]),
         "mask": mask and reals(mask, mask.strides[3]),
         "y": written(y, y.strides[2]),
+        "live_queries": p.live_rows,
+        "live_keys": p.live_keys,
         "batch_strides": [view.strides[0] if view else 0 for view in tensors],
         "head_strides": [view.strides[1] if view else 0 for view in tensors],
         "mask_step": bool(mask and queries != 1 and mask.strides[2]),

@@ -12,6 +12,7 @@ from qfuse.ir.sizes import count, substitute, symbols_in
 from qfuse.ops import compute, quant_of
 from qfuse.ops.interpreter import misfit, resolved
 from qfuse.ops.registry import ShapeError, require
+from qfuse.runtime.planning.padding import find_padding
 from qfuse.runtime.planning.planner import RULES, Planner, Target, check_size
 from qfuse.runtime.planning.steps import LAYOUTS, Arguments, Step
 from qfuse.runtime.planning.views import (
@@ -63,6 +64,7 @@ class Partition:
         )
         self._sized = {node for node in nodes if sized[node]}
         self._channels_last = _wanted_channels_last(nodes)
+        self._padding = find_padding(nodes)
 
     def schedule(
         self,
@@ -89,6 +91,8 @@ class Partition:
                     _assume_usual(view.shape)
                 for node in self.nodes:
                     planner.node, planner.attrs = node, self._attributes(node, fixed)
+                    if self._padding:
+                        self._padding.tell(planner, views.get(self._padding.mask))
                     operands = [v and (views.get(v) or _constant(target, v)) for v in node.inputs]
                     views.update(
                         zip(node.outputs, _plan_node(planner, operands, fixed), strict=True)
