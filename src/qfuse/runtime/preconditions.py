@@ -79,6 +79,14 @@ def _segments_within(given: Arguments) -> bool:
     return bool(inside and (ends.diff() >= 0).all())
 
 
+def _bags_within(given: Arguments) -> bool:
+    """Offsets rise to at most the number of indices, and make at least one bag."""
+    offsets, indices = given["offsets"], given["indices"]
+    if offsets.dim() != 1 or len(offsets) <= bool(given.get("include_last_offset")):
+        return False
+    return bool(offsets[0] == 0 and (offsets.diff() >= 0).all() and offsets[-1] <= indices.numel())
+
+
 def _fractions(given: Arguments) -> bool:
     samples, x, rank = given["random_samples"], given["self"], len(given["kernel_size"])
     images = x.shape[0] if x.dim() == rank + 2 else 1
@@ -92,6 +100,9 @@ _CONDITIONS: dict[str, Callable[[Arguments], bool]] = {
     "_native_batch_norm_legit": _one_for_each_channel,
     "_native_batch_norm_legit_functional": _one_for_each_channel,
     "_native_batch_norm_legit_no_training": _one_for_each_channel,
+    "embedding_bag": _bags_within,
+    "_embedding_bag": _bags_within,
+    "_embedding_bag_forward_only": _bags_within,
     "lu_solve": _lu_pivots,
     "lu_unpack": _lu_pivots,
     "linalg_lu_solve": _lu_pivots,

@@ -9,12 +9,14 @@ import torch
 
 from qfuse.errors import QfuseError
 from qfuse.frontends.torch.export.exporting import FlatModel
-from qfuse.frontends.torch.isolation import own_random_numbers
+from qfuse.frontends.torch.isolation import one_tracer, own_random_numbers
 from qfuse.frontends.torch.tensors import same, to_array
 from qfuse.ir import Dim, Graph, Size
 from qfuse.ir.sizes import evaluate, resolve
+from qfuse.runtime import preconditions
 from qfuse.runtime.executor import Executor
 from qfuse.runtime.stream import Stream
+from qfuse.torch_internals import TorchDispatchMode, schema
 
 Tensors: TypeAlias = Sequence[torch.Tensor]
 Sizes: TypeAlias = Mapping[str, int]
@@ -47,10 +49,32 @@ def holds(condition: Dim, sizes: Sizes) -> bool:
         return False
 
 
+class _CheckedIndices(TorchDispatchMode):
+    """Resized offsets and pivots may be nonsense, on which PyTorch would crash the process."""
+
+    supports_higher_order_operators = True
+
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func.namespace == "aten" and any(map(_is_indices, args)):
+            names = (argument.name for argument in schema(func).arguments)
+            given = dict(zip(names, args, strict=False)) | kwargs
+            preconditions.check(func.overloadpacket.__name__, given)
+        return func(*args, **kwargs)
+
+
+def _is_indices(argument: object) -> bool:
+    return isinstance(argument, torch.Tensor) and argument.dtype in (torch.int32, torch.int64)
+
+
 def float_result(flat: FlatModel, tensors: Tensors, calls: int = 1) -> list[Any] | None:
     """The float model's result in a list of one, unless it refuses the tensors."""
     try:
-        return [flat.run(tensors, calls)]
+        with one_tracer(), _CheckedIndices():
+            return [flat.run(tensors, calls)]
     except Exception:
         # Models refuse a size with every kind of exception.
         return None
