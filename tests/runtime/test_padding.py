@@ -68,7 +68,7 @@ def test_a_hidden_token_is_never_read():
     c, mask = Case(0), np.float32([0, 0, 0, -np.inf]).reshape(1, 1, 1, 4)
     executor = Executor(c.graph([first_tokens(c, encoder(c, mask, 1, 4))]))
     expected = executor.run(c.arrays)
-    c.arrays[0][0, 3] = np.nan
+    c.arrays[0][0, 3] = 3e38  # Its keys overflow, which would make NaN of every score.
     np.testing.assert_array_equal(executor.run(c.arrays), expected)
 
 

@@ -72,6 +72,10 @@ class Planner:
     node: Node
     attrs: Attrs
     shapes: list[Shape]
+    # A byte for each token that is no padding; the same, if this node may skip the others.
+    live: View | None = None
+    live_rows: View | None = None
+    live_keys: View | None = None
 
     def __init__(
         self,
