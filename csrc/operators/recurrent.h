@@ -138,130 +138,152 @@ OUTLINED void pass_ended_rows(const qf_recurrent *p, const qf_stage *s, const bl
 
 /* One row has too few sums to hide an addition's latency, so all gates are summed at once. */
 INLINE void gemv(const gemm_block *m, int type, int gates, char *to) {
+  const qf_int k = m->k;
+  const char *row = m->rows, *weights = m->weights;
   vi sums[MOST_GATES][VECTORS];
   UNROLLED (g, gates)
     EACH_VECTOR (v) sums[g][v] = vi_set(0);
-  for (qf_int i = 0; i < m->k; i++) {
-    const vi x = type == QF_U8S8 ? vi_splat_codes(m->rows + 4 * i) : vi_splat(m->rows + 4 * i);
-    UNROLLED (g, gates) {
-      const char *weights = m->weights + (g * m->k + i) * PANEL_BYTES;
-      EACH_VECTOR (v)
-        sums[g][v] = multiply_add(type, sums[g][v], x, vi_load(weights + v * VECTOR_BYTES));
-    }
+  for (const char *end = row + 4 * k; row != end; row += 4, weights += PANEL_BYTES) {
+    const vi x = type == QF_U8S8 ? vi_splat_codes(row) : vi_splat(row);
+    UNROLLED (g, gates)
+      EACH_VECTOR (v) {
+        const vi w = vi_load(weights + g * k * PANEL_BYTES + v * VECTOR_BYTES);
+        sums[g][v] = multiply_add(type, sums[g][v], x, w);
+      }
   }
   store_tile(to, gates, sums);
 }
 
 /* Each gate's sums for one panel of units, as [gate, row, unit]. */
-OUTLINED void multiply_gates(const qf_stage *s, qf_int index, const stage_scratch *scratch) {
-  const qf_int gates = gates_of(s->cell), k = stage_k(s), first = index * gates;
-  gemm_block m = {.rows = scratch->rows,
-                  .weights = (const char *)s->weights + first * k * PANEL_BYTES,
-                  .count = *scratch->count,
-                  .pitch_bytes = stage_pitch(s),
-                  .step_bytes = 4,
-                  .k = k};
-  if (LANES > 1 && m.count == 1) {
-    UNROLLED (n, MOST_GATES) {
-      if (n + 1 != gates) continue;
-      if (s->gemm_type == QF_U8S8) gemv(&m, QF_U8S8, n + 1, scratch->sums);
-      if (s->gemm_type == QF_F32) gemv(&m, QF_F32, n + 1, scratch->sums);
-    }
-    if (s->gemm_type == QF_U8S8 || s->gemm_type == QF_F32) return;
-  }
-  for (qf_int gate = 0; gate < gates; gate += TILE_PANELS) {
-    m.panels = min(TILE_PANELS, gates - gate);
-    for (qf_int j = 0; j < m.panels; j++)
-      m.to[j].sums = scratch->sums + (gate + j) * m.count * PANEL_BYTES;
-    if (s->order) m.order = (const uint16_t *)s->order + (first + gate) * (QF_INT16_STEPS + k);
-    microkernels[s->gemm_type].run(&m);
-    m.weights += TILE_PANELS * k * PANEL_BYTES;
-  }
-}
-
-/* One row's products for a gate, with the gate's bias. */
-INLINE panel gate_product(const qf_stage *s, const char *terms, const char *sums,
-                          const running_row *r) {
-  const panel biases = load_panel(terms + GATE_BIASES * PANEL_BYTES);
-  panel x = load_panel(sums);
-  if (s->gemm_type != QF_F32) {
-    const panel totals = load_panel(terms + GATE_WEIGHT_SUMS * PANEL_BYTES);
-    const panel scales = load_panel(terms + GATE_SCALES * PANEL_BYTES);
-    const vi zero_point = vi_set(r->zero_point - (s->gemm_type == QF_S16 ? 0 : CODE_OFFSET));
-    EACH_VECTOR (v) {
-      const vi sum = vi_sub(vf_bits(x.v[v]), vi_mul(zero_point, vf_bits(totals.v[v])));
-      x.v[v] = vf_mul(vf_mul(vf_from_int(sum), scales.v[v]), vf_set(r->scale));
+INLINE void multiply_gates(const qf_stage *s, int gates, qf_int index, gemm_block *m, char *sums) {
+  m->weights = (const char *)s->weights + index * gates * m->k * PANEL_BYTES;
+  if (LANES > 1 && m->count == 1 && s->gemm_type == QF_U8S8) {
+    gemv(m, QF_U8S8, gates, sums);
+  } else if (LANES > 1 && m->count == 1 && s->gemm_type == QF_F32) {
+    gemv(m, QF_F32, gates, sums);
+  } else {
+    for (qf_int gate = 0; gate < gates; gate += TILE_PANELS) {
+      m->panels = min(TILE_PANELS, gates - gate);
+      for (qf_int j = 0; j < m->panels; j++)
+        m->to[j].sums = sums + (gate + j) * m->count * PANEL_BYTES;
+      if (s->order)
+        m->order = (const uint16_t *)s->order + (index * gates + gate) * (QF_INT16_STEPS + m->k);
+      microkernels[s->gemm_type].run(m);
+      m->weights += TILE_PANELS * m->k * PANEL_BYTES;
     }
   }
-  EACH_VECTOR (v) x.v[v] = vf_add(x.v[v], biases.v[v]);
-  return x;
 }
 
-INLINE vf vf_sigmoid(vf x) { return gated(vf_set(1), x); }
+/* `n` units from `unit` on, at one time step, for the `count` sequences that are running. */
+typedef struct {
+  const running_row *running;
+  char *sums;
+  qf_int count, time, unit, n;
+} cell_panel;
 
-INLINE vf gru_blend(vf candidate, vf update, vf previous) {
-  return vf_add(candidate, vf_mul(update, vf_sub(previous, candidate)));
+INLINE panel panel_sum(panel a, panel b) {
+  EACH_VECTOR (v) a.v[v] = vf_add(a.v[v], b.v[v]);
+  return a;
 }
 
-/* Applies the gates to `n` units of one row, from `unit` on. `x` holds their products. */
-INLINE void finish_cell(const qf_recurrent *p, const qf_stage *s, int cell, qf_int time,
-                        const running_row *r, qf_int unit, qf_int n, const panel x[MOST_GATES]) {
-  const qf_int at = r->sequence * s->units + unit;
-  const float *given =
-      (const float *)p->gates + time * p->gate_strides[0] + r->sequence * p->gate_strides[1] + unit;
-  panel added[MOST_GATES], y = x[0];
-  if (cell == QF_GRU_CANDIDATE) given += 2 * s->units;
-  if (cell != QF_PROJECTION)
-    UNROLLED (g, (int)gates_of(cell)) added[g] = load_floats(given + g * s->units, n);
-#define GATE(g) vf_add(x[g].v[v], added[g].v[v])
+INLINE char *gate_at(const cell_panel *c, int gate, qf_int row) {
+  return c->sums + (gate * c->count + row) * PANEL_BYTES;
+}
+
+/* What the input adds to a gate. The next time step's is fetched meanwhile. */
+INLINE panel gate_input(const qf_recurrent *p, const cell_panel *c, int gate, qf_int row) {
+  const float *given = (const float *)p->gates + c->time * p->gate_strides[0] +
+                       c->running[row].sequence * p->gate_strides[1] + gate * p->first.units +
+                       c->unit;
+  PREFETCH((uintptr_t)given + (uintptr_t)((p->reverse ? -4 : 4) * p->gate_strides[0]));
+  return load_floats(given, c->n);
+}
+
+INLINE vf gate_function(int cell, int gate, vf x) {
+  if (cell == QF_RNN_RELU) return at_least(x, 0);
+  if (cell == QF_RNN_TANH || cell == QF_GRU_CANDIDATE || (cell == QF_LSTM && gate == 2))
+    return vf_tanh(x);
+  return gated(vf_set(1), x);
+}
+
+/* Turns one gate's sums into its values, in place. A projection, and the product that a GRU's reset
+ * gate has yet to scale, are only made floats. Short passes like this let the rows overlap. */
+INLINE void open_gate(const qf_recurrent *p, const qf_stage *s, int cell, int gate,
+                      const cell_panel *c) {
+  const qf_int index = c->unit / PANEL * gates_of(cell) + gate;
+  const char *terms = (const char *)s->terms + index * GATE_TERMS * PANEL_BYTES;
+  const panel totals = load_panel(terms + GATE_WEIGHT_SUMS * PANEL_BYTES);
+  const int32_t offset = s->gemm_type == QF_S16 ? 0 : CODE_OFFSET;
+  for (qf_int row = 0; row < c->count; row++) {
+    const running_row *r = &c->running[row];
+    panel x = load_panel(gate_at(c, gate, row));
+    if (s->gemm_type != QF_F32)
+      EACH_VECTOR (v) {
+        const vi zeros = vi_mul(vi_set(r->zero_point - offset), vf_bits(totals.v[v]));
+        const vf scale = vf_load(terms + GATE_SCALES * PANEL_BYTES + v * VECTOR_BYTES);
+        x.v[v] = vf_mul(vf_from_int(vi_sub(vf_bits(x.v[v]), zeros)), scale);
+        x.v[v] = vf_mul(x.v[v], vf_set(r->scale));
+      }
+    if (cell == QF_GRU_CANDIDATE || (cell == QF_GRU && gate == 2))
+      x = panel_sum(x, load_panel(terms + GATE_BIASES * PANEL_BYTES));
+    if (cell != QF_PROJECTION && !(cell == QF_GRU && gate == 2))
+      x = panel_sum(x, gate_input(p, c, cell == QF_GRU_CANDIDATE ? 2 : gate, row));
+    store_panel(gate_at(c, gate, row), x);
+  }
+  if (cell == QF_PROJECTION || (cell == QF_GRU && gate == 2)) return;
+  for (char *x = gate_at(c, gate, 0), *end = gate_at(c, gate + 1, 0); x != end; x += VECTOR_BYTES)
+    vf_store(x, gate_function(cell, gate, vf_load(x)));
+}
+
+INLINE panel gru_blend(panel candidate, panel update, panel previous) {
+  EACH_VECTOR (v) {
+    const vf kept = vf_mul(update.v[v], vf_sub(previous.v[v], candidate.v[v]));
+    candidate.v[v] = vf_add(candidate.v[v], kept);
+  }
+  return candidate;
+}
+
+/* The stage's result for one row, from its gates. */
+INLINE panel cell_result(const qf_recurrent *p, int cell, const cell_panel *c, qf_int row) {
+  const running_row *r = &c->running[row];
+  float *const output = output_at(p, c->time, r->sequence) + c->unit;
+  panel x[MOST_GATES];
+  UNROLLED (g, (int)gates_of(cell)) x[g] = load_panel(gate_at(c, g, row));
   if (cell == QF_LSTM) {
-    panel c = load_floats((const float *)(r->is_first ? p->cell : p->last_cell) + at, n);
+    const qf_int at = r->sequence * p->first.units + c->unit;
+    panel state = load_floats((const float *)(r->is_first ? p->cell : p->last_cell) + at, c->n);
     EACH_VECTOR (v) {
-      const vf kept = vf_mul(vf_sigmoid(GATE(1)), c.v[v]);
-      c.v[v] = vf_add(kept, vf_mul(vf_sigmoid(GATE(0)), vf_tanh(GATE(2))));
-      y.v[v] = vf_mul(vf_sigmoid(GATE(3)), vf_tanh(c.v[v]));
+      state.v[v] = vf_add(vf_mul(x[1].v[v], state.v[v]), vf_mul(x[0].v[v], x[2].v[v]));
+      x[0].v[v] = vf_mul(x[3].v[v], vf_tanh(state.v[v]));
     }
-    store_floats((float *)p->last_cell + at, n, c);
+    store_floats((float *)p->last_cell + at, c->n, state);
   } else if (cell == QF_GRU) {
-    const panel previous = load_floats(r->previous + unit, n);
-    EACH_VECTOR (v) {
-      const vf candidate = vf_tanh(vf_add(vf_mul(vf_sigmoid(GATE(0)), x[2].v[v]), added[2].v[v]));
-      y.v[v] = gru_blend(candidate, vf_sigmoid(GATE(1)), previous.v[v]);
-    }
+    panel candidate = gate_input(p, c, 2, row);
+    EACH_VECTOR (v) candidate.v[v] = vf_tanh(vf_add(vf_mul(x[0].v[v], x[2].v[v]), candidate.v[v]));
+    return gru_blend(candidate, x[1], load_floats(r->previous + c->unit, c->n));
   } else if (cell == QF_GRU_GATES) {
-    panel update;
-    y = load_floats(r->previous + unit, n);
-    EACH_VECTOR (v) y.v[v] = vf_mul(vf_sigmoid(GATE(0)), y.v[v]);
-    EACH_VECTOR (v) update.v[v] = vf_sigmoid(GATE(1));
+    const panel previous = load_floats(r->previous + c->unit, c->n);
+    EACH_VECTOR (v) x[0].v[v] = vf_mul(x[0].v[v], previous.v[v]);
     /* The update gate waits for the second stage where that will write its result. */
-    store_floats(output_at(p, time, r->sequence) + unit, n, update);
+    store_floats(output, c->n, x[1]);
   } else if (cell == QF_GRU_CANDIDATE) {
-    const panel previous = load_floats(r->previous + unit, n);
-    const panel update = load_floats(output_at(p, time, r->sequence) + unit, n);
-    EACH_VECTOR (v) y.v[v] = gru_blend(vf_tanh(GATE(0)), update.v[v], previous.v[v]);
-  } else if (cell != QF_PROJECTION) {
-    EACH_VECTOR (v) y.v[v] = cell == QF_RNN_TANH ? vf_tanh(GATE(0)) : at_least(GATE(0), 0);
+    return gru_blend(x[0], load_floats(output, c->n), load_floats(r->previous + c->unit, c->n));
   }
-#undef GATE
-  if (s == &p->first && p->second.units) {
-    store_floats((float *)p->inner + at, n, y);
-    return;
-  }
-  store_floats(output_at(p, time, r->sequence) + unit, n, y);
-  if (r->is_last) store_floats((float *)p->last_hidden + at, n, y);
+  return x[0];
 }
 
-INLINE void finish_cells(const qf_recurrent *p, const qf_stage *s, int cell, qf_int time,
-                         qf_int index, const stage_scratch *scratch) {
-  const qf_int count = *scratch->count, unit = index * PANEL, term_bytes = GATE_TERMS * PANEL_BYTES;
-  const char *terms = (const char *)s->terms + index * gates_of(cell) * term_bytes;
-  for (qf_int row = 0; row < count; row++) {
-    const running_row *r = &scratch->running[row];
-    panel x[MOST_GATES];
-    UNROLLED (g, (int)gates_of(cell))
-      x[g] = gate_product(s, terms + g * term_bytes,
-                          scratch->sums + (g * count + row) * PANEL_BYTES, r);
-    finish_cell(p, s, cell, time, r, unit, s->units - unit, x);
+INLINE void finish_cells(const qf_recurrent *p, const qf_stage *s, int cell, const cell_panel *c) {
+  UNROLLED (gate, (int)gates_of(cell)) open_gate(p, s, cell, gate, c);
+  for (qf_int row = 0; row < c->count; row++) {
+    const running_row *r = &c->running[row];
+    const qf_int at = r->sequence * s->units + c->unit;
+    const panel y = cell_result(p, cell, c, row);
+    if (s == &p->first && p->second.units) {
+      store_floats((float *)p->inner + at, c->n, y);
+      continue;
+    }
+    store_floats(output_at(p, c->time, r->sequence) + c->unit, c->n, y);
+    if (r->is_last) store_floats((float *)p->last_hidden + at, c->n, y);
   }
 }
 
@@ -282,13 +304,23 @@ static int qf_run_recurrent(const void *arguments, qf_task task) {
   if (!has_rows(&s->grid, task, &b) && collect_rows(p, s, &b, time, &scratch) != QF_OK)
     return QF_BAD_INDEX;
   if (*scratch.count < b.rows) pass_ended_rows(p, s, &b, time);
-  const qf_int panels = *scratch.count ? ceil_div(b.columns, PANEL) : 0;
+  gemm_block m = {.rows = scratch.rows,
+                  .count = *scratch.count,
+                  .pitch_bytes = stage_pitch(s),
+                  .step_bytes = 4,
+                  .k = stage_k(s)};
+  cell_panel c = {.running = scratch.running, .sums = scratch.sums, .count = m.count, .time = time};
+  const qf_int panels = m.count ? ceil_div(b.columns, PANEL) : 0;
   for (qf_int i = 0; i < panels; i++) {
     /* Every other step goes backwards, and so starts with the weights that are still in cache. */
     const qf_int index = b.column / PANEL + (step % 2 ? panels - 1 - i : i);
-    multiply_gates(s, index, &scratch);
-    UNROLLED (cell, QF_CELL_COUNT)
-      if (cell == s->cell) finish_cells(p, s, cell, time, index, &scratch);
+    c.unit = index * PANEL;
+    c.n = s->units - c.unit;
+    UNROLLED (cell, QF_CELL_COUNT) {
+      if (cell != s->cell) continue;
+      multiply_gates(s, (int)gates_of(cell), index, &m, c.sums);
+      finish_cells(p, s, cell, &c);
+    }
   }
   return QF_OK;
 }
