@@ -157,6 +157,10 @@ class Converter:
                 and all(n in self.fit.moments for n in readers)
             ):
                 key, moments = tuple(readers), self.fit.moments[readers[0]]
+                # Outside a transformer, features are often sparse, and a few rows misjudge them.
+                static = self.plan.placement.modes[readers[0]] == "static"
+                if static and moments.count < moments.mean.size:
+                    continue
                 if key not in self._smoothing:
                     self._smoothing[key] = smoothing_factors(readers, moments)
                 if factors := self._smoothing[key]:

@@ -13,11 +13,13 @@ from qfuse.quantization.accuracy.cost import CostModel
 from qfuse.quantization.accuracy.evaluator import Evaluator, Score, decibels
 from qfuse.quantization.accuracy.prefixes import fewest
 
-# The default spends nothing on a model that reaches this, and what it takes on one below that.
-GOOD_DB, POOR_DB = 30, 25
-# Between the two it may add this share of the time or, if that is more, so many cycles a sample.
-TIME_SHARE, SPARE_CYCLES = 0.01, 150_000
-# The shares of the multiply-adds and of the weights that it may leave in float: then, and at most.
+# The default spends nothing on a good model, much on a poor one, and what it takes on a bad one.
+GOOD_DB, POOR_DB, BAD_DB = 30, 25, 18
+# What it may add short of good, and on a poor model: a share of the time or, if that is more, so
+# many cycles a sample.
+SMALL_ALLOWANCE, LARGE_ALLOWANCE = (0.01, 150_000), (0.4, 30_000_000)
+# The shares of the multiply-adds and of the weights that it may leave in float: on a model that is
+# not poor, and on any.
 LITTLE_FLOAT, MOST_FLOAT = 0.05, 0.5
 # Less than this share of a model's error is not worth any time.
 NOTABLE = 0.05
@@ -25,7 +27,7 @@ NOTABLE = 0.05
 FLOAT_PENALTY = 4
 # Sources are measured in at most so many batches, and so many of them again one by one.
 MEASUREMENTS = 32
-# One measurement runs samples for about so many cycles.
+# One measurement runs samples for about so many cycles, and at least two.
 MEASUREMENT_CYCLES = 2e8
 
 
@@ -37,9 +39,9 @@ class Upgrade(NamedTuple):
     cycles: float
 
 
-def allowance(cycles: float) -> float:
+def allowance(cycles: float, limits: tuple[float, int] = SMALL_ALLOWANCE) -> float:
     """What the default may add to a model that takes so many cycles."""
-    return max(TIME_SHARE * cycles, SPARE_CYCLES)
+    return max(limits[0] * cycles, limits[1])
 
 
 def is_poor(score: Score, evaluator: Evaluator) -> bool:
@@ -83,7 +85,12 @@ class Allocator:
         upgrades = self._measure(sources)
         goal = np.where(floats, 10 ** (-POOR_DB / 10), np.inf)
         ranked = self._mostly_integer(_ranked(upgrades, _faults(start) > goal), MOST_FLOAT)
-        return self._afford(self._reach(ranked, goal, _faults), upgrades)
+        affordable = _within(ranked, allowance(self.cycles, LARGE_ALLOWANCE))
+        least = np.where(floats, 10 ** (-BAD_DB / 10), np.inf)
+        if len(affordable) < len(ranked) and (_faults(self.score(affordable)) > least).any():
+            rest = [upgrade for upgrade in ranked if not any(upgrade is a for a in affordable)]
+            return self._reach([*affordable, *rest], least, _faults)
+        return self._afford(self._reach(affordable, goal, _faults), upgrades)
 
     def score(self, upgrades: Sequence[Upgrade]) -> Score:
         return self._score(self.candidate.upgraded([upgrade.source for upgrade in upgrades]))
@@ -112,7 +119,7 @@ class Allocator:
         measured if all together cause no notable part of the error in `unless`.
         """
         size = self.evaluator.pieces[0].size
-        pieces = max(int(MEASUREMENT_CYCLES / (self.cycles * size)), 1)
+        pieces = max(int(MEASUREMENT_CYCLES / (self.cycles * size)), math.ceil(2 / size))
 
         def measure(batch: Sequence[Source]) -> Array:
             return self.evaluator.score(self.candidate.qdq(only=batch), pieces).shares
@@ -147,7 +154,7 @@ class Allocator:
     ) -> list[Upgrade]:
         """Few upgrades that meet the goal. If all together do not, few that come near to them."""
         best = errors(self.score(ranked))
-        goal = np.where(best > goal, 1.25 * best, goal)
+        goal = np.where(best > goal, (1 + 2 * NOTABLE) * best, goal)
 
         def suffice(upgrades: Sequence[Upgrade]) -> bool:
             return bool((errors(self.score(upgrades)) <= goal).all())
@@ -167,6 +174,15 @@ class Allocator:
                 spare -= upgrade.cycles
                 errors = np.maximum(errors - upgrade.error, errors / 10)
         return extended if self.score(extended).total < before.total else chosen
+
+
+def _within(ranked: Sequence[Upgrade], cycles: float) -> list[Upgrade]:
+    kept = []
+    for upgrade in ranked:
+        if upgrade.cycles <= cycles:
+            cycles -= upgrade.cycles
+            kept.append(upgrade)
+    return kept
 
 
 def _ranked(upgrades: Sequence[Upgrade], parts: Array) -> list[Upgrade]:

@@ -70,14 +70,12 @@ class Search:
     def refit(self, candidate: Candidate, methods: Methods) -> Candidate:
         """It runs both models again layer by layer, which a good model can do without."""
         plan, old = self.converter.plan, self.score(candidate)
+        needs = ("error_feedback", "bias_correction")
         layers = [
             node
             for node in plan.layers
             if node not in plan.shared
-            and all(
-                methods.resolve(m, plan.settings[node])
-                for m in ("error_feedback", "bias_correction")
-            )
+            and all(methods.resolve(name, plan.settings[node]) for name in needs)
         ]
         if not layers or (decibels(old.shares) >= GOOD_DB).all():
             return candidate
@@ -87,11 +85,9 @@ class Search:
             return candidate
         new, promise = self.score(rival), candidate.recipe.min_snr_db or 0
         kept = (decibels(new.shares) >= np.minimum(decibels(old.shares) - 1, promise)).all()
-        return (
-            rival
-            if self._judge({"refit": True}, old, new, bool(kept) and new.beats(old))
-            else candidate
-        )
+        # It is the better estimate to begin with, so any gain will do.
+        won = self._judge({"refit": True}, old, new, bool(kept) and new.total < old.total)
+        return rival if won else candidate
 
     def score(self, candidate: Candidate) -> Score:
         identity = candidate.identity
