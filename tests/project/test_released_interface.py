@@ -98,6 +98,12 @@ def test_every_released_call_and_flag_is_still_valid():
     assert {path: problems for path, problems in lost.items() if problems} == {}
 
 
+def test_the_released_names_of_quantization_keep_their_paths():
+    for module in ("qfuse.ir", "qfuse.ir.graph"):
+        assert pkgutil.resolve_name(f"{module}:Quant")(0.5, 3).zero_point == 3
+        assert pkgutil.resolve_name(f"{module}:ChannelQuant") is qfuse.ir.ChannelQuantParams
+
+
 def test_the_released_example_of_a_fusion_rule_still_runs():
     pattern = Op("mul", "x", Op("sigmoid", "x"))
     silu = Rule("silu", pattern, lambda m: ops.build("silu", m["x"]).output)

@@ -3,8 +3,10 @@
 from qfuse.ir.graph import (
     Array,
     Block,
+    ChannelQuant,
     Graph,
     Node,
+    Quant,
     Slot,
     Source,
     Value,
@@ -16,9 +18,6 @@ from qfuse.ir.quant import ChannelQuantParams, QuantParams, QuantType
 from qfuse.ir.signature import Branch, Fixed, Guard, Leaf, Parameter, Record, Signature, Tree
 from qfuse.ir.sizes import Dim, Shape, Size, symbol
 from qfuse.ir.verify import InvalidGraph
-
-# The names that the first release had.
-Quant, ChannelQuant = QuantParams, ChannelQuantParams
 
 __all__ = [
     "Array", "Axes", "Block", "Branch", "ChannelQuant", "ChannelQuantParams", "Const", "Dim",

@@ -17,6 +17,9 @@ from qfuse.ir.text import format_graph
 
 Array: TypeAlias = npt.NDArray[Any]
 
+# The names that the first release had.
+Quant, ChannelQuant = QuantParams, ChannelQuantParams
+
 
 class Source(NamedTuple):
     """An operator of the user's model: its plain functional name, and the module that ran it."""
@@ -60,6 +63,12 @@ class Value:
         """Lets a constant's array go. Each later reading of `data` makes it anew with `restore`."""
         vars(self)["_restore"] = restore
         vars(self).pop("data", None)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy has the array itself, since what restores it belongs to one runtime."""
+        state = vars(self) | {"data": self.data}
+        state.pop("_restore", None)
+        return state
 
     def like(self) -> Value:
         """A fresh value of the same type."""

@@ -11,6 +11,7 @@ from rich.console import RenderableType
 
 from qfuse.errors import QfuseError
 from qfuse.ir import Block, ChannelQuantParams, Graph, Node, Value
+from qfuse.ir.constants import distinct_constants
 from qfuse.ir.sizes import evaluate, resolve
 from qfuse.passes import journal
 from qfuse.quantization.lint import Finding, lint
@@ -178,11 +179,9 @@ def _notes(graph: Graph) -> Iterator[str]:
 
 def _weight_bytes(graphs: Sequence[Graph]) -> tuple[int, int]:
     """The constants' size as stored, and with float32 in place of all codes."""
-    values = {v for graph in graphs for node in graph.walk() for v in node.operands}
-    # A packed weight's array is made anew when it is read. Holding each keeps the ids apart.
-    arrays = {id(data): (data, v.quant) for v in values if (data := v.data) is not None}
     stored = wide = 0
-    for data, quant in arrays.values():
+    for value, data in distinct_constants(graphs):
+        quant = value.quant
         stored += data.nbytes + (
             quant.scales.nbytes if isinstance(quant, ChannelQuantParams) else 0
         )

@@ -26,6 +26,7 @@ from qfuse.export.onnx.registry import TRANSLATIONS
 from qfuse.export.onnx.scope import Scope, Tensor, Writer
 from qfuse.format.atomic import write_atomically
 from qfuse.ir import Graph, Guard, Node, Value
+from qfuse.ir.constants import distinct_constants
 from qfuse.ir.sizes import symbols_in
 
 OPSET, IR_VERSION = 21, 10
@@ -102,8 +103,7 @@ def _check_exportable(graph: Graph) -> None:
         )
     if not graph.body.results:
         raise QfuseError("The model returns no tensor, so there is nothing to export.")
-    arrays = {id(v.data): v.data for n in graph.walk() for v in n.operands if v.data is not None}
-    if sum(array.nbytes for array in arrays.values()) > LARGEST_FILE:
+    if sum(array.nbytes for _, array in distinct_constants([graph])) > LARGEST_FILE:
         raise QfuseError("An ONNX file holds at most 2 GB of weights. Save it as a .qf file.")
 
 

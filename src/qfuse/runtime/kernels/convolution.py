@@ -22,7 +22,6 @@ from qfuse.runtime.planning.planner import Planner, plans, reals
 from qfuse.runtime.planning.views import (
     Ints,
     View,
-    constant_view,
     dense,
     last,
     number,
@@ -258,13 +257,11 @@ def _winograd_is_exact(weight: Array) -> bool:
 def _winograd(p: Planner, c: Convolution) -> PackedWeight:
     def pack() -> PackedWeight:
         channels = gemm.channel_terms(p, c.weight)
-        words = p.reserve((round_up(outputs, width) // width, 36 * inputs // 2 * width), np.int32)
-        pairs = words.view(np.int16)
-        packing.winograd_panels(c.weight, p.isa, pairs)
+        words = p.keep(packing.winograd_panels(c.weight, p.isa).view(np.int32))
+        pairs = words.array().view(np.int16)
         unpack = functools.partial(packing.winograd_weight, pairs, p.isa, c.weight.shape)
-        return PackedWeight(constant_view(words), channels, "S16", unpack=unpack)
+        return PackedWeight(words, channels, "S16", unpack=unpack)
 
-    (outputs, inputs), width = c.weight.shape[:2], p.isa.gemm["S16"].nr
     packed = p.cached(("winograd", c.key), pack)
-    p.emit("winograd", {**c.fields(p, packed), "out_channels": outputs}, macs=c.macs)
+    p.emit("winograd", {**c.fields(p, packed), "out_channels": len(c.weight)}, macs=c.macs)
     return packed

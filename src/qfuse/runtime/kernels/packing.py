@@ -107,15 +107,17 @@ def _transform_taps(taps: Array) -> Array:
     return np.stack(rows, 1)
 
 
-def winograd_panels(weight: Array, isa: Isa, packed: Array) -> None:
-    """Fills int16 [tile, 36 positions, panel, pair of input channels, column, 2], by tiles."""
+def winograd_panels(weight: Array, isa: Isa) -> Array:
+    """For each tile, a row of int16 [36 positions, panel, pair of input channels, column, 2]."""
     width = isa.gemm["S16"].nr
     shape = (-1, width // isa.panel, isa.panel, weight.shape[1], 9)
     outputs = padded(weight, 0, width).reshape(shape)
+    packed = np.empty((len(outputs), 36 * weight.shape[1] * width), np.int16)
     for block, place in zip(outputs, packed, strict=True):
         pairs = block.transpose(3, 0, 1, 2).astype(np.int16, order="C").view(np.int32)
         taps = np.ascontiguousarray(pairs.swapaxes(2, 3)).view(np.int16).reshape(1, 3, -1)
         place[...] = _transform_taps(_transform_taps(taps).reshape(6, 3, -1)).reshape(place.shape)
+    return packed
 
 
 def _original_taps(rows: Array) -> Array:

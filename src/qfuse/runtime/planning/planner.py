@@ -36,6 +36,7 @@ from qfuse.runtime.planning.walks import walk
 T = TypeVar("T")
 CACHE_LINE = 64
 _LARGEST_SLAB = 64 << 20
+_SAMPLED = 61  # Elements that tell nearly all different constants apart.
 
 
 @dataclass(frozen=True)
@@ -125,7 +126,7 @@ class Planner:
             value.release(lambda: unpack().reshape(shape))
             self._cache.pop(value, None)
 
-    def reserve(self, shape: Ints, dtype: Any) -> Array:
+    def _reserve(self, shape: Ints, dtype: Any) -> Array:
         """Memory next to the last, so that weights lie in their order of use, in huge pages."""
         used = math.prod(shape) * np.dtype(dtype).itemsize
         size = round_up(used, CACHE_LINE)
@@ -136,8 +137,16 @@ class Planner:
         return np.ndarray(shape, dtype, memory)
 
     def keep(self, array: Array) -> View:
-        kept = self.reserve(array.shape, array.dtype)
+        """A packed constant. Layers that share a weight get the same copy of it."""
+        bits = array.view(f"u{array.itemsize}")
+        sample = bits.flat[:: bits.size // _SAMPLED + 1].tobytes()
+        alike: list[Array] = self._cache.setdefault((array.shape, array.dtype, sample), [])
+        for kept in alike:
+            if np.array_equal(kept.view(bits.dtype), bits):
+                return constant_view(kept)
+        kept = self._reserve(array.shape, array.dtype)
         kept[...] = array
+        alike.append(kept)
         return constant_view(kept)
 
     def output(self, order: Ints | None = None, index: int = 0) -> View:
