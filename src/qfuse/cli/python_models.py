@@ -67,7 +67,7 @@ def _inputs(module: PythonModule, signature: inspect.Signature) -> Iterator[Valu
         return
     try:
         for name, dtype, shape in module.metadata["qfuse.inputs"]:
-            sizes = (symbol("batch"), *map(int, shape[1:]))[: len(shape)]
+            sizes = tuple(int(n) if axis else symbol("batch") for axis, n in enumerate(shape))
             yield Value(np.dtype(str(dtype)).name, sizes, name=str(name))
     except (TypeError, ValueError, OverflowError):
         raise QfuseError("The model's record of its inputs is damaged. Save it again.") from None

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import functools
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, TypeAlias, cast
 
@@ -62,13 +62,13 @@ class PartsModule(PythonModule):
         graphs = cast(Graph, Graphs((part.graph for part in parts), metadata))
         super().__init__(graphs, stages=stages, threads=threads)
         models = {p.graph: Model(p.graph, threads=threads, beside_torch=True) for p in parts}
-        vars(self).update(_pristine=pristine, _parts=parts, _models=models, _call=call)
+        vars(self).update(_pristine=pristine, _parts=parts, _models=models, _driver=call)
         self._begin({})
 
     _pristine: nn.Module
     _parts: Sequence[Part]
     _models: dict[Graph, Model]
-    _call: Driver | None
+    _driver: Driver | None
     _host: _Host
 
     def _begin(self, settings: dict[str, Any]) -> None:
@@ -94,13 +94,13 @@ class PartsModule(PythonModule):
             super().__setattr__(name, value)
 
     def __dir__(self) -> list[str]:
-        return sorted({*super().__dir__(), *dir(self._host.model)})
+        return sorted({*super().__dir__(), *dir(self._host.model)})  # type: ignore[no-untyped-call]
 
     def __getitem__(self, key: Any) -> Any:
         return cast(Any, self._host.model)[key]
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(cast(Any, self._host.model))
+        return iter(cast(Iterable[Any], self._host.model))
 
     def __len__(self) -> int:
         return len(cast(Any, self._host.model))
@@ -153,10 +153,11 @@ class PartsModule(PythonModule):
 
         if (model is None) != (data is None):
             raise QfuseError("To measure each layer, the report needs both model= and data=.")
-        comparisons, seconds = [], None
+        comparisons: list[Comparison] = []
+        seconds = None
         if model is not None:
             batches = [b if inputs is None else inputs(b) for b in batches_of(data)]
-            comparisons, seconds = self._compare(model, batches, call or self._call)
+            comparisons, seconds = self._compare(model, batches, call or self._driver)
         graphs = [part.graph for part in self._parts]
         return build_report(graphs, comparisons, self.metadata["qfuse.notes"], seconds)
 

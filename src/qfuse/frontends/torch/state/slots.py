@@ -20,7 +20,7 @@ from qfuse.torch_internals import tree_flatten, tree_flatten_with_path
 
 
 class _InSlot(NamedTuple):
-    index: int
+    slot: int
 
 
 class _SizeOf(NamedTuple):
@@ -142,7 +142,7 @@ class Slots:
 
         def value(leaf: Any) -> Any:
             if isinstance(leaf, _InSlot):
-                return tensors[leaf.index].clone()
+                return tensors[leaf.slot].clone()
             return tensors[leaf.slot].shape[leaf.axis] if isinstance(leaf, _SizeOf) else leaf
 
         for attribute, (structure, leaves) in self._layouts.items():
