@@ -51,7 +51,8 @@ def _prepared(task: Task, folder: Path) -> Path:
     model, path = onnx.load(task.path), folder / "prepared.onnx"
     if model.opset_import[0].version < 13:
         model = onnx.version_converter.convert_version(model, 13)
-    quant_pre_process(model, path, skip_symbolic_shape=True)
+    onnx.save(model, converted := folder / "converted.onnx")
+    quant_pre_process(converted, path, skip_symbolic_shape=True)
     return path
 
 

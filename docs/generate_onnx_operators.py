@@ -55,7 +55,8 @@ does not round, since the graph keeps float32 throughout.
 `tests/onnx_import/test_node_cases.py` runs the `onnx` package's own backend node tests through
 import and the native float kernels: every case whose operators and types are listed here. A sample
 runs in `make test`, and all of them among the slow tests. Each case has its own tolerance, with an
-absolute one of at least 10⁻⁶, and of a few units in the last place for `float16` and `bfloat16`.
+absolute one of at least 10⁻⁶ or float32's rounding of its largest result, and of a few units in the
+last place for `float16` and `bfloat16`. These tests let NaN in, which a model's call refuses.
 One case is left out, because its `float64` input is closer to −1 than float32 can tell.
 """
 

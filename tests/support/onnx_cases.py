@@ -56,4 +56,8 @@ def check(model, data_sets, rtol, atol):
             # The expected results were rounded to the narrow type at each step, and ours only once.
             narrow = {"float16": 2**-9, "bfloat16": 2**-6}.get(expected.dtype.name, 0)
             actual, expected = actual.astype(np.float64), expected.astype(np.float64)
-            np.testing.assert_allclose(actual, expected, max(rtol, narrow), max(atol, narrow, 1e-6))
+            # Nor can float32 sum large terms to a zero that is exact.
+            rounding = 2**-23 * np.abs(expected[np.abs(expected) < 1e4]).max(initial=8)
+            np.testing.assert_allclose(
+                actual, expected, max(rtol, narrow), max(atol, narrow, rounding)
+            )

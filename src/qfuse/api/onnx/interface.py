@@ -32,8 +32,8 @@ class Interface:
 
     def arrays(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Sequence[Array]:
         """A call has its inputs by position, by name, or in one mapping as ONNX Runtime's has."""
-        if len(args) == 1 and isinstance(args[0], Mapping):
-            args, kwargs = (), {**args[0], **kwargs}
+        if len(args) == 1 and isinstance(named := args[0], Mapping):
+            args, kwargs = [], {**named, **kwargs}
         if kwargs or not len(args) == len(self._params) == len(self.inputs):
             args = self.graph.signature.flatten(args, kwargs)
         return [

@@ -93,7 +93,7 @@ def tune(
             compilation.on_stage = on_stage
             return _model(compilation.convert(), threads), [compilation.conversion]
 
-        return tuning.tune(
+        tuned: QuantizedModel = tuning.tune(
             attempt,
             metric,
             lambda: metric(_in_float(Imported(model, batches, inputs), threads)),
@@ -102,6 +102,7 @@ def tune(
             recipe=Recipe() if recipe is None else recipe,
             progress=shown.begin,
         )
+        return tuned
 
 
 def _model(graphs: compiler.StageGraphs, threads: int | None) -> QuantizedModel:

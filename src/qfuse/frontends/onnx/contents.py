@@ -105,7 +105,7 @@ class Contents:
             case "clamp", (x,):
                 low, high = (_bound(limit) for limit in node.attrs["clamp"])
                 x = _whole(x) if low is None else self.symbols.maximum(_whole(x), low)
-                return x if high is None else self.symbols.minimum(x, high)  # type: ignore[no-any-return]
+                return x if high is None else self.symbols.minimum(x, high)
             case _, (x, y):
                 return self._binary(node, x, y)
         raise _Unknown
@@ -143,7 +143,7 @@ class Contents:
 def _moved(node: Node, operands: list[Array]) -> Sequence[Any]:
     """Runs the operator on the elements' positions in one list of them all."""
     pool: list[Any] = [node.attrs.get("value", 0)]
-    arrays = []
+    arrays: list[Any] = []
     for value, elements in zip(node.operands, operands, strict=True):
         if node.op == "index" and arrays:
             arrays.append(value.data)

@@ -21,6 +21,6 @@ def type_name(element_type: int) -> str:
     """NumPy's name for an element type that qfuse can compute on."""
     name = np.dtype(helper.tensor_dtype_to_np_dtype(element_type)).name
     if name not in HELD_AS:
-        spelled = TensorProto.DataType.Name(element_type).lower()  # type: ignore[arg-type]
+        spelled = TensorProto.DataType.Name(element_type).lower()
         raise Unsupported(f"it has elements of type {spelled}")
     return name

@@ -113,12 +113,14 @@ class Translator:
 
     def _translate(self, node: NodeProto, scope: Scope, wanted: list[bool]) -> Sequence[Item]:
         b, kind = self.b, qualified(node)
-        inputs = [scope[name] if name else None for name in node.input]
+        inputs: list[Item] = [scope[name] if name else None for name in node.input]
         while inputs and not node.input[len(inputs) - 1]:
             inputs.pop()
         for item in inputs:
-            if item is _MISSING or isinstance(item, Unsupported):
-                raise Incomplete if item is _MISSING else item
+            if item is _MISSING:
+                raise Incomplete
+            if isinstance(item, Unsupported):
+                raise item
         attrs = {attribute.name: self._attribute(attribute, scope) for attribute in node.attribute}
         self._check(node, attrs)
         b.kind, b.wanted, start = node.op_type, wanted, len(b.nodes)

@@ -59,7 +59,7 @@ def _identify(match: Match) -> _Norm | None:
     x, chain = found
     # No element is near its row's mean, so that each tells its weight.
     pattern = np.resize([1, -1.3, 0.8, -0.6, 1.6, -1.5], width)
-    rows = np.float32([0 * pattern, *(pattern * spread + offset for spread, offset in _ROWS)])
+    rows = np.array([0 * pattern, *(pattern * spread + shift for spread, shift in _ROWS)], "f")
     known = {x: rows.reshape(*[1] * (x.rank - 2), -1, width)}
     for node in chain:
         arrays = [known[v] if v.data is None else v.data for v in node.operands]

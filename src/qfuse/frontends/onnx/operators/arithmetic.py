@@ -151,7 +151,7 @@ def absolute(b: Builder, x: Value) -> Value:
 
 @translates("Clip")
 def clip(b: Builder, x: Value, low: Operand | None = None, high: Operand | None = None) -> Value:
-    bounds = [
+    bounds: list[Any] = [
         default if bound is None else scalar(bound) if isinstance(bound, Value) else bound
         for bound, default in ((low, -math.inf), (high, math.inf))
     ]

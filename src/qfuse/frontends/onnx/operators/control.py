@@ -183,7 +183,7 @@ def _unrolled(
     b: Builder, trips: Value | None, condition: Value, state: list[Any], body: Subgraph
 ) -> tuple[Any, ...]:
     """The graph has no sequences, so a loop over one must have a known number of steps."""
-    name, rows = "sequence's length", []
+    name, rows = "sequence's length", list[list[Value]]()
     most = MAX_NODES if trips is None else b.integer(trips, name)
     while len(rows) < most and b.array(condition, name).item():
         need(len(b.nodes) + len(rows) < MAX_NODES // 2, "it makes too long a sequence")

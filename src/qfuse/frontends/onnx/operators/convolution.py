@@ -72,9 +72,8 @@ def conv_transpose(
     window = Window.of(b, sizes, kernel, **attrs)
     extra: list[Dim] = list(output_padding or [0] * len(sizes))
     if output_shape or auto_pad.startswith("SAME"):
-        wanted = output_shape[-len(sizes) :] or list(
-            map(count, zip(sizes, window.stride, strict=True))
-        )
+        stretched = [n * step for n, step in zip(sizes, window.stride, strict=True)]
+        wanted = output_shape[-len(sizes) :] or stretched
         axes = zip(sizes, window.stride, window.reach, extra, wanted, strict=True)
         totals = [b.fixed((n - 1) * s + r + e - out, "padding") for n, s, r, e, out in axes]
         extra = [e + max(-total, 0) for e, total in zip(extra, totals, strict=True)]

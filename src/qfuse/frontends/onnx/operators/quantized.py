@@ -110,8 +110,8 @@ def dequantize(
             return indexing.gather(b, dequantize(b, table, scale, zero), ids)
     known = codes.data is not None and scale.data is not None and zero.data is not None
     if known and kind in _LIMITS and not block_size and scale.rank <= 1:
-        arrays = (b.array(value, "weight") for value in (codes, scale, zero))
-        return constant(b.weights.floats(*arrays, axis), name=codes.name)
+        steps, scales, zeros = (data(value, "weight") for value in (codes, scale, zero))
+        return constant(b.weights.floats(steps, scales, zeros, axis), name=codes.name)
     zero, scale = (_spread(b, v, codes, axis, block_size if v.rank else 0) for v in (zero, scale))
     y = b.mul(b.sub(b.cast(codes, "float32"), b.cast(zero, "float32")), scale)
     # Codes that came some other way, as an input does, are on the grid all the same.
@@ -133,9 +133,9 @@ def _requantized(
 ) -> Value:
     """A float operator between triples of inputs and the output's scale and zero point."""
     triples = [inputs[start : start + 3] for start in range(0, len(inputs) - 2, 3)]
-    scale, zero_point = (*inputs[3 * len(triples) :], None)[:2]
+    scale, *zero_point = inputs[3 * len(triples) :]
     y = function(b, *(dequantize(b, *triple) for triple in triples), **attrs)
-    return quantize(b, y, scale, zero_point or _zero_like(b, inputs[0]))
+    return quantize(b, y, scale, *(zero_point or [_zero_like(b, inputs[0])]))
 
 
 def _zero_like(b: Builder, codes: Value) -> Value:

@@ -80,11 +80,9 @@ def recurrent(
     names = [name.lower() for name in activations] or _DEFAULTS[kind] * len(backward)
     results, each = [], len(_DEFAULTS[kind])
     for at, reverse in enumerate(backward):
-        own = _Direction(
-            *(select(b, matrix, 0, at) for matrix in (weight, recurrence)),
-            *cut(b, select(b, bias, 0, at), 0, [gates, gates]),
-            peepholes and select(b, peepholes, 0, at),
-        )
+        matrices = select(b, weight, 0, at), select(b, recurrence, 0, at)
+        first, second = cut(b, select(b, bias, 0, at), 0, [gates, gates])
+        own = _Direction(*matrices, first, second, peepholes and select(b, peepholes, 0, at))
         initial, used = [select(b, state, 0, at) for state in states], names[at * each :][:each]
         usual = used == _DEFAULTS[kind] or used == ["relu"]
         weights = _native_weights(kind, own)
