@@ -56,3 +56,39 @@ def test_a_mask_that_calibration_saw_empty_is_ordinary(hidden):
     x, bias = noise(2, 8, 8), torch.zeros(2, 8, 8)
     q = qfuse.quantize(Function(forward, project=nn.Linear(8, 8)), [(x, bias)])
     q(x, bias.index_fill(2, torch.tensor(7), hidden))
+
+
+def test_pixels_of_0_to_1_for_0_to_255_warn_and_a_black_frame_does_not():
+    q = qfuse.quantize(nn.Conv2d(3, 4, 3).eval(), [pixels(seed) * 255 for seed in range(4)])
+    q(pixels(9) * 40)
+    q(pixels(9) * 0)
+    with pytest.warns(qfuse.QfuseWarning, match="a tiny part of the range of .* to 255 "):
+        q(pixels(9))
+
+
+@pytest.mark.parametrize(
+    ("layer", "shape", "axis"),
+    [
+        (nn.Linear(4, 8), (64, 4), 1),
+        (nn.Linear(4, 8), (8, 9, 4), 2),
+        (nn.Conv1d(4, 8, 3), (8, 4, 9), 1),
+    ],
+)
+def test_one_small_channel_in_another_unit_warns(layer, shape, axis, tmp_path):
+    def table(units, seed):
+        return (noise(*shape, seed=seed).swapaxes(axis, -1) * torch.tensor(units)).swapaxes(
+            axis, -1
+        )
+
+    qfuse.quantize(layer.eval(), [table([1e4, 1, 0.01, 50], 0)]).save(tmp_path / "m.qf")
+    q = qfuse.load(tmp_path / "m.qf")
+    q(table([1e4, 2, 0.02, 50], 1))
+    with pytest.warns(qfuse.QfuseWarning, match=f"at index 2 of axis {axis} runs from"):
+        q(table([1e4, 1, 10, 50], 2))
+
+
+def test_a_channel_that_calibration_seldom_saw_active_is_ordinary():
+    x = noise(128, 8)
+    sparse = x.index_fill(1, torch.tensor([0, 1]), -0.5)
+    sparse[5, 1] = -0.49
+    qfuse.quantize(nn.Linear(8, 4).eval(), [sparse])(x)

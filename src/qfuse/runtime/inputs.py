@@ -52,7 +52,7 @@ class InputCheck:
                     "cannot stand for. Replace it first, for example with nan_to_num."
                 )
             if arrays[index].size:
-                self._ranges.check(self._graph.body.params[index].name, low, high)
+                self._ranges.check(self._graph.body.params[index].name, arrays[index], low, high)
 
 
 def memory_order(array: Array) -> Ints:
