@@ -94,12 +94,22 @@ def test_a_head_that_decodes_with_a_grid_is_not_quantized():
     )
 
 
+PRECISION = torch.eye(12) + 0.05
+
+
+def mahalanobis(gap):
+    return torch.einsum("bi,ij,bj->b", gap, PRECISION, gap)
+
+
 @pytest.mark.parametrize(
     "score",
     [
         lambda y, x: (y - x).square().mean((1, 2)),
         lambda y, x: (x - y).abs(),
         lambda y, x: (y - 0.1).flatten(1).norm(dim=1),
+        lambda y, x: y.square().mean((1, 2)) + (y - 0.1).abs().amax((1, 2)),
+        lambda y, x: (y @ PRECISION * y).sum((1, 2)).sqrt(),
+        lambda y, x: mahalanobis(y[:, 1] - 0.1),
     ],
 )
 @pytest.mark.parametrize("layers", ["linear", "convolutional"])

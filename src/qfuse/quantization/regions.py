@@ -128,16 +128,51 @@ def _is_magnitude(value: Value) -> bool:
     return activation(node) == "abs" or (node.op == "mul" and node["a"] is node["b"])
 
 
+def _is_quadratic_form(node: Node) -> bool:
+    """Whether the node multiplies a value by itself or by a linear map of it."""
+    operands = [_unreshaped(value) for value in variables(node)]
+    if len(operands) != 2 or not (node.op == "mul" or node.operator.kind is Kind.PRODUCT):
+        return False
+    # A product with more than one result for a pair of rows compares different rows.
+    if node.op != "mul" and any(size != 1 for size in node.output.shape[-2:]):
+        return False
+    a, b = operands
+    return a is b or _is_linear_map(a, b) or _is_linear_map(b, a)
+
+
+def _is_linear_map(value: Value, of: Value) -> bool:
+    node = value.producer
+    if node is None or node.op != "linear" or activation(node):
+        return False
+    return _unreshaped(node["x"]) is of
+
+
+def _unreshaped(value: Value) -> Value:
+    while value.producer and value.producer.op in ("reshape", "permute"):
+        value = value.producer["x"]
+    return value
+
+
 def _is_distance(output: Value) -> bool:
-    """Whether the output is a function of the sum or the largest of some magnitudes."""
-    value, reduced = output, False
-    while (node := value.producer) and len(set(variables(node))) == 1:
-        if reduced and _is_magnitude(value):
+    """Whether the output is a function of the sum or the largest of some magnitudes.
+
+    One such term makes a distance of a sum of scores, as in a likelihood with a prior.
+    """
+    pending, seen = [(output, False)], set[tuple[Value, bool]]()
+    while pending:
+        value, reduced = step = pending.pop()
+        if step in seen or not (node := value.producer):
+            continue
+        seen.add(step)
+        kind, operands = node.operator.kind, set(variables(node))
+        if _is_quadratic_form(node) and (reduced or kind is Kind.PRODUCT):
             return True
-        reduces = node.operator.kind in (Kind.AVERAGE, Kind.EXTREME)
-        if not (reduces or is_cheap(node) or node.operator.is_view):
-            break
-        value, reduced = variables(node)[0], reduced or reduces
+        if len(operands) == 1 and reduced and _is_magnitude(value):
+            return True
+        reduces = kind in (Kind.AVERAGE, Kind.EXTREME)
+        passes = reduces or is_cheap(node) or node.operator.is_view
+        if passes and (len(operands) == 1 or node.op == "add"):
+            pending += [(operand, reduced or reduces) for operand in operands]
     return False
 
 
