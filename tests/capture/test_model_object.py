@@ -139,6 +139,11 @@ def test_a_graph_that_misses_part_of_the_model_is_warned_of():
         capture(Function(lambda x: x * (1 + torch.compiler.is_exporting())), (X,))
 
 
+def test_digits_that_float32_lacks_are_named_as_the_cause():
+    with pytest.warns(QfuseWarning, match="rounds float64 inputs to float32"):
+        capture(Function(lambda x: x - 1.7e9), (X.double() + 1.7e9,))
+
+
 class PaddedEncoder(nn.Module):
     def __init__(self, nested):
         super().__init__()

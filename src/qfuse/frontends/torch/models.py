@@ -50,8 +50,8 @@ def capture(model: Any, args: Sequence[Any], kwargs: Mapping[str, Any] | None = 
         if not reproduces(graph, flat, expected) and all(t.isfinite().all() for t in flat.examples):
             warn(
                 "On the first batch, the captured graph does not give the float model's result. "
-                f"{_likely_cause(module)} Compare the quantized model with it before you rely "
-                "on it."
+                f"{_likely_cause(module, flat.examples)} Compare the quantized model with it "
+                "before you rely on it."
             )
         return graph
 
@@ -80,11 +80,16 @@ def signature_of(model: Any) -> inspect.Signature:
     return inspect.signature(module.forward)
 
 
-def _likely_cause(module: nn.Module) -> str:
+def _likely_cause(module: nn.Module, inputs: Sequence[torch.Tensor]) -> str:
     if any(getattr(part, "use_nested_tensor", False) for part in module.modules()):
         return (
             "Without gradients, nn.TransformerEncoder writes zeros at padded positions, while the "
             "graph computes them as in training; enable_nested_tensor=False makes them agree."
+        )
+    if any(tensor.dtype == torch.float64 for tensor in inputs):
+        return (
+            "The graph rounds float64 inputs to float32, which keeps 7 digits; subtract a large "
+            "offset, such as a timestamp's, before the model."
         )
     return "The model may draw random numbers, or compute outside PyTorch's operators."
 
