@@ -63,7 +63,7 @@ def test_arguments_and_results_keep_their_structure(model, quantized):
         ((X, Y, 3.0), "fixed at 2.0"),
         ((X[:, :7], Y), r"'x' has shape \[16, 7\]"),
         ((X[0], Y), r"'x' has shape \[8\]"),
-        ((X, Y[:5]), "shape"),
+        ((X, Y[:5]), r"shared with 'y' of shape \[5, 8\]"),
         ((X.double(), Y), "'x' is float64"),
         ((X.bfloat16(), Y), "'x' is bfloat16"),
         ((X, Y.long()), "'y' is int64"),

@@ -23,6 +23,18 @@ def test_an_example_of_one_small_image_leaves_batch_and_size_free():
     assert_matches(graph, model, randn(5, 1, 17, 30))
 
 
+@pytest.mark.parametrize(
+    "pool", [nn.MaxPool1d(2), nn.MaxPool1d(3, 2, 1, dilation=2, ceil_mode=True)], ids=str
+)
+def test_max_pooling_over_time_leaves_the_length_free(pool):
+    model = nn.Sequential(nn.Conv1d(2, 3, 3), pool).eval()
+    graph = captured(model, randn(2, 2, 20))
+    assert shapes(graph) == [["batch", "2", "length"]]
+    assert [node.sources[0].op for node in graph.walk()] == ["conv1d", "max_pool1d"]
+    for length in (9, 20, 33):
+        assert_matches(graph, model, randn(3, 2, length))
+
+
 def test_an_example_of_one_token_leaves_the_length_free():
     model = Function(lambda m, ids: m.table(ids).cumsum(1), table=nn.Embedding(9, 2))
     graph = captured(model, torch.tensor([[3]]))

@@ -7,7 +7,7 @@ import numpy as np
 
 from qfuse.errors import QfuseError
 from qfuse.ir import Array, Block, Graph, Node, Size, Value
-from qfuse.ir.sizes import evaluate, resolve
+from qfuse.ir.sizes import evaluate, resolve, symbols_in
 from qfuse.ops.registry import Attrs, ShapeError
 
 Symbols: TypeAlias = dict[str, int]
@@ -60,8 +60,9 @@ def bind_inputs(graph: Graph, arrays: Sequence[Array]) -> Symbols:
         if array.ndim != param.rank or array.shape != resolve(param.shape, symbols):
             raise QfuseError(
                 f"The input {param.name!r} has shape {list(array.shape)}, but the model takes "
-                f"{list(param.shape)}, where a name stands for one dynamic size. Reshape it, or "
-                "quantize again on inputs of this shape."
+                f"{list(param.shape)}, where a name stands for one dynamic size"
+                f"{_shared_sizes(param, params, arrays)}. Reshape it, or quantize again on inputs "
+                "of this shape."
             )
     for guard in graph.guards:
         try:
@@ -74,6 +75,17 @@ def bind_inputs(graph: Graph, arrays: Sequence[Array]) -> Symbols:
                 f"{guard.text}. Use sizes that meet it, or quantize again on these."
             )
     return symbols
+
+
+def _shared_sizes(param: Value, params: Sequence[Value], arrays: Sequence[Array]) -> str:
+    """The other inputs that have one of its dynamic sizes, since the fault may be theirs."""
+    own = symbols_in(param.shape)
+    others = [
+        f"{other.name!r} of shape {list(array.shape)}"
+        for other, array in zip(params, arrays, strict=True)
+        if other is not param and own & symbols_in(other.shape)
+    ]
+    return f", shared with {' and '.join(others[:3])}" if others else ""
 
 
 def bind_sizes(values: Sequence[Value], arrays: Sequence[Any], symbols: Symbols) -> None:

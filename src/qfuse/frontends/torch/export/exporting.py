@@ -12,7 +12,7 @@ from qfuse.frontends.torch import trees
 from qfuse.frontends.torch.eager import without_dynamo
 from qfuse.frontends.torch.errors import NotExportable, summary
 from qfuse.frontends.torch.export.packing import traceable_packing
-from qfuse.frontends.torch.export.unspecializing import PlainSizes, whole_recurrent_layers
+from qfuse.frontends.torch.export.unspecializing import PlainSizes, dynamic_lengths
 from qfuse.frontends.torch.isolation import own_random_numbers
 from qfuse.frontends.torch.naming import module_names
 from qfuse.frontends.torch.replay import replayed_module
@@ -169,5 +169,5 @@ def _module_namer(program: torch.export.ExportedProgram) -> Callable[[fx.Node], 
 @contextlib.contextmanager
 def tracing() -> Iterator[None]:
     """The settings under which PyTorch traces plain operators, with few guards."""
-    with torch.no_grad(), whole_recurrent_layers(), size_oblivious(), export_confined():
+    with torch.no_grad(), dynamic_lengths(), size_oblivious(), export_confined():
         yield

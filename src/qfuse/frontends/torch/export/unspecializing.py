@@ -6,7 +6,7 @@ import inspect
 import itertools
 import math
 import traceback
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import sympy
@@ -139,8 +139,16 @@ def recurrent_shapes(x: torch.Tensor, *rest: Any) -> tuple[torch.Tensor, ...]:
     return x.new_empty((*x.shape[:-1], features)), *(s.new_empty(s.shape) for s in states)
 
 
-def whole_recurrent_layers() -> contextlib.AbstractContextManager[None]:
-    """PyTorch finds an LSTM's or a GRU's shapes by unrolling it, which fixes its length."""
+def _pooled_line(x: torch.Tensor, *window: Any, **options: Any) -> torch.Tensor:
+    pooled: torch.Tensor = torch.ops.aten.max_pool1d_with_indices(x, *window, **options)[0]
+    return pooled
+
+
+@contextlib.contextmanager
+def dynamic_lengths() -> Iterator[None]:
+    """PyTorch would fix the length that an LSTM or a GRU unrolls, and that `max_pool1d` takes."""
     packets = [getattr(torch.ops.aten, name) for name in RECURRENT]
     layers = [overload for packet in packets for overload in (packet.input, packet.data)]
-    return traced_as(layers, recurrent_shapes)
+    pools = [torch.ops.aten.max_pool1d.default]
+    with traced_as(layers, recurrent_shapes), traced_as(pools, _pooled_line):
+        yield
