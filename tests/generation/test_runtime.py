@@ -51,7 +51,7 @@ def test_each_step_computes_one_token(model, monkeypatch):
     monkeypatch.setattr(
         model.decoder(),
         "run",
-        lambda ids, past, caches: counts.append(ids.shape[1] - past) or run(ids, past, caches),
+        lambda ids, past, *rest: counts.append(ids.shape[1] - past) or run(ids, past, *rest),
     )
     list(model.generate(token_ids(1, 63), 4))
     assert counts == [63, 1, 1, 1]

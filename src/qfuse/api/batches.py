@@ -24,6 +24,10 @@ _LABELS = ("labels", "label")
 _TARGETS = ("y", "gt", "y_true", "ground_truth")
 _TENSOR_ANNOTATIONS = (torch.Tensor, "Tensor", "torch.Tensor")
 _LOOK_AHEAD = 8
+_DECODING = {
+    "min_new_tokens": 2, "max_length": 32, "max_new_tokens": None, "min_length": 0, "num_beams": 1,
+    "do_sample": False, "return_dict_in_generate": True,
+}  # fmt: skip
 _VARIADIC = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
 
 
@@ -64,12 +68,32 @@ class Feeder:
         # By position, whether an item past the required ones is an input, and not a label.
         self._is_input: dict[int, bool] = {}
         self._variadic_count = 0
+        self._generator: torch.nn.Module | None = None
 
     def calls(self, data: Any) -> Iterator[Call]:
         for batch in batches_of(data):
             call = self.call(batch)
             if any(tensor.numel() for _, tensor in self.named_tensors(call)):
-                yield call
+                yield self._with_decoder_inputs(call)
+
+    def _with_decoder_inputs(self, call: Call) -> Call:
+        """For an encoder-decoder that needs them, the tokens that the float model generates."""
+        config = getattr(self.model, "config", None)
+        if not (getattr(config, "is_encoder_decoder", False) and hasattr(self.model, "generate")):
+            return call
+        named = dict(zip((p.name for p in self.parameters), call.args, strict=False)) | call.kwargs
+        if not named.keys().isdisjoint(("decoder_input_ids", "decoder_inputs_embeds", "labels")):
+            return call
+        with one_tracer(), held_warnings(), torch.no_grad():
+            module = self._generator = self._generator or runnable_copy(self.model)
+            # Some make the decoder's inputs of the encoder's, and the others refuse to.
+            with contextlib.suppress(ValueError):
+                module(**named)
+                return call
+            generate: Any = module.generate
+            ids = generate(**named, **_DECODING)["sequences"]
+        self.notes["Calibration gave the decoder the tokens that the float model generates."] = None
+        return Call(call.args, call.kwargs | {"decoder_input_ids": ids})
 
     def look_ahead(self, calls: Iterator[Call]) -> list[Call]:
         """The next call and, while they leave out an optional tensor, a few after it.

@@ -5,24 +5,33 @@ step gets the whole sequences, and qfuse's cache finds what it has computed of t
 """
 
 import copy
+import functools
 from collections import defaultdict
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import torch
+import transformers
+from torch import nn
 from transformers import GenerationConfig, GenerationMixin, PreTrainedConfig, PreTrainedModel
-from transformers.modeling_outputs import CausalLMOutput
+from transformers.modeling_outputs import BaseModelOutput, Seq2SeqLMOutput
 
+from qfuse.api.standing_in import GENERATOR, recorded_config
 from qfuse.errors import QfuseError
-from qfuse.runtime.generation import Cache, Decoder
+from qfuse.frontends.torch.tensors import to_array
+from qfuse.ir import Array, Graph
+from qfuse.runtime.generation import Cache, Decoder, cannot_generate
 
 # The arguments that need what a quantized model does not take or give.
 _UNSUPPORTED = (
-    "assistant_early_exit", "assistant_model", "cache", "inputs_embeds", "output_attentions",
+    "assistant_early_exit", "assistant_model", "cache", "decoder_inputs_embeds",
+    "decoder_position_ids", "encoder_outputs", "inputs_embeds", "output_attentions",
     "output_hidden_states", "past_key_values", "position_ids", "prefill_chunk_size",
-    "prompt_lookup_num_tokens", "token_type_ids",
+    "prompt_lookup_num_tokens", "return_token_timestamps", "token_type_ids",
 )  # fmt: skip
 _OWN_CACHE = {"use_cache": False, "cache_implementation": None, "cache_config": None}
+_IDS = "generated ids"
 
 
 def generation_config(settings: Any) -> Any:
@@ -34,15 +43,35 @@ def generation_config(settings: Any) -> Any:
         ) from None
 
 
+def describe(graph: Graph) -> Any:
+    """A model without weights, whose `generate` is the float model's.
+
+    An encoder-decoder's class may have its own, which reads the sizes of its layers.
+    """
+    fields = recorded_config(graph) or {}
+    if not fields.get("is_encoder_decoder"):
+        return _Plain(PreTrainedConfig(vocab_size=graph.outputs[0].shape[-1]))
+    name = graph.metadata.get(GENERATOR)
+    kind = getattr(transformers, name, None) if isinstance(name, str) else None
+    if not (isinstance(kind, type) and issubclass(kind, GenerationMixin)):
+        raise cannot_generate(f"it has an encoder, and transformers has no class {name!r}")
+    # A file must not choose kernels, which transformers would fetch.
+    plain = {k: v for k, v in fields.items() if k[0] != "_" and not k.endswith("implementation")}
+    model_class: Any = kind
+    with torch.device("meta"):
+        return model_class(model_class.config_class(**plain, attn_implementation="eager")).eval()
+
+
 def generate(
     decoder: Decoder,
+    described: Any,
     defaults: Any,
     inputs: Any = None,
     generation_config: Any = None,
     *args: Any,
     **kwargs: Any,
 ) -> Any:
-    defaults, given = copy.copy(defaults), copy.copy(generation_config)
+    defaults, given = copy.deepcopy(defaults), copy.deepcopy(generation_config)
     settings = {k: v for c in (defaults, given) if c for k, v in vars(c).items() if v} | kwargs
     for name in _UNSUPPORTED:
         if settings.get(name) is not None and settings[name] is not False:
@@ -50,32 +79,85 @@ def generate(
     for config in filter(None, (defaults, given)):
         vars(config).update(_OWN_CACHE)
     kwargs = {name: item for name, item in kwargs.items() if name not in _OWN_CACHE}
-    generator: Any = _Generator(decoder, defaults)
+    generator: Any = object.__new__(_generator_class(type(described)))
+    caches: Any = defaultdict(lambda: Cache(decoder))
+    vars(generator).update(vars(described), generation_config=defaults, _run=(decoder, caches))
     return generator.generate(inputs, given, *args, **kwargs)
 
 
-class _Generator(PreTrainedModel, GenerationMixin):  # type: ignore[misc]
-    """Serves one call of `generate`."""
+class _Plain(PreTrainedModel, GenerationMixin):  # type: ignore[misc]
+    """Generates as any decoder-only model does."""
+
+
+@functools.cache
+def _generator_class(base: type) -> type:
+    return type(base.__name__, (_Generator, base), {})
+
+
+class _Generator:
+    """Serves one call of `generate`, in front of a model's class."""
 
     device, dtype = torch.device("cpu"), torch.float32
+    main_input_name: str
+    _run: tuple[Decoder, dict[Any, Cache]]
 
-    def __init__(self, decoder: Decoder, defaults: Any) -> None:
-        super().__init__(PreTrainedConfig(vocab_size=decoder.step.graph.outputs[0].shape[-1]))
-        self.generation_config = defaults
-        self.caches: dict[int, Cache] = defaultdict(lambda: Cache(decoder))
+    def get_encoder(self, modality: Any = None) -> nn.Module:
+        return _Handover(self.main_input_name)
 
-    def forward(self, input_ids: Any, attention_mask: Any = None, **flags: Any) -> Any:
+    def forward(
+        self,
+        input_ids: Any = None,
+        attention_mask: Any = None,
+        decoder_input_ids: Any = None,
+        decoder_attention_mask: Any = None,
+        encoder_outputs: Any = None,
+        **rest: Any,
+    ) -> Any:
         """Padding is left out, so the rows that have as much of it run together."""
-        ids = input_ids.cpu().numpy()
-        real = np.ones(ids.shape, bool) if attention_mask is None else attention_mask.cpu().numpy()
-        if real.shape != ids.shape or not real.any(1).all():
-            raise QfuseError(
-                "Each prompt needs at least one token, and attention_mask the shape of input_ids."
-            )
-        padding, logits = (real == 0).sum(1), {}
-        for count in np.unique(padding):
-            (rows,) = np.nonzero(padding == count)
-            tokens = ids[rows][real[rows] != 0].reshape(len(rows), -1)
-            logits |= dict(zip(rows, self.caches[count].logits(tokens), strict=True))
-        stacked: Any = torch.from_numpy(np.stack([logits[row] for row in range(len(ids))]))
-        return CausalLMOutput(logits=stacked[:, None])
+        decoder, caches = self._run
+        if not decoder.sources:
+            arrays, masks = {_IDS: input_ids}, {_IDS: attention_mask}
+        else:
+            name = self.main_input_name
+            source = encoder_outputs[0] if encoder_outputs else rest.get(name, input_ids)
+            arrays, masks = {_IDS: decoder_input_ids, name: source}, {_IDS: decoder_attention_mask}
+            if any(param.name == "attention_mask" for param in decoder.sources):
+                ones = torch.ones(len(source), source.shape[-1], dtype=torch.int64)
+                arrays["attention_mask"] = ones if attention_mask is None else attention_mask
+            elif not source.is_floating_point():
+                masks[name] = attention_mask
+        logits: dict[int, Array] = {}
+        for padding, rows, group in _unpadded(arrays, masks):
+            logits |= zip(rows, caches[padding].logits(group.pop(_IDS), group), strict=True)
+        stacked: Any = torch.from_numpy(np.stack([logits[row] for row in sorted(logits)]))
+        return Seq2SeqLMOutput(logits=stacked[:, None])
+
+
+class _Handover(nn.Module):
+    """Stands for the encoder, and passes its input on. The cache runs the real one."""
+
+    def __init__(self, name: str) -> None:
+        super().__init__()
+        self.name = name
+
+    def forward(self, **kwargs: Any) -> Any:
+        return BaseModelOutput(last_hidden_state=kwargs[self.name])
+
+
+def _unpadded(
+    tensors: dict[str, Any], masks: dict[str, Any]
+) -> Iterator[tuple[Any, list[int], dict[str, Array]]]:
+    """For each amount of padding, the rows that have it, and their arrays without it."""
+    arrays = {name: to_array(tensor) for name, tensor in tensors.items()}
+    real = {name: to_array(mask) != 0 for name, mask in masks.items() if mask is not None}
+    if any(mask.shape != arrays[k].shape or not mask.any(1).all() for k, mask in real.items()):
+        raise QfuseError(
+            "Each prompt needs at least one token, and attention_mask the shape of input_ids."
+        )
+    groups = defaultdict(list)
+    for row in range(len(arrays[_IDS])):
+        groups[tuple(np.count_nonzero(~mask[row]) for mask in real.values())].append(row)
+    for padding, rows in groups.items():
+        group = {name: array[rows] for name, array in arrays.items()}
+        group |= {k: group[k][mask[rows]].reshape(len(rows), -1) for k, mask in real.items()}
+        yield padding, rows, group

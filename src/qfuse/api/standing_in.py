@@ -13,6 +13,8 @@ from qfuse.frontends.torch.script import ScriptedModule
 from qfuse.ir import Branch, Fixed, Graph, Record
 from qfuse.runtime.generation import GENERATION
 
+# The metadata that names the class of transformers whose `generate` a model has.
+GENERATOR = "qfuse.generator"
 _LONGEST_LITERAL = 2**16
 _OWN = frozenset(dir(nn.Module()))
 # Hugging Face's models take these whether or not `forward` names them.
@@ -35,6 +37,8 @@ def record_attributes(graph: Graph, model: nn.Module) -> None:
     settings: Any = getattr(model, "generation_config", None)
     if hasattr(settings, "to_json_string"):
         graph.metadata[GENERATION] = json.loads(settings.to_json_string())
+        library = [c for c in type(model).__mro__ if c.__module__.startswith("transformers.")]
+        graph.metadata[GENERATOR] = (library or [type(model)])[0].__name__
 
 
 def _attributes(model: nn.Module) -> Iterator[tuple[str, Any]]:

@@ -48,7 +48,8 @@ class Executor(Interpreter):
     """Any number of threads may call it at once. Only making a schedule takes a lock.
 
     With `release_weights`, the graph's weights are kept only as the kernels have packed them.
-    A scatter into one of the parameters `in_place` overwrites the caller's row-major array.
+    The parameters `in_place` are row-major arrays of the caller's own making. They are not checked
+    for NaN, and a scatter into one overwrites it.
     """
 
     program_type = Program

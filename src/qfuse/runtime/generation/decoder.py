@@ -1,14 +1,18 @@
 """Runs a step's graph, and keeps the keys and values of the tokens that it has seen."""
 
-from typing import Any
+import functools
+import itertools
+import math
+from collections.abc import Mapping
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from qfuse.errors import QfuseError
-from qfuse.ir import Array, Graph, Value
-from qfuse.ir.sizes import resolve
+from qfuse.ir import Array, Graph, Size, Value
+from qfuse.ir.sizes import resolve, symbols_in
 from qfuse.runtime.executor import Executor
-from qfuse.runtime.generation.step import CAPACITY, cannot_generate, derive_step, token_input
+from qfuse.runtime.generation.step import CAPACITY, cannot_generate, derive_step, source_inputs, token_input
 from qfuse.runtime.planning.planner import check_size
 
 # The metadata that holds a Hugging Face model's generation settings.
@@ -19,23 +23,33 @@ _CHUNK = 512
 # A step's logits may differ from a whole pass's by this share of their spread.
 _TOLERANCE = 1e-2
 
+# An encoder's inputs, by name.
+Sources: TypeAlias = Mapping[str, Array]
+
 
 class Decoder:
-    """A causal language model. Any number of caches, in any threads, may share it."""
+    """A causal language model. Any number of caches, in any threads, may share it.
+
+    `sources` are the inputs of its encoder, if it has one.
+    """
 
     def __init__(self, whole: Graph, threads: int | None = None) -> None:
-        self.step, self._whole = derive_step(whole), whole
-        self._ids = token_input(whole)
-        self._executor = Executor(
-            self.step.graph, threads=threads, release_weights=True, in_place=self.step.caches
-        )
-        context = self.setting("max_position_embeddings")
+        self._whole, self._ids, self.sources = whole, token_input(whole), source_inputs(whole)
+        if self.setting("is_encoder_decoder") and not self.sources:
+            raise cannot_generate("it was quantized on batches without decoder_input_ids")
+        self.step = step = derive_step(whole)
+        options: Any = {"threads": threads, "release_weights": True}
+        own = step.graph.inputs[len(whole.inputs) :]
+        self._executor = Executor(step.graph, in_place=own, **options)
+        self._encoder = step.encoder and Executor(step.encoder, **options)
+        context = self.setting("max_target_positions") or self.setting("max_position_embeddings")
         self.context = context if isinstance(context, int) and context > 0 else None
         self._check()
         # Where the whole pass has not packed a weight itself, the step's is the only copy.
-        for value, copy in self.step.copies.items():
+        for value, copy in step.copies:
             if copy.is_released and not value.is_released:
-                value.release(lambda copy=copy: copy.data)  # type: ignore[misc]
+                value.release(functools.partial(getattr, copy, "data"))
+        step.copies.clear()
 
     def setting(self, name: str) -> Any:
         """From the model's generation settings, or else its configuration."""
@@ -53,21 +67,40 @@ class Decoder:
     def empty_caches(self, batch: int, capacity: int) -> list[Array]:
         sizes = {str(self._ids.shape[0]): batch, str(CAPACITY): capacity}
         shapes = [resolve(cache.shape, sizes) for cache in self.step.caches]
-        check_size(4 * sum(int(np.prod(shape)) for shape in shapes))
+        check_size(4 * sum(map(math.prod, shapes)))
         return [np.zeros(shape, np.float32) for shape in shapes]
 
-    def run(self, ids: Array, past: int, caches: list[Array]) -> Array:
-        """The last logits, if the caches hold `past` tokens. They then hold all."""
-        inputs = [self._input(param, ids) for param in self._whole.inputs]
-        (logits,) = self._executor.run([*inputs, np.arange(past, ids.shape[1]), *caches])
-        return logits[:, 0]
+    def encode(self, sources: Sources, rows: Array) -> list[Array]:
+        """The encoder's results for these rows of its inputs, each of which is computed once."""
+        if self._encoder is None:
+            return []
+        distinct, order = np.unique(rows, return_inverse=True)
+        batches = {self._ids.shape[0], self.sources[0].shape[0]}
+        results = self._encoder.graph.outputs
+        if not all(isinstance(v.shape[0], Size) and v.shape[0] in batches for v in results):
+            distinct = rows
+        chosen = {name: array[distinct] for name, array in sources.items()}
+        length = self._ids.shape[1]
+        ids = np.zeros((len(distinct), length if isinstance(length, int) else 2), np.int64)
+        encoded = self._encoder.run(self._inputs(ids, chosen))
+        return encoded if np.array_equal(distinct, rows) else [array[order] for array in encoded]
+
+    def run(self, ids: Array, past: int, sources: Sources, kept: list[Array]) -> Array:
+        """The last logits. `kept` has caches of `past` tokens, and then the encoder's results."""
+        positions = np.arange(past, ids.shape[1])
+        return self._executor.run([*self._inputs(ids, sources), positions, *kept])[0][:, 0]
+
+    def _inputs(self, ids: Array, sources: Sources) -> list[Array]:
+        """Those of a whole pass, for sequences without padding."""
+        return [
+            np.asarray(sources[v.name] if v.name in sources else self._input(v, ids), v.dtype)
+            for v in self._whole.inputs
+        ]
 
     def _input(self, param: Value, ids: Array) -> Array:
-        """Each input of a whole pass, for sequences without padding."""
-        is_read = self.step.copies[param].users
-        if param is self._ids or (not is_read and param.shape == self._ids.shape):
-            return ids.astype(param.dtype)
-        if param.name == "attention_mask":
+        if param is self._ids:
+            return ids
+        if param.name.endswith("attention_mask") and param not in self.sources:
             return np.ones(ids.shape, param.dtype)
         if param.name == "position_ids":
             rows = 1 if param.shape[:1] == (1,) else len(ids)
@@ -80,12 +113,16 @@ class Decoder:
     def _check(self) -> None:
         """Whatever else lets tokens meet, or lets one see a later one, shows here."""
         batch = self._ids.shape[0] if isinstance(self._ids.shape[0], int) else 1
-        length = min(12, self.context or 12)
+        length = max(min(12, self.context or 12), 4)
         vocabulary = self.step.graph.outputs[0].shape[-1]
         highest = vocabulary if isinstance(vocabulary, int) else 2
         ids = np.random.default_rng(0).integers(0, highest, (batch, length))
-        cache, expected = Cache(self), Cache(self).logits(ids)
-        actual = [cache.logits(ids[:, :end]) for end in (length // 2, length - 1, length)][-1]
+        sizes = dict.fromkeys(symbols_in(tuple(v.shape[1:] for v in self.sources)), length)
+        sources = {v.name: np.ones((batch, *resolve(v.shape[1:], sizes))) for v in self.sources}
+        kept = [*self.empty_caches(batch, length), *self.encode(sources, np.arange(batch))]
+        expected = self.run(ids, 0, sources, kept)
+        for past, end in itertools.pairwise((0, length // 2, length - 1, length)):
+            actual = self.run(ids[:, :end], past, sources, kept)
         finite = np.isfinite(expected)
         if not np.allclose(actual, expected, 0, _TOLERANCE * expected[finite].std()):
             raise cannot_generate(
@@ -105,11 +142,17 @@ class Cache:
         self._ids = np.zeros((0, 0), np.int64)
         self._arrays: list[Array] = []
         self._capacity = 0
+        self._sources: Sources = {}
+        self._encoded: list[Array] = []
+        # For each row, the first of its neighbours that have the same source, as beams do.
+        self._origins = np.zeros(0, np.int64)
 
-    def logits(self, ids: Array) -> Array:
+    def logits(self, ids: Array, sources: Sources | None = None) -> Array:
         """Those of the token after each of the whole sequences `ids`."""
         batch, length = ids.shape
         self._decoder.check_length(length)
+        if sources and not all(np.array_equal(x, self._sources.get(k, ())) for k, x in sources.items()):
+            self._start(sources, batch)
         parents, past = self._common_start(ids[:, :-1])
         # A step that fails may have overwritten what follows.
         self._ids = ids[:, :past].copy()
@@ -120,9 +163,19 @@ class Cache:
                 filled = _filled(value, array, past)
                 filled[moved] = filled[parents[moved]]
         for start in range(past, length, _CHUNK):
-            logits = self._decoder.run(ids[:, : start + _CHUNK], start, self._arrays)
+            kept = [*self._arrays, *self._encoded]
+            logits = self._decoder.run(ids[:, : start + _CHUNK], start, self._sources, kept)
         self._ids = ids.copy()
         return logits
+
+    def _start(self, sources: Sources, batch: int) -> None:
+        if any(len(array) != batch for array in sources.values()):
+            raise QfuseError("The encoder's inputs must have a row for each generated sequence.")
+        differs = [(x[1:] != x[:-1]).any(tuple(range(1, x.ndim))) for x in sources.values()]
+        origins = np.maximum.accumulate(np.arange(batch) * np.r_[True, np.any(differs, 0)])
+        self._encoded = self._decoder.encode(sources, origins)
+        self._sources = {name: array.copy() for name, array in sources.items()}
+        self._origins, self._ids = origins, self._ids[:, :0]
 
     def _common_start(self, ids: Array) -> tuple[Array, int]:
         """For each row a kept one, and for how many tokens they all agree."""
@@ -131,6 +184,8 @@ class Cache:
         if not (length and self._arrays) or np.array_equal(given, kept):
             return rows, length if self._arrays else 0
         agreeing = np.logical_and.accumulate(given[:, None] == kept, -1).sum(-1)
+        if self._sources:
+            agreeing *= self._origins[:, None] == self._origins
         return agreeing.argmax(1), int(agreeing.max(1).min())
 
     def _move(self, parents: Array, past: int, capacity: int) -> None:

@@ -62,9 +62,13 @@ def candidates(
 def _tokens(
     decoder: Decoder, ids: Array, count: int, choose: Callable[[Array], int]
 ) -> Iterator[int]:
-    cache, ends = Cache(decoder), decoder.setting("eos_token_id")
+    cache, ends, sources = Cache(decoder), decoder.setting("eos_token_id"), None
+    if decoder.sources:
+        sources = {"input_ids": ids[None], "attention_mask": np.ones_like(ids)[None]}
+        start = map(decoder.setting, ("decoder_start_token_id", "forced_bos_token_id"))
+        ids = np.array([token for token in start if isinstance(token, int)], np.int64)
     for _ in range(count):
-        token = choose(cache.logits(ids[None])[0])
+        token = choose(cache.logits(ids[None], sources)[0])
         yield token
         if token in (ends if isinstance(ends, list) else [ends]):
             return
@@ -72,6 +76,12 @@ def _tokens(
 
 
 def _prompt(ids: Any, decoder: Decoder) -> Array:
+    reads_text = any(source.name == "input_ids" for source in decoder.sources)
+    if decoder.sources and not (reads_text and type(decoder.setting("decoder_start_token_id")) is int):
+        raise QfuseError(
+            "Without PyTorch, a model with an encoder generates only from text, and only if it "
+            "names a decoder_start_token_id. Use qfuse.load(path).generate(...)."
+        )
     try:
         prompt = np.asarray(ids)
     except (TypeError, ValueError):

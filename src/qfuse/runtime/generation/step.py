@@ -4,6 +4,8 @@ In a causal model, tokens meet only in attention. So the hidden states need comp
 new tokens, given the keys and values of the earlier ones. Whatever else the model computes, such
 as positions and masks, it still sees for the whole sequence, and the step cuts out its own rows.
 That needs no knowledge of an architecture, and keeps the quantization and its bits.
+
+What an encoder gives does not change from step to step, and becomes a graph of its own.
 """
 
 from typing import Any, NamedTuple
@@ -21,16 +23,17 @@ NEW, CAPACITY = symbol("new_tokens"), symbol("cache_capacity")
 
 
 class Step(NamedTuple):
-    """`graph` gives the last token's logits, from a whole pass's inputs, positions and `caches`.
+    """`graph` gives the last token's logits.
 
-    The positions are those of the new tokens. The graph scatters their keys and values into the
-    caches, and returns none, so an executor must do that in place. `copies` has the graph's value
-    for each of the whole pass's.
+    It takes a whole pass's inputs, the new tokens' positions, the `caches`, and the results of
+    `encoder`. It scatters the new keys and values into the caches and returns none, so an executor
+    must do that in place. `copies` pairs values of the whole pass with those of these graphs.
     """
 
     graph: Graph
     caches: list[Value]
-    copies: dict[Value, Value]
+    encoder: Graph | None
+    copies: list[tuple[Value, Value]]
 
 
 def cannot_generate(reason: str) -> QfuseError:
@@ -40,11 +43,19 @@ def cannot_generate(reason: str) -> QfuseError:
 
 
 def token_input(graph: Graph) -> Value:
-    """The input that holds the token ids."""
-    named = [param for param in graph.inputs if param.name == "input_ids"] or graph.inputs
-    if len(named) != 1 or named[0].rank != 2 or np.dtype(named[0].dtype).kind != "i":
+    """The input that holds the ids of the tokens that are generated."""
+    inputs = {param.name: param for param in graph.inputs}
+    only = graph.inputs[0] if len(graph.inputs) == 1 else None
+    ids = inputs.get("decoder_input_ids") or inputs.get("input_ids") or only
+    if ids is None or ids.rank != 2 or np.dtype(ids.dtype).kind != "i":
         raise cannot_generate("it does not take token ids of shape [batch, length]")
-    return named[0]
+    return ids
+
+
+def source_inputs(graph: Graph) -> list[Value]:
+    """The inputs of the encoder, if there is one."""
+    has_encoder = token_input(graph).name.startswith("decoder_")
+    return [v for v in graph.inputs if has_encoder and not v.name.startswith("decoder_")]
 
 
 def derive_step(whole: Graph) -> Step:
@@ -54,10 +65,15 @@ def derive_step(whole: Graph) -> Step:
     graph = whole.copy(copies)
     graph.body.results = [_logits(graph)]
     graph.body.prune()
+    encoded = _encoded(graph)
+    encoder, encoder_copies = _split_off(graph, encoded)
     try:
         rewriter = _Rewriter(token_input(graph))
         logits = rewriter.rewrite(graph.body)
         params = [*graph.inputs, rewriter.places, *rewriter.caches]
+        for value in encoded:
+            params.append(value.like())
+            value.replace_with(params[-1])
         graph.body.end.detach()
         step = Graph.of(Block(params, rewriter.nodes, [logits]))
         step.guards = graph.guards
@@ -65,7 +81,34 @@ def derive_step(whole: Graph) -> Step:
         verify(step)
     except (InvalidGraph, ShapeError) as error:
         raise cannot_generate(f"its tokens meet outside attention ({error})") from None
-    return Step(step, rewriter.caches, copies)
+    pairs = [(v, encoder_copies[copy]) for v, copy in copies.items() if copy in encoder_copies]
+    return Step(step, rewriter.caches, encoder, [*copies.items(), *pairs])
+
+
+def _encoded(graph: Graph) -> list[Value]:
+    """What the decoder reads of the encoder's work, such as cross-attention's keys and values."""
+    sources, length = source_inputs(graph), symbols_in(token_input(graph).shape[1])
+    changing, reached, encoded = set(graph.inputs) - set(sources), set(sources), set[Value]()
+    for node in graph.body.nodes:
+        if changing.intersection(node.operands) or length & symbols_in((*node.attrs.values(),)):
+            changing.update(node.outputs)
+        elif reached.intersection(node.operands):
+            reached.update(node.outputs)
+            if node.operator.has_weight or encoded.intersection(node.operands):
+                encoded.update(node.outputs)
+    readers = [node for node in graph.body.nodes if changing.intersection(node.outputs)]
+    return list(dict.fromkeys(v for node in readers for v in node.operands if v in encoded))
+
+
+def _split_off(graph: Graph, results: list[Value]) -> tuple[Graph | None, dict[Value, Value]]:
+    """A graph of the same inputs that gives only these values, and each value's copy in it."""
+    copies: dict[Value, Value] = {}
+    if not results:
+        return None, copies
+    body = graph.body.copy(copies)
+    body.results = [copies[value] for value in results]
+    body.prune()
+    return Graph.of(body), copies
 
 
 def _logits(graph: Graph) -> Value:
@@ -216,8 +259,8 @@ class _Rewriter(GraphBuilder):
 
     def _attend(self, node: Node) -> None:
         (query, key, value), mask = node.operands[:3], node.operand("mask")
-        if not self.hidden.issuperset((query, key, value)):
-            raise cannot_generate(f"{node.name} attends to more than the tokens")
+        if query not in self.hidden:
+            raise cannot_generate(f"the queries of {node.name} do not come from its tokens")
         mask = mask and self._new_rows(mask, among_scores=True)
         if node.attrs["causal"]:
             mask = self._causal(mask)

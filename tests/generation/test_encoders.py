@@ -1,0 +1,87 @@
+"""Models with an encoder, which are quantized on what `generate` takes."""
+
+import copy
+import warnings
+
+import pytest
+import torch
+import transformers
+from support.decoders import token_ids
+
+import qfuse
+
+pytestmark = pytest.mark.slow
+SPECIAL = {"vocab_size": 96, "pad_token_id": 0, "eos_token_id": 2, "decoder_start_token_id": 1}
+LENGTH = {"min_new_tokens": 8, "max_new_tokens": 8}
+
+
+def quantized(model, batch):
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "The model returns a")
+        return qfuse.quantize(model.eval(), [batch], recipe=qfuse.Recipe(activation_bits=8))
+
+
+@pytest.fixture(scope="module")
+def t5():
+    torch.manual_seed(0)
+    sizes = {"d_model": 32, "d_kv": 8, "d_ff": 32, "num_layers": 2}
+    config = transformers.T5Config(num_heads=4, initializer_factor=2.0, **sizes, **SPECIAL)
+    model = transformers.T5ForConditionalGeneration(config)
+    return model, quantized(model, token_ids(4, 12, seed=5))
+
+
+def without_a_cache(model, q, name, source):
+    """The float model's own `generate`, on whole passes of the quantized model."""
+
+    def whole_pass(module, args, kwargs, output):
+        ids = kwargs["decoder_input_ids"]
+        rows = source.repeat_interleave(len(ids) // len(source), 0)
+        output.logits = q(**{name: rows}, decoder_input_ids=ids).logits
+        return output
+
+    twin = copy.deepcopy(model)
+    twin.generation_config.use_cache = False
+    twin.register_forward_hook(whole_pass, with_kwargs=True)
+    return twin
+
+
+@pytest.mark.parametrize("beams", [1, 3])
+def test_t5_gives_the_scores_of_whole_passes(t5, beams):
+    (model, q), source = t5, token_ids(2, 7)
+    options = {"num_beams": beams, "output_logits": True, "return_dict_in_generate": True, **LENGTH}
+    ours = q.generate(source, **options)
+    theirs = without_a_cache(model, q, "input_ids", source).generate(source, **options)
+    assert torch.equal(ours.sequences, theirs.sequences)
+    assert torch.equal(torch.stack(ours.logits), torch.stack(theirs.logits))
+    first = model.generate(source, **options).logits[0]
+    assert (ours.logits[0] - first).norm() < 0.1 * first.norm()
+
+
+def test_t5_leaves_padding_out_and_generates_from_its_file(t5, tmp_path):
+    (_, q), source = t5, token_ids(2, 7)
+    mask = (torch.arange(7) < torch.tensor([[7], [4]])).long()
+    options = {"max_new_tokens": 6, "output_logits": True, "return_dict_in_generate": True}
+    alone = q.generate(source[1:, :4], **options)
+    q.save(tmp_path / "t5.qf")
+    padded = qfuse.load(tmp_path / "t5.qf").generate(source * mask, attention_mask=mask, **options)
+    assert torch.equal(padded.logits[0][1:], alone.logits[0])
+    tokens = qfuse.runtime.load(tmp_path / "t5.qf").generate(source[1, :4], 6)
+    assert list(tokens) == alone.sequences[0, 1:].tolist()
+
+
+def test_whisper_keeps_its_own_generate(tmp_path):
+    torch.manual_seed(0)
+    sides = {"layers": 1, "attention_heads": 2, "ffn_dim": 32}
+    config = transformers.WhisperConfig(
+        **{f"{side}_{key}": n for side in ("encoder", "decoder") for key, n in sides.items()},
+        **{"d_model": 32, "num_mel_bins": 8, "max_source_positions": 20, "init_std": 0.2},
+        **{"bos_token_id": 1, "begin_suppress_tokens": None, **SPECIAL},
+    )
+    model = transformers.WhisperForConditionalGeneration(config)
+    q, features = quantized(model, {"input_features": torch.randn(4, 8, 40)}), torch.randn(2, 8, 40)
+    q.save(tmp_path / "whisper.qf")
+    expected = without_a_cache(model, q, "input_features", features).generate(features, **LENGTH)
+    assert expected.shape == (2, 8)
+    assert torch.equal(qfuse.load(tmp_path / "whisper.qf").generate(features, **LENGTH), expected)
+    with pytest.raises(qfuse.QfuseError, match="only from text"):
+        qfuse.runtime.load(tmp_path / "whisper.qf").generate(features.numpy())
