@@ -25,7 +25,7 @@ def quantized(model, batch):
 def t5():
     torch.manual_seed(0)
     sizes = {"d_model": 32, "d_kv": 8, "d_ff": 32, "num_layers": 2}
-    config = transformers.T5Config(num_heads=4, initializer_factor=2.0, **sizes, **SPECIAL)
+    config = transformers.T5Config(num_heads=4, **sizes, **SPECIAL)
     model = transformers.T5ForConditionalGeneration(config)
     return model, quantized(model, token_ids(4, 12, seed=5))
 

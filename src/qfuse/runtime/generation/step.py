@@ -157,7 +157,7 @@ class _Rewriter(GraphBuilder):
     def _narrow(self, node: Node) -> None:
         """Makes the node compute only for the new tokens."""
         if node.blocks:
-            raise cannot_generate(f"{node.name} branches or loops")
+            raise cannot_generate("its layers branch or loop")
         if node.op == "attention":
             self._attend(node)
             return
@@ -189,9 +189,11 @@ class _Rewriter(GraphBuilder):
         axes = [axis for axis in axes if not (among_scores and axis == value.rank - 1)]
         if value in self.hidden or not axes:
             return value
-        if len(axes) == 1 and value.shape[axes[0]] == self.length:
-            return self._last(value, axes[0], NEW)
-        # It is made from sizes alone, as an index of the rows of a flattened batch is.
+        size = value.shape[axes[0]]
+        if len(axes) == 1 and (size == self.length or size % self.length != 0):
+            # A size such as `min(length, 512)` must come out as the length, or be broadcast.
+            shape = (*value.shape[: axes[0]], self.length, *value.shape[axes[0] + 1 :])
+            return self._last(self.expand(value, shape), axes[0], NEW)
         if value.producer is None or value.producer.operator.is_control:
             raise cannot_generate(f"its {value.name or 'input'} has no one row for each token")
         node = value.producer
