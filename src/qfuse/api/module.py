@@ -33,7 +33,7 @@ from qfuse.ir import Graph, Record
 from qfuse.quantization.lint import Finding, lint
 from qfuse.recipe import Recipe
 from qfuse.runtime import Model
-from qfuse.runtime.generation import GENERATION, cannot_generate
+from qfuse.runtime.generation import GENERATION
 from qfuse.runtime.stream import Stream, reference_run
 
 if TYPE_CHECKING:
@@ -162,10 +162,12 @@ class QuantizedModule(CpuModule):
 
     def _generate(self, *args: Any, **kwargs: Any) -> Any:
         """Hugging Face's `generate`, with its arguments and results."""
-        if getattr(self.config, "is_encoder_decoder", False):
-            raise cannot_generate("it has an encoder, and only decoder-only models can")
-        generate = require("qfuse.api.generation").generate
-        return generate(self._model.decoder(), self.generation_config, *args, **kwargs)
+        generate, decoder = require("qfuse.api.generation").generate, self._model.decoder()
+        return generate(decoder, self._described, self.generation_config, *args, **kwargs)
+
+    @functools.cached_property
+    def _described(self) -> Any:
+        return require("qfuse.api.generation").describe(self.graph)
 
     @property
     def dtype(self) -> torch.dtype:
