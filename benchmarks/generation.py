@@ -64,7 +64,9 @@ def main() -> None:
         run(clock := Clock(), NEW)
         start, first, *rest = clock.times
         rates = ids.shape[1] / (first - start), len(rest) / (rest[-1] - first)
-        print(f"{label:16} {rates[0]:7.0f} {rates[1]:7.1f}  ({1 + len(rest)} new tokens)", flush=True)
+        print(
+            f"{label:16} {rates[0]:7.0f} {rates[1]:7.1f}  ({1 + len(rest)} new tokens)", flush=True
+        )
 
 
 if __name__ == "__main__":

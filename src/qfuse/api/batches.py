@@ -25,8 +25,8 @@ _TARGETS = ("y", "gt", "y_true", "ground_truth")
 _TENSOR_ANNOTATIONS = (torch.Tensor, "Tensor", "torch.Tensor")
 _LOOK_AHEAD = 8
 _DECODING = {
-    "min_new_tokens": 2, "max_length": 32, "max_new_tokens": None, "min_length": None, "num_beams": 1,
-    "do_sample": False, "return_dict_in_generate": True,
+    "min_new_tokens": 2, "max_length": 32, "max_new_tokens": None, "min_length": None,
+    "num_beams": 1, "do_sample": False, "return_dict_in_generate": True,
 }  # fmt: skip
 _VARIADIC = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
 

@@ -162,7 +162,8 @@ class QuantizedModule(CpuModule):
 
     def _generate(self, *args: Any, **kwargs: Any) -> Any:
         """Hugging Face's `generate`, with its arguments and results."""
-        generate, decoder = require("qfuse.api.generation").generate, self._model.decoder()
+        generate = require("qfuse.api.generation").generate
+        decoder = self._model.decoder(beside_torch=True)
         return generate(decoder, self._described, self.generation_config, *args, **kwargs)
 
     @functools.cached_property

@@ -53,7 +53,7 @@ def generate(
     tokens = model.generate(
         ids, max_new_tokens, temperature=temperature, top_k=top_k, top_p=top_p, seed=seed
     )
-    stream = DecodeStream(ids, skip_special_tokens=True)
+    stream = DecodeStream([] if model.decoder().sources else ids, skip_special_tokens=True)
     text, times = "", [time.perf_counter()]
     try:
         for token in tokens:

@@ -70,7 +70,9 @@ def load_transformer(name: str) -> tuple[Any, Metadata]:
         )
         architecture = (config.architectures or ["AutoModel"])[0]
         is_encoder = architecture.endswith("EncoderModel")
-        if config.is_encoder_decoder and not is_encoder:
+        kind: Any = getattr(transformers, architecture, None)
+        writes = getattr(kind, "main_input_name", "") == "input_ids" and kind.can_generate()
+        if config.is_encoder_decoder and not (is_encoder or (writes and not files.modules)):
             raise QfuseError(
                 f"{name} has an encoder and a decoder. Name a package.module:factory that "
                 "returns the part to quantize, such as model.get_encoder()."

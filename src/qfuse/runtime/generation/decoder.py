@@ -12,7 +12,13 @@ from qfuse.errors import QfuseError
 from qfuse.ir import Array, Graph, Size, Value
 from qfuse.ir.sizes import resolve, symbols_in
 from qfuse.runtime.executor import Executor
-from qfuse.runtime.generation.step import CAPACITY, cannot_generate, derive_step, source_inputs, token_input
+from qfuse.runtime.generation.step import (
+    CAPACITY,
+    cannot_generate,
+    derive_step,
+    source_inputs,
+    token_input,
+)
 from qfuse.runtime.planning.planner import check_size
 
 # The metadata that holds a Hugging Face model's generation settings.
@@ -33,12 +39,14 @@ class Decoder:
     `sources` are the inputs of its encoder, if it has one.
     """
 
-    def __init__(self, whole: Graph, threads: int | None = None) -> None:
+    def __init__(
+        self, whole: Graph, threads: int | None = None, beside_torch: bool = False
+    ) -> None:
         self._whole, self._ids, self.sources = whole, token_input(whole), source_inputs(whole)
         if self.setting("is_encoder_decoder") and not self.sources:
             raise cannot_generate("it was quantized on batches without decoder_input_ids")
         self.step = step = derive_step(whole)
-        options: Any = {"threads": threads, "release_weights": True}
+        options: Any = {"threads": threads, "release_weights": True, "beside_torch": beside_torch}
         own = step.graph.inputs[len(whole.inputs) :]
         self._executor = Executor(step.graph, in_place=own, **options)
         self._encoder = step.encoder and Executor(step.encoder, **options)
@@ -151,7 +159,9 @@ class Cache:
         """Those of the token after each of the whole sequences `ids`."""
         batch, length = ids.shape
         self._decoder.check_length(length)
-        if sources and not all(np.array_equal(x, self._sources.get(k, ())) for k, x in sources.items()):
+        if sources and not all(
+            np.array_equal(x, self._sources.get(k, ())) for k, x in sources.items()
+        ):
             self._start(sources, batch)
         parents, past = self._common_start(ids[:, :-1])
         # A step that fails may have overwritten what follows.

@@ -77,7 +77,9 @@ def _tokens(
 
 def _prompt(ids: Any, decoder: Decoder) -> Array:
     reads_text = any(source.name == "input_ids" for source in decoder.sources)
-    if decoder.sources and not (reads_text and type(decoder.setting("decoder_start_token_id")) is int):
+    if decoder.sources and not (
+        reads_text and type(decoder.setting("decoder_start_token_id")) is int
+    ):
         raise QfuseError(
             "Without PyTorch, a model with an encoder generates only from text, and only if it "
             "names a decoder_start_token_id. Use qfuse.load(path).generate(...)."
