@@ -15,14 +15,27 @@ from qfuse.frontends.torch.mutation import is_operator
 from qfuse.ir import Value
 from qfuse.torch_internals import outside_tracing, schema
 
+_AUTOCAST = "qfuse.autocast_types"
+
+
+def note_autocast(before: fx.GraphModule, after: fx.GraphModule) -> None:
+    """Tracing again spells out autocast's casts, which are for speed and not for their rounding."""
+    nodes = before.graph.nodes
+    regions = (n.args for n in nodes if getattr(n.target, "__name__", "") == "wrap_with_autocast")
+    after.meta[_AUTOCAST] = {dtype or torch.bfloat16 for _, dtype, on, *_ in regions if on}
+
 
 class NarrowFloats:
     """Follows narrow tensors from their casts, through views and arithmetic on each element."""
 
-    def __init__(self, inputs: Iterable[Any], constants: Iterable[Any]) -> None:
+    def __init__(
+        self, inputs: Iterable[Any], constants: Iterable[Any], meta: dict[str, Any]
+    ) -> None:
         weights = [x for x in constants if torch.is_tensor(x) and x.is_floating_point()]
         largest = sorted(weights, key=torch.numel)[-1:]
-        self.own_types = {tensor.dtype for tensor in (*inputs, *largest)}
+        self.own_types = {tensor.dtype for tensor in (*inputs, *largest)} | meta.get(
+            _AUTOCAST, set()
+        )
         self.followed: set[fx.Node] = set()
 
     def rounded(self, b: Builder, node: fx.Node, result: Any) -> Any:

@@ -20,7 +20,7 @@ from qfuse.frontends.torch.decomposition import decompose
 from qfuse.frontends.torch.errors import NotExportable, Unsupported, summary
 from qfuse.frontends.torch.mutation import is_operator, mutates_visibly, pure_twin
 from qfuse.frontends.torch.naming import innermost_module
-from qfuse.frontends.torch.narrow_floats import NarrowFloats
+from qfuse.frontends.torch.narrow_floats import NarrowFloats, note_autocast
 from qfuse.frontends.torch.simplify import simplify
 from qfuse.frontends.torch.symbols import Symbols, Unbound
 from qfuse.frontends.torch.tensors import dtype_name, to_array
@@ -75,9 +75,10 @@ def translate(
 def functional(program: ExportedProgram) -> ExportedProgram:
     if mutates_visibly(program.graph_module):
         try:
-            program = program.run_decompositions({})
+            before, program = program, program.run_decompositions({})
         except RuntimeError as error:
             raise NotExportable(f"It changes tensors in place ({summary(error)}).") from error
+        note_autocast(before.graph_module, program.graph_module)
     kinds = {spec.kind for spec in program.graph_signature.output_specs}
     if OutputKind.USER_INPUT_MUTATION in kinds:
         warn("The model changes its arguments in place. The quantized model does not.")
@@ -110,7 +111,7 @@ class _Translator:
         self.symbols = Symbols()
         self.nodes: list[Node] = []
         self.depth = 0
-        self.narrow_floats = NarrowFloats((), ())
+        self.narrow_floats = NarrowFloats((), (), {})
         # By identity, so that tied weights stay one value. The tensor is held to keep its id.
         self.constants: dict[int, tuple[torch.Tensor, Value]] = {}
 
@@ -130,7 +131,7 @@ class _Translator:
             Value(dtype_name(tensor.dtype), shape, name=name)
             for (name, tensor), shape in zip(named, self.symbols.declare(named), strict=True)
         ]
-        self.narrow_floats = NarrowFloats(map(_traced, inputs), constants.values())
+        self.narrow_floats = NarrowFloats(map(_traced, inputs), constants.values(), module.meta)
         known: dict[fx.Node, Any] = dict(zip(inputs, params, strict=True))
         for node in placeholders:
             if node.name in constants:
