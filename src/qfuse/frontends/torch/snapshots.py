@@ -41,6 +41,14 @@ class Attribute:
         else:
             self.holder[self.key] = value
 
+    def fill(self, value: Any) -> None:
+        """Like `set`, but a container stays the same object, since a hook may hold it too."""
+        present = self.get()
+        if type(present) is type(value) and isinstance(value, dict | list | deque):
+            _refill(present, _items(value))
+        else:
+            self.set(value)
+
 
 class Snapshot:
     """All that can be reached from a model's attributes, as it is now.
@@ -142,12 +150,15 @@ class _Container:
         return len(now) != len(self.items) or not all(map(is_same, now, self.items))
 
     def restore(self) -> None:
-        container, items = self.container, self.items
-        container.clear()
-        if isinstance(container, dict):
-            container.update(zip(items[: len(items) // 2], items[len(items) // 2 :], strict=True))
-        else:
-            (container.update if isinstance(container, set) else container.extend)(items)
+        _refill(self.container, self.items)
+
+
+def _refill(container: Any, items: list[Any]) -> None:
+    container.clear()
+    if isinstance(container, dict):
+        container.update(zip(items[: len(items) // 2], items[len(items) // 2 :], strict=True))
+    else:
+        (container.update if isinstance(container, set) else container.extend)(items)
 
 
 def _items(container: Any) -> list[Any]:

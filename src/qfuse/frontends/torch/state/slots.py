@@ -146,7 +146,7 @@ class Slots:
             return tensors[leaf.slot].shape[leaf.axis] if isinstance(leaf, _SizeOf) else leaf
 
         for attribute, (structure, leaves) in self._layouts.items():
-            attribute.set(structure.unflatten(map(value, leaves)))
+            attribute.fill(structure.unflatten(map(value, leaves)))
 
     def collect(self) -> tuple[list[torch.Tensor], set[Attribute]]:
         """The slots' values now, and the attributes in which something else has changed."""

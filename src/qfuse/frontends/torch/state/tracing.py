@@ -126,7 +126,7 @@ class _Call(FlatModel):
         try:
             # Export must see no write to a tensor that the model holds.
             for attribute in self.history.changed:
-                attribute.set(copied(attribute.get()))
+                attribute.fill(copied(attribute.get()))
             if slots is not None and self.growing is not None:
                 slots.install(state)
             with _TracedData() if self.history.changed else contextlib.nullcontext():
