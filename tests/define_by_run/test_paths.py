@@ -85,7 +85,8 @@ def test_a_loop_runs_longer_than_in_calibration():
     model, q = quantized(settle, [x / x.norm() * 3, x / x.norm() * 2.6])
     assert [name for name, ops in int8_layers(q) if "linear" in ops] == ["layers.0", "layers.1"]
     assert_quantized(q, model, x / x.norm() * 3)
-    assert q(x * 10).shape == x.shape
+    with pytest.warns(qfuse.QfuseWarning, match="far outside"):
+        assert q(x * 10).shape == x.shape
 
 
 def test_rows_picked_by_a_mask():
@@ -122,7 +123,8 @@ def test_numbers_from_data_and_from_sizes():
         return h
 
     model, q = quantized(scale, [rows(3, seed) for seed in range(8)])
-    assert_quantized(q, model, rows(5, seed=1) * 7, least=20)
+    with pytest.warns(qfuse.QfuseWarning, match="far outside"):
+        assert_quantized(q, model, rows(5, seed=1) * 7, least=20)
 
 
 def test_a_value_that_only_a_later_branch_reads():

@@ -61,7 +61,10 @@ def test_pooling_options():
         nn.AdaptiveAvgPool2d((3, None)),
         nn.AdaptiveMaxPool2d((4, 3)),
     ]
-    model = side_by_side(*[nn.Sequential(pool, nn.Conv2d(3, 4, 1)) for pool in pools])
+    same = nn.Conv2d(3, 3, 1, bias=False)  # Pooling of a raw input would stay float.
+    nn.init.dirac_(same.weight)
+    branches = side_by_side(*[nn.Sequential(pool, nn.Conv2d(3, 4, 1)) for pool in pools])
+    model = nn.Sequential(same, branches).eval()
     # Negative throughout, so that padding with zeros would show in a maximum.
     assert is_all_int8(checked(model, -1 - noise(8, 3, 10, 11).abs()))
 

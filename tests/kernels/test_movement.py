@@ -154,5 +154,6 @@ def test_whole_graphs(check, name):
     graph = specimens.build(name)
     # After a float sum, a code may round the other way.
     tolerance = {"encoder_int8": 0.02}.get(name, 0 if name.endswith("int8") else 1e-5)
-    for sizes in ({}, {"n": 1, "h": 4, "w": 18, "t": 1}, {"n": 3, "h": 17, "w": 5, "t": 12}):
+    shortest = 3 if name.startswith("recurrent") else 1  # Its integers are lengths of up to 3.
+    for sizes in ({}, {"n": 1, "h": 4, "w": 18, "t": shortest}, {"n": 3, "h": 17, "w": 5, "t": 12}):
         check.graph(graph, specimens.example(graph, **sizes), tolerance=tolerance)

@@ -7,6 +7,7 @@ import onnx
 import pytest
 import torch
 from support import specimens
+from support.capturing import Function
 from support.onnx_runs import checked, kernels, run, session, snr_db
 from torch import nn
 
@@ -96,8 +97,8 @@ def test_both_branches_are_kept_and_a_loaded_model_exports_alike(tmp_path):
 
 def test_what_runs_in_pytorch_is_named_and_the_old_file_stays(tmp_path):
     (tmp_path / "model.onnx").write_text("old")
-    model = nn.Sequential(nn.Linear(6, 6), nn.MaxPool1d(2, return_indices=True))
-    with pytest.raises(qfuse.QfuseError, match=r"1 \(aten\.max_pool1d"):
+    model = nn.Sequential(nn.Linear(6, 6), Function(torch.lgamma))
+    with pytest.raises(qfuse.QfuseError, match=r"1 \(aten\.lgamma"):
         exported(model, [torch.randn(5, 2, 6)], tmp_path)
     assert [file.read_text() for file in tmp_path.iterdir()] == ["old"]
 

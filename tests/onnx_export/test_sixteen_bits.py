@@ -9,7 +9,7 @@ from qfuse.ir import ChannelQuantParams, Graph, constant
 
 BUILDS = specimens.wide_builds()
 # These have steps that always read 8 bits, where a tie may round the other way.
-PARTLY_8_BITS = ("mixed", "encoder", "sequence", "pointwise")
+PARTLY_8_BITS = ("mixed", "encoder", "sequence", "pointwise", "recurrent")
 
 
 def least_db(name):

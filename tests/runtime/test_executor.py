@@ -155,10 +155,10 @@ def test_a_symbolic_size_may_be_broadcast_or_empty():
 def test_many_shapes_leave_few_plans():
     c = Case(0)
     executor = Executor(c.graph([c("abs", c.input(specimens.N))]))
-    before = sum(isinstance(item, Plan) for item in gc.get_objects())
+    before = sum(type(item) is Plan for item in gc.get_objects())
     for length in range(1, 300):
         assert executor.run([np.full(length, -2, np.float32)])[0].tolist() == [2] * length
-    assert sum(isinstance(item, Plan) for item in gc.get_objects()) <= before + binding.KEPT_PLANS
+    assert sum(type(item) is Plan for item in gc.get_objects()) <= before + binding.KEPT_PLANS
 
 
 def test_a_signal_stops_a_call_and_leaves_the_model_usable():
