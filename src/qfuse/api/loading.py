@@ -14,9 +14,9 @@ def restore(
     if extra:
         from qfuse.api import define_by_run, methods
 
-        return (methods if methods.PARTS in extra else define_by_run).restore(
-            graphs, extra, model, threads
-        )
+        if methods.PARTS in extra:
+            return methods.restore(graphs, extra, model, threads)
+        return define_by_run.restore(graphs, extra, model, threads)
     if len(graphs) != 1:
         raise QfuseError(f"{path} holds {len(graphs)} graphs, not one. Save the model again.")
     return QuantizedModule(graphs[0], threads=threads, config=config_of(model))

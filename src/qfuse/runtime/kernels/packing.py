@@ -36,7 +36,8 @@ def unpacked(
         steps = order.view(np.uint16)[:, -k:].argsort(1).reshape(groups, count, k, 1)
         packed = np.take_along_axis(packed, steps, 2)
     words = packed.swapaxes(2, 3).reshape(groups, count * panel, k)[:, : shape[0] // groups]
-    return np.ascontiguousarray(words).view(dtype).reshape(shape[0], -1)[:, : shape[1]]
+    rows: Array = np.ascontiguousarray(words).view(dtype).reshape(shape[0], -1)
+    return rows[:, : shape[1]]
 
 
 def weight_limits(packed: Array) -> Array:
