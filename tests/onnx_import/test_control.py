@@ -6,6 +6,7 @@ from support.onnx_models import agrees, expected, model, noise, snr_db, steps
 
 import qfuse
 from qfuse import QfuseError
+from qfuse.runtime.switch import is_switch
 
 BRANCHING = """(float[N,16] x, bool deep) => (float[N,?] y) {
     h = Relu(x)
@@ -24,6 +25,26 @@ def test_both_branches_read_outer_values_and_are_quantized():
     assert quantized.report().to_dict()["int8_mac_share"] == 1
     for call in ((noise(5, 16), True), (noise(5, 16), False)):
         assert snr_db(expected(proto, *call)[0], quantized(*call)) > 28
+
+
+def test_a_switch_on_a_setting_gives_the_interpreters_bits(tmp_path):
+    text = BRANCHING.replace("h = Relu(x)", "deep = Equal(rate, high)").replace("h,", "x,")
+    proto = model(
+        text.replace("bool deep", "int64 rate").replace(", h)", ", x)"), w=(16, 16), high=9
+    )
+    calls = [(noise(8 + n, 16), np.array(rate)) for n, rate in enumerate([9, 3, 9, 4])]
+    quantized = qfuse.quantize(proto, calls)
+    assert is_switch(quantized.graph)
+    assert not is_switch(agrees(model(BRANCHING, w=(16, 16)), (noise(2, 16), True)).graph)
+    results = [quantized(*call) for call in calls]
+    assert quantized.profile(*calls[0])
+    quantized.save(tmp_path / "m.qf")
+    for call, result in zip(calls, results, strict=True):
+        np.testing.assert_array_equal(result, qfuse.runtime.load(tmp_path / "m.qf")(*call))
+    with pytest.raises(QfuseError, match="'rate' has shape"):
+        quantized(noise(2, 16), np.array([9, 9]))
+    with pytest.raises(QfuseError, match="'x' has shape"):
+        quantized(noise(2, 15), 9)
 
 
 def test_branches_of_different_ranks_follow_the_first_batch():

@@ -5,6 +5,7 @@ import contextvars
 import functools
 import time
 from collections.abc import Collection, Hashable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -19,6 +20,7 @@ from qfuse.runtime.machine import Isa, choose_isa, choose_threads
 from qfuse.runtime.plan import Plan, Program, Timing
 from qfuse.runtime.planning.partition import Partition
 from qfuse.runtime.planning.planner import Target, check_size
+from qfuse.runtime.switch import Switch, is_switch
 
 _timings: contextvars.ContextVar[list[Timing] | None] = contextvars.ContextVar("t", default=None)
 
@@ -85,6 +87,11 @@ class Executor(Interpreter):
         self._check = InputCheck(graph, self.target.in_place)
         self._plans: dict[Node, dict[Hashable, Plan]] = {first: {} for first in self._binders}
         self._workspaces: list[Array] = []
+        self._switch: Switch | None = None
+        if observer is None and not in_place and is_switch(graph):
+            options: Any = {"threads": threads, "isa": self.target.isa, "isolate": isolate}
+            options |= {"beside_torch": beside_torch, "release_weights": release_weights}
+            self._switch = Switch(graph, functools.partial(type(self), **options))
         # A graph that is one partition skips the interpreter.
         self._whole: Binder | None = None
         self._whole_plans: dict[Hashable, Plan] = {}
@@ -102,6 +109,8 @@ class Executor(Interpreter):
 
     def run(self, arrays: Sequence[Array]) -> list[Array]:
         """The graph's flat outputs, as arrays that nothing else refers to."""
+        if self._switch is not None:
+            return self._switch.run(arrays)
         key = _layouts(arrays)
         plan = self._whole_plans.get(key)
         if plan is None:
