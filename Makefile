@@ -1,10 +1,16 @@
 # Every target sets up what it needs in $(VENV). Requires Python 3.11+ and a C and C++ compiler.
 VENV ?= .venv
 PYTHON ?= python3
+# uv installs the packages if it is there, unless pip has sources or constraints set, which uv would
+# ignore. `UV=uv` or `UV=` decides instead.
+UV ?= $(shell uv --version >/dev/null 2>&1 && ! $(BIN)/python -m pip config list 2>/dev/null \
+	| grep -E 'index-url|find-links|constraint' >/dev/null && echo uv)
 # Further arguments for `pip install`, such as a version of PyTorch or a CMake option.
 PIP_ARGS ?=
 # Arguments for the demo, pytest or the benchmark: make demo ARGS=~/photos
 ARGS ?=
+# What `make test` installs. With `dev` it has OpenVINO too, and skips none of the tests on that.
+TEST_EXTRAS ?= test,hub
 
 BIN := $(VENV)/bin
 C_SOURCES := $(shell find csrc -name '*.[ch]' -o -name '*.cpp')
@@ -15,10 +21,10 @@ C_FORMATTED := $(C_SOURCES) $(wildcard tests/support/emulation/*.[ch])
 demo: $(VENV)/.installed-demo
 	$(BIN)/python examples/demo.py $(ARGS)
 
-test: $(VENV)/.installed-dev
+test: $(VENV)/.installed-$(TEST_EXTRAS)
 	$(BIN)/python -m pytest -n auto --maxprocesses 4 -m "not slow and not hub" $(ARGS)
 
-# Also the tests that download models or need the emulators and cross-compilers in .ci/run.
+# Also the tests that download models, or need OpenVINO or the emulators and compilers in .ci/run.
 test-all: $(VENV)/.installed-dev
 	$(BIN)/python -m pytest -n auto --maxprocesses 4 $(ARGS)
 
@@ -38,9 +44,13 @@ format: $(VENV)/.installed-dev
 	$(BIN)/clang-format -i $(C_FORMATTED)
 
 $(BIN)/python:
-	$(PYTHON) -m venv $(VENV)
+	@$(PYTHON) -m venv $(VENV)
 
-# An editable install with one extra, made again when the C sources change.
+WITH_UV = $(UV) pip install --python $(BIN)/python --reinstall-package qfuse
+WITH_PIP = $(BIN)/python -m pip install --disable-pip-version-check
+
+# An editable install with some extras, made again when the C sources change.
 $(VENV)/.installed-%: pyproject.toml CMakeLists.txt csrc/CMakeLists.txt $(C_SOURCES) | $(BIN)/python
-	$(BIN)/python -m pip install --editable ".[$*]" $(PIP_ARGS)
+	@echo "Installing qfuse[$*] into $(VENV). The first time takes a few minutes."
+	@$(if $(UV),$(WITH_UV),$(WITH_PIP)) --quiet --editable ".[$*]" $(PIP_ARGS)
 	@touch $@
