@@ -92,17 +92,27 @@ class ModelCompilation(Compilation):
         super().__init__(captured, recipe, threads, user_inputs=True)
         self.notes: list[str] = []
         self.calls = 0
+        self._output_ranges: dict[int, tuple[float, float]] = {}
 
     def observe(self, arrays: Sequence[Array]) -> list[Array]:
         batch, self.calls = self.calls, self.calls + 1
         refuse_non_finite(zip(self._names, arrays, strict=False), batch, self._masks)
         with in_batch(batch):
-            return super().observe(arrays)
+            outputs = super().observe(arrays)
+        for index, output in enumerate(outputs):
+            if output.dtype == np.float32:
+                (low, high), finite = self._output_ranges.get(index, (0, 0)), np.isfinite(output)
+                self._output_ranges[index] = (
+                    float(output.min(initial=low, where=finite)),
+                    float(output.max(initial=high, where=finite)),
+                )
+        return outputs
 
     def convert(self) -> StageGraphs:
         if not self.batches:
             raise QfuseError(NO_CALIBRATION)
         stages = super().convert()
+        journal.record_output_ranges(stages["lowered"], self._output_ranges)
         for text in self.notes:
             journal.note(stages["lowered"], text)
         warn_of_shortcomings([stages["lowered"]])

@@ -73,7 +73,7 @@ def export(name, folder, called="model"):
 def test_the_kernels_are_the_runtime_s_own_and_only_those_in_use(tmp_path):
     export("loop_int8", tmp_path)
     shipped = {p.relative_to(tmp_path / "qfuse_kernels"): p for p in tmp_path.glob("*/*/*.h")}
-    assert Path("operators/gemm.h") in shipped
+    assert Path("operators/fixed_gemm.h") in shipped
     assert Path("operators/attention.h") not in shipped
     for name, path in shipped.items():
         assert path.read_text() == (BOARD.parents[1] / "csrc" / name).read_text()
@@ -158,9 +158,14 @@ def test_only_files_that_qfuse_wrote_are_overwritten(tmp_path):
         export("loop_int8", tmp_path / "mine.c")
 
 
+class Digamma(nn.Module):
+    def forward(self, x):
+        return (x.abs() + 1).digamma()
+
+
 def test_what_needs_pytorch_or_a_size_from_data_is_named(tmp_path):
-    model = nn.Sequential(nn.Linear(4, 4), nn.MaxPool1d(2, return_indices=True)).eval()
-    with pytest.raises(qfuse.QfuseError, match=r"1 runs aten\.max_pool1d"):
+    model = nn.Sequential(nn.Linear(4, 4), Digamma()).eval()
+    with pytest.raises(qfuse.QfuseError, match=r"runs aten\.digamma"):
         qfuse.quantize(model, torch.randn(3, 2, 4)).export_c(tmp_path)
     with pytest.raises(qfuse.QfuseError, match="size from a tensor"):
         export("data_sized_float", tmp_path)

@@ -250,7 +250,15 @@ class QuantizedModule(CpuModule):
         """Writes the model as ONNX, in quantize/dequantize form."""
         require("qfuse.export.onnx").export_onnx(self.graph, path)
 
-    def export_c(self, folder: Path, *, name: str = "model", example: Any = None) -> Any:
+    def export_c(
+        self,
+        folder: Path,
+        *,
+        name: str = "model",
+        example: Any = None,
+        max_ram: int | None = None,
+        integer_outputs: bool = False,
+    ) -> Any:
         """Writes freestanding C for the shapes of one batch: by default, those of calibration."""
         arrays = None
         if isinstance(example, Mapping):
@@ -258,7 +266,9 @@ class QuantizedModule(CpuModule):
         elif example is not None:
             args = example if isinstance(example, tuple | list) else (example,)
             arrays = flat_inputs(self.graph, args, {})
-        return require("qfuse.export.c").export_c(self.graph, folder, name, arrays)
+        return require("qfuse.export.c").export_c(
+            self.graph, folder, name, arrays, max_ram=max_ram, integer_outputs=integer_outputs
+        )
 
     def extra_repr(self) -> str:
         names = ", ".join(param.name for param in self.graph.inputs)

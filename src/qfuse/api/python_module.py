@@ -28,7 +28,15 @@ class PythonModule(QuantizedModule):
     def export_onnx(self, path: Path) -> None:
         self._refuse_export("ONNX")
 
-    def export_c(self, folder: Path, *, name: str = "model", example: Any = None) -> Any:
+    def export_c(
+        self,
+        folder: Path,
+        *,
+        name: str = "model",
+        example: Any = None,
+        max_ram: int | None = None,
+        integer_outputs: bool = False,
+    ) -> Any:
         self._refuse_export("C")
 
     def _refuse_export(self, form: str) -> NoReturn:

@@ -35,6 +35,12 @@ def export(
     name: Annotated[str, typer.Option(help="For C: the prefix of files and functions.")] = "model",
     shapes: Shapes = None,
     as_json: Json = False,
+    max_ram: Annotated[
+        int | None, typer.Option(help="For C: the most bytes that the arena may take.")
+    ] = None,
+    integer_outputs: Annotated[
+        bool, typer.Option("--integer-outputs", help="For C: add an entry point that gives codes.")
+    ] = False,
 ) -> None:
     """Write a quantized model as ONNX, or as freestanding C for fixed shapes."""
     if form is None and output.suffix.lower() != ".onnx":
@@ -46,11 +52,15 @@ def export(
         if not isinstance(model := qfuse.load(model_file), runtime.Model):
             example = mapped(require("torch").from_numpy, example)
         with redirect_stdout(sys.stderr if as_json else sys.stdout):  # Its flash and RAM needs.
-            model.export_c(output, name=name, example=example)
+            model.export_c(
+                output, name=name, example=example, max_ram=max_ram, integer_outputs=integer_outputs
+            )
         files = sorted(path for path in output.rglob("*") if path.is_file())
     else:
         if shapes:
             raise QfuseError("ONNX keeps the model's dynamic sizes, so --shape is for C only.")
+        if max_ram is not None or integer_outputs:
+            raise QfuseError("--max-ram and --integer-outputs are for C only.")
         check_output(output, model_file)
         qfuse.load(model_file).export_onnx(output)
         files = [output]

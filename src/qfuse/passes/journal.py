@@ -21,6 +21,7 @@ _FORMS: dict[str, Any] = {
     "refusals": {"layer": str, "ops": [str], "reason": str},
     "uncalibrated": str,
     "wider_outputs": (int, int),  # An output's index, and the bytes of its floats.
+    "output_ranges": (int, float, float),  # An output's index, and its extremes.
     "ranges": {"layer": str, "seen": (float, float), "chosen": (float, float), "counts": [int]},
     "trials": {"change": str, "gain_db": float, "taken": bool},
     # What got more than 8 bits, with its share of the error before and the time that it adds.
@@ -64,6 +65,11 @@ def note(graph: Graph, text: str) -> None:
 def record_sizes(graph: Graph, symbols: Mapping[str, int]) -> None:
     """The free sizes of a calibration batch, at which the report counts multiply-adds."""
     graph.metadata["qfuse.sizes"] = [[name, int(size)] for name, size in symbols.items()]
+
+
+def record_output_ranges(graph: Graph, ranges: Mapping[int, tuple[float, float]]) -> None:
+    """The finite extremes of each float output in calibration, for exports that give integers."""
+    graph.metadata["qfuse.output_ranges"] = [[index, *ends] for index, ends in ranges.items()]
 
 
 def record_error(graph: Graph, output: str, snr_db: float) -> None:

@@ -87,11 +87,21 @@ class QuantizedModel(Model):
         named = replace(self.graph, signature=replace(self.graph.signature, result=result))
         require("qfuse.export.onnx").export_onnx(named, path)
 
-    def export_c(self, folder: Path, *, name: str = "model", example: Any = None) -> Any:
+    def export_c(
+        self,
+        folder: Path,
+        *,
+        name: str = "model",
+        example: Any = None,
+        max_ram: int | None = None,
+        integer_outputs: bool = False,
+    ) -> Any:
         """Writes freestanding C for the shapes of one batch: by default, those of calibration."""
         feed = None if example is None else Feeder(self._interface.inputs).feed(example)
         arrays = feed and self._arrays((), feed)
-        return require("qfuse.export.c").export_c(self.graph, folder, name, arrays)
+        return require("qfuse.export.c").export_c(
+            self.graph, folder, name, arrays, max_ram=max_ram, integer_outputs=integer_outputs
+        )
 
     def __repr__(self) -> str:
         return (

@@ -4,23 +4,26 @@ import os
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from numbers import Integral
 from pathlib import Path
 
 import numpy as np
 
 from qfuse.errors import QfuseError
 from qfuse.export.c import files, memory, syntax
-from qfuse.export.c.codes import input_quant, taking_codes
+from qfuse.export.c.codes import giving_codes, input_quant, taking_codes
+from qfuse.export.c.layout import lay_out
+from qfuse.export.c.patches import macs
 from qfuse.export.c.program import Program, refuse_unsupported
 from qfuse.export.c.source import Source
 from qfuse.export.c.state import lay_out_state, refuse_growing_state
 from qfuse.format import write_atomically
 from qfuse.ir import Array, Graph, QuantParams
 from qfuse.ir.sizes import resolve, symbols_in
+from qfuse.ops import quant_of
 from qfuse.ops.codes import dequantize, quantize
 from qfuse.passes import journal
 from qfuse.runtime.executor import Executor
-from qfuse.runtime.planning.arena import round_up
 from qfuse.runtime.stream import Stream, initial_state
 
 __all__ = ["Footprint", "export_c"]
@@ -38,18 +41,21 @@ class Footprint:
 
     `flash` is its weights, tables and steps, without the kernels' code. `arena` includes
     `scratch` and any state. `alive` is the largest set of tensors that the arena holds at once.
+    `repeated` is the share of multiply-adds that running patch by patch adds.
     """
 
     flash: int
     arena: int
     scratch: int
     alive: int
+    repeated: float = 0.0
 
     def __str__(self) -> str:
+        patches = f"\nPatches add {self.repeated:.1%} to the multiply-adds." * (self.repeated > 0)
         return (
             f"Flash: {self.flash:,} bytes of weights and steps, plus the kernels' code.\n"
             f"RAM: one arena of {self.arena:,} bytes, {self.scratch:,} of them scratch, "
-            "plus your inputs, outputs and stack."
+            f"plus your inputs, outputs and stack.{patches}"
         )
 
 
@@ -58,9 +64,13 @@ def export_c(
     folder: str | os.PathLike[str],
     name: str = "model",
     example: Sequence[Array] | None = None,
+    *,
+    max_ram: int | None = None,
+    integer_outputs: bool = False,
 ) -> Footprint:
     """Writes C for the example's shapes, or those of calibration, and prints what it needs."""
     _check_name(name)
+    _check_max_ram(max_ram)
     refuse_unsupported(graph)
     refuse_growing_state(graph)
     executor = Executor(graph, threads=1, isa="portable")
@@ -78,12 +88,19 @@ def export_c(
         Program(graph, [*inputs, *state], executor.target),
         Program(taking_codes(graph), [*codes, *state], executor.target),
     ]
-    source, footprint = _lay_out(graph, calls, programs)
+    coded = giving_codes(graph) if integer_outputs else graph
+    if integer_outputs:
+        results = _expected(Executor(coded, threads=1, isa="portable"), rounded)
+        calls.append(files.EntryPoint(f"{name}_run_integer", codes, results))
+        programs.append(Program(taking_codes(coded), [*codes, *state], executor.target))
+    output_quants = [quant_of(output) if integer_outputs else None for output in coded.outputs]
+    source, footprint = _source(graph, calls, programs, max_ram)
     figures = {"flash": footprint.flash, "arena": footprint.arena, "scratch": footprint.scratch}
     own = {
-        f"{name}.h": files.header(name, calls, quants, **figures),
+        f"{name}.h": files.header(name, calls, quants, output_quants, **figures),
         f"{name}.c": files.model(name, source),
         f"{name}_self_test.c": files.self_test(name, calls, _repeats(graph)),
+        f"qfuse_{name}.cmake": files.cmake_library(name),
     }
     _write(Path(folder), own, files.kernels(source))
     print(footprint)
@@ -100,20 +117,32 @@ def _expected(executor: Executor, inputs: Sequence[Array]) -> list[Array]:
     return [stream.run(inputs) for _ in range(_repeats(executor.graph))][-1]
 
 
-def _lay_out(
-    graph: Graph, calls: list[files.EntryPoint], programs: list[Program]
+def _source(
+    graph: Graph, calls: list[files.EntryPoint], programs: list[Program], max_ram: int | None
 ) -> tuple[Source, Footprint]:
-    scratch = round_up(max(1, *(program.scratch for program in programs)), memory.ALIGNMENT)
-    state, start = lay_out_state(graph, calls[0].inputs, scratch)
-    source, arena = Source(state), 0
-    for call, program in zip(calls, programs, strict=True):
-        offsets, size = memory.pack(program.lifetimes)
-        arena = max(arena, start + size)
+    _, state_bytes = lay_out_state(graph, calls[0].inputs, 0)
+    layout = lay_out(programs, state_bytes, max_ram)
+    if layout.arena >= 2**31:
+        raise QfuseError(
+            f"The arena would need {layout.arena:,} bytes. Export for a smaller example."
+        )
+    state, start = lay_out_state(graph, calls[0].inputs, layout.scratch)
+    source = Source(state)
+    for call, program, offsets in zip(calls, layout.programs, layout.offsets, strict=True):
         source.add_entry_point(call.function, program, {b: start + n for b, n in offsets.items()})
-    if arena >= 2**31:
-        raise QfuseError(f"The arena would need {arena:,} bytes. Export for a smaller example.")
-    alive = max(memory.peak(program.lifetimes) for program in programs)
-    return source, Footprint(source.constant_bytes + source.step_bytes, arena, scratch, alive)
+    before, after = (sum(map(macs, each[0].code)) for each in (programs, layout.programs))
+    return source, Footprint(
+        flash=source.constant_bytes + source.step_bytes,
+        arena=layout.arena,
+        scratch=layout.scratch,
+        alive=max(memory.peak(program.lifetimes) for program in layout.programs),
+        repeated=max(after - before, 0) / max(before, 1),
+    )
+
+
+def _check_max_ram(max_ram: object) -> None:
+    if max_ram is not None and (isinstance(max_ram, bool) or not isinstance(max_ram, Integral)):
+        raise QfuseError(f"max_ram={max_ram!r} is no whole number. Give bytes, such as 64 * 1024.")
 
 
 def _check_name(name: str) -> None:
@@ -156,13 +185,21 @@ def _made_up(executor: Executor) -> list[Array]:
     raise QfuseError(f"Made-up inputs did not do ({problem}) Pass one batch as `example`.")
 
 
+def _is_foreign(path: Path) -> bool:
+    banners = (syntax.BANNER.encode(), syntax.CMAKE_BANNER.encode())
+    return path.exists() and not path.read_bytes().startswith(banners)
+
+
 def _write(folder: Path, own: dict[str, str], kernels: dict[str, str]) -> None:
     try:
         for path in (folder / name for name in own):
-            if path.exists() and not path.read_bytes().startswith(syntax.BANNER.encode()):
+            if _is_foreign(path):
                 raise QfuseError(
                     f"{path} exists, and qfuse did not write it. Choose another folder or name."
                 )
+        # The folder may be a project's own, which can include the model's .cmake file.
+        if not _is_foreign(folder / "CMakeLists.txt"):
+            own = own | {"CMakeLists.txt": files.cmake_lists()}
         for name, text in (kernels | own).items():
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             write_atomically(folder / name, text.encode())

@@ -1,7 +1,13 @@
-"""The graph behind the entry point on integers: it takes inputs that are already quantized."""
+"""The graphs behind the entry points on integers, which take codes and may give them."""
 
 from qfuse import ops
+from qfuse.errors import QfuseError
 from qfuse.ir import Block, Graph, QuantParams, Value
+from qfuse.passes import journal
+from qfuse.quantization.calibration.ranges import quant_for
+
+# An output may pass its calibrated range so many times before its codes saturate.
+_HEADROOM = 4
 
 
 def input_quant(value: Value) -> QuantParams | None:
@@ -27,6 +33,37 @@ def taking_codes(graph: Graph) -> Graph:
             _skip_round_trips(body, floats.output, codes)
     body.prune()
     return graph
+
+
+def giving_codes(graph: Graph) -> Graph:
+    """A copy whose float outputs are codes: the model's own if it ends in some, else 16 bits."""
+    graph = graph.copy()
+    body, ranges = graph.body, {n: ends for n, *ends in journal.read(graph, "output_ranges")}
+    results = list(body.results)
+    for index, output in enumerate(graph.outputs):
+        if not output.is_float:
+            continue
+        if not (quant := _own_quant(output)):
+            if index not in ranges:
+                raise QfuseError(
+                    f"Output {index} has no calibrated range, so it cannot be given as integers. "
+                    "Quantize the float model again, or export without integer outputs."
+                )
+            low, high = ranges[index]
+            quant = quant_for(_HEADROOM * low, _HEADROOM * high, bits=16)
+        codes = ops.build("quantize", output, quant=quant)
+        body.insert_before(body.end, codes)
+        results[index] = codes.output
+    body.results = results
+    return graph
+
+
+def _own_quant(floats: Value) -> QuantParams | None:
+    if not (node := floats.producer):
+        return None
+    if node.operator.is_view:
+        return _own_quant(node["x"])
+    return ops.quant_of(node["x"]) if node.op == "dequantize" and node["x"].data is None else None
 
 
 def _skip_round_trips(body: Block, floats: Value, codes: Value) -> None:

@@ -14,6 +14,7 @@ from qfuse.ir import Array, QuantParams
 from qfuse.runtime.planning.steps import code
 
 KERNELS = "qfuse_kernels"
+_INTEGER_COMMENT = "/* The same again, and it gives the codes of each output that has a SCALE. */"
 
 
 class EntryPoint(NamedTuple):
@@ -31,11 +32,25 @@ class EntryPoint(NamedTuple):
 
 def _render(template: str, name: str, **parts: object) -> str:
     text = (Path(__file__).parent / "templates" / f"{template}.in").read_text()
-    return Template(text).substitute(parts, banner=syntax.BANNER, name=name, NAME=name.upper())
+    return Template(text).substitute(
+        {"banner": syntax.BANNER} | parts, name=name, NAME=name.upper()
+    )
+
+
+def cmake_library(name: str) -> str:
+    return _render("model.cmake", name, banner=syntax.CMAKE_BANNER)
+
+
+def cmake_lists() -> str:
+    return _render("CMakeLists.txt", "", banner=syntax.CMAKE_BANNER)
 
 
 def header(
-    name: str, calls: Sequence[EntryPoint], quants: Sequence[QuantParams | None], **figures: int
+    name: str,
+    calls: Sequence[EntryPoint],
+    input_quants: Sequence[QuantParams | None],
+    output_quants: Sequence[QuantParams | None],
+    **figures: int,
 ) -> str:
     def describe(
         stem: str, arrays: list[Array], quants: Sequence[QuantParams | None]
@@ -47,10 +62,10 @@ def header(
                 yield f"#define {macro}_SCALE {syntax.real(quant.scale)}"
                 yield f"#define {macro}_ZERO_POINT {quant.zero_point}"
 
-    plain, quantized = calls
+    plain, quantized, *integer = calls
     tensors = [
-        *describe("input", plain.inputs, quants),
-        *describe("output", plain.outputs, [None] * len(plain.outputs)),
+        *describe("input", plain.inputs, input_quants),
+        *describe("output", plain.outputs, output_quants),
     ]
     return _render(
         "model.h",
@@ -58,6 +73,7 @@ def header(
         tensors="\n".join(tensors),
         run=plain.prototype,
         run_quantized=quantized.prototype,
+        run_integer="".join(f"\n{_INTEGER_COMMENT}\n{call.prototype};\n" for call in integer),
         bad_index=code("bad_index"),
         zero_divisor=code("zero_divisor"),
         nan_input=code("status_count"),
@@ -103,8 +119,10 @@ def self_test(name: str, calls: Sequence[EntryPoint], repeats: int) -> str:
         definitions.append(syntax.table(f"data{len(definitions)}", array))
         return f"data{len(definitions) - 1}"
 
-    outputs = syntax.numbered("output", len(calls[0].outputs))
+    places: dict[str, Array] = {}
     for call in calls:
+        outputs = [f"output{index}_{a.dtype.name}" for index, a in enumerate(call.outputs)]
+        places.update(zip(outputs, call.outputs, strict=True))
         inputs = [f"(const {syntax.TYPES[a.dtype.name]} *){stored(a)}" for a in call.inputs]
         checks.append(f"{name}_reset();")
         checks += [f"{call.function}({', '.join(inputs + outputs)});"] * repeats
@@ -112,7 +130,7 @@ def self_test(name: str, calls: Sequence[EntryPoint], repeats: int) -> str:
         for output, a in zip(outputs, call.outputs, strict=True):
             floats = int(a.dtype == "float32")
             checks.append(f"failures += differs({output}, {stored(a)}, {a.nbytes}, {floats});")
-    for output, array in zip(outputs, calls[0].outputs, strict=True):
+    for output, array in places.items():
         definitions.append(f"static {syntax.TYPES[array.dtype.name]} {output}[{array.size or 1}];")
     body = "\n".join(f"  {line}" for line in [*checks, f"{name}_reset();"])
     return _render("self_test.c", name, definitions="\n\n".join(definitions), checks=body)

@@ -1,5 +1,6 @@
 """A whole graph, for fixed shapes, as one list of kernel calls and C's own control flow."""
 
+import copy
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
@@ -60,6 +61,19 @@ def _fresh(like: View) -> View:
     return dense(like.dtype, like.shape, row_major(len(like.shape)), like.quant)
 
 
+def _loops(code: Sequence[Instruction]) -> Iterator[range]:
+    """Inner loops come before those around them."""
+    opened = []
+    for index, instruction in enumerate(code):
+        kind = instruction.kind if isinstance(instruction, Jump) else None
+        if kind in ("if", "loop"):
+            opened.append((kind, index))
+        elif kind == "end":
+            kind, start = opened.pop()
+            if kind == "loop":
+                yield range(start, index + 1)
+
+
 class Program:
     """`inputs` and `outputs` are the caller's memory. `lifetimes` covers all other tensors."""
 
@@ -67,7 +81,6 @@ class Program:
         self._target, self._symbols = target, bind_inputs(graph, arrays)
         self._groups = Interpreter(graph).schedules
         self._code: list[Instruction] = []
-        self._loops: list[range] = []
         self._aliases: dict[Buffer, Buffer] = {}
         self.inputs = [dense(a.dtype.name, a.shape, row_major(a.ndim)) for a in arrays]
         results = self._block(graph.body, self.inputs)
@@ -75,6 +88,13 @@ class Program:
         self._deliver(graph.body.end, results, self.outputs, self.inputs)
         self.code = [self._resolved(instruction) for instruction in self._code]
         self.lifetimes = self._lifetimes()
+
+    def with_code(self, code: list[Instruction]) -> "Program":
+        """Another program between the same inputs and outputs."""
+        other = copy.copy(self)
+        other.code = code
+        other.lifetimes = other._lifetimes()
+        return other
 
     @property
     def scratch(self) -> int:
@@ -122,7 +142,7 @@ class Program:
         (test, body), count = node.blocks, node.attrs["carried"]
         carried = [_fresh(view) for view in operands[:count]]
         self._deliver(node, operands[:count], carried, operands)
-        given, start = carried + operands[count:], len(self._code)
+        given = carried + operands[count:]
         self._code.append(Jump("loop"))
         (condition,) = self._block(test, given)
         self._code.append(Jump("until", condition))
@@ -131,7 +151,6 @@ class Program:
         self._deliver(node, self._block(body, given), renewed, given)
         self._deliver(node, renewed, carried, renewed)
         self._code.append(Jump("end"))
-        self._loops.append(range(start, len(self._code)))
         return carried
 
     def _deliver(
@@ -175,7 +194,7 @@ class Program:
                         lives[buffer].start if buffer in lives else index, index + 1
                     )
         # What a loop reads from before it is needed again on the next turn.
-        for loop in self._loops:
+        for loop in _loops(self.code):
             for buffer, life in lives.items():
                 if life.start < loop.start < life.stop < loop.stop:
                     lives[buffer] = range(life.start, loop.stop)

@@ -8,6 +8,7 @@ import numpy as np
 from qfuse import _native
 from qfuse.errors import QfuseError
 from qfuse.export.c import syntax
+from qfuse.export.c.fixed import shape_of
 from qfuse.export.c.program import Instruction, Jump, Program, unsupported
 from qfuse.export.c.state import StateSlot
 from qfuse.export.c.steps import PreparedStep
@@ -46,6 +47,7 @@ class Source:
         self.constant_bytes = self.step_bytes = 0
         self._constants: dict[tuple[int, bytes], str] = {}
         self._steps: dict[tuple[str, str], str] = {}
+        self._layers: dict[tuple[str, str], str] = {}
         # Of the entry point being written.
         self._offsets: dict[Buffer, int] = {}
         self._pointers: dict[Buffer, str] = {}
@@ -110,15 +112,30 @@ class Source:
             self._steps[key] = f"step{len(self._steps)}"
             definition = f"static const qf_{step.kernel} {self._steps[key]} = {key[1]};"
             self.definitions.append(syntax.wrapped(definition))
-            self.kernels.add(step.kernel)
             self.step_bytes += _struct_bytes(step.kernel)
         arguments = "step" if patches else self._steps[key]
-        call = f"run(qf_run_{step.kernel}, &{arguments}, {step.tasks}, {step.rounds});"
+        call = f"run({self._function(step)}, &{arguments}, {step.tasks}, {step.rounds});"
         if patches:
             return " ".join(
                 [f"{{ qf_{step.kernel} step = {self._steps[key]};", *patches, call, "}"]
             )
         return call
+
+    def _function(self, step: PreparedStep) -> str:
+        """The name of a step's kernel. A fixed one gets a function for each shape."""
+        kernel = f"fixed_{step.kernel}" if step.fixed else step.kernel
+        self.kernels.add(kernel)
+        if not step.fixed:
+            return f"qf_run_{kernel}"
+        key = kernel, self._initializer(step, step.kernel, shape_of(step.fields), "", [])
+        if key not in self._layers:
+            name = self._layers[key] = f"layer{len(self._layers)}"
+            shape = syntax.wrapped(f"static const qf_{step.kernel} {name}_shape = {key[1]};")
+            self.definitions.append(
+                f"{shape}\nstatic int {name}(const void *step, qf_task task) {{\n"
+                f"  return qf_run_{kernel}(&{name}_shape, step, task.scratch);\n}}"
+            )
+        return self._layers[key]
 
     def _initializer(
         self, step: PreparedStep, struct: str, fields: Any, path: str, patches: list[str]

@@ -9,7 +9,7 @@ from qfuse.runtime.planning.steps import LAYOUTS, Fields, Step
 
 
 class PreparedStep(NamedTuple):
-    """`scratch` is the bytes that its tasks need."""
+    """`scratch` is the bytes that its tasks need. A `fixed` step runs on `fixed_<kernel>.h`."""
 
     node: Node
     kernel: str
@@ -17,6 +17,7 @@ class PreparedStep(NamedTuple):
     tasks: int
     rounds: int
     scratch: int
+    fixed: bool = False
 
 
 def prepare(steps: Sequence[Step]) -> Iterator[PreparedStep]:
