@@ -96,12 +96,12 @@ class Candidate:
         """The Q/DQ graph. Another `recipe` may keep more in float. `only` those are rounded."""
         tables: Any = (self.quants, self.weights, self.biases, self.smoothing, self.reasons)
         moved: Any = [{self.mapped(key): item for key, item in t.items()} for t in tables]
-        rounded = only and {
+        rounded = {
             self.mapped(key)
-            for source in only
+            for source in only or ()
             for key in (source.values if isinstance(source, ObserverGroup) else [source])
         }
-        return insert_qdq(self.graph, recipe or self.recipe, Choices(*moved), rounded)
+        return insert_qdq(self.graph, recipe or self.recipe, Choices(*moved), rounded or None)
 
 
 class Converter:

@@ -23,7 +23,8 @@ MANY_CLASSES = 100
 
 def decibels(share: Array | float) -> Array:
     """The signal-to-noise ratio of an error that is this share of its signal."""
-    return -10 * np.log10(np.clip(share, 10 ** (-LIMIT_DB / 10), 10 ** (LIMIT_DB / 10)))
+    limit = 10 ** (LIMIT_DB / 10)
+    return np.asarray(-10 * np.log10(np.clip(share, 1 / limit, limit)))
 
 
 class Score(NamedTuple):

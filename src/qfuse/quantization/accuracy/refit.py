@@ -123,7 +123,8 @@ def _sample(
         x = (x - zero).astype(np.float32) * scale
     if smoothing is not None:
         x = (x - smoothing[1]) / smoothing[0]
-    weight = float_rows(layer).reshape(rows.groups, -1, count(layer["weight"].shape[1:]))
+    weight = float_rows(layer)
+    weight = weight.reshape(rows.groups, -1, weight.shape[1])
     errors = rows.take(_read(layer["x"], floats) - x, chosen) @ weight.transpose(0, 2, 1)
     if residual := step.operand("residual"):
         gap = _read(layer["residual"], floats) - real(residual, _read(residual, codes))
@@ -156,9 +157,9 @@ def _fit(
             part = x if len(columns) == width else x.take(columns, 2)
             change[:, columns] = _regress(moments, index, part, left, halves)
             left -= (part @ change[:, columns]) * counts
-        change = change.transpose(0, 2, 1).reshape(-1, width)
+        by_row = change.transpose(0, 2, 1).reshape(-1, width)
         weight = round_layer(
-            layer, moments, smoothing=smoothing, feedback=True, change=change
+            layer, moments, smoothing=smoothing, feedback=True, change=by_row
         ).weight
     gain, shift = smoothing or (np.float32(1), np.zeros(width, np.float32))
     stored = as_rows(real(weight, np.asarray(weight.data)))

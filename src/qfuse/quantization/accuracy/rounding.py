@@ -22,7 +22,7 @@ DAMPING = 0.01
 PANEL = 32
 # Where an input is smooth, the errors of a channel's taps add up, and pooling does not average them
 # out. So their sum counts so many times more than the covariance alone says.
-SMOOTHNESS = 1
+SMOOTHNESS = 4
 
 
 class Rounded(NamedTuple):

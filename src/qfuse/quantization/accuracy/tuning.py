@@ -63,6 +63,9 @@ def tune(
         progress("Measuring the metric")
         return _Trial(model, _number(metric(model)), caught), conversions
 
+    best, conversions = attempt(recipe, progress)
+    goal = _float_score(float_metric) - max_drop
+
     def meets_goal(layers: Sequence[Layer]) -> bool:
         nonlocal best
         in_time("Trying layers in float")
@@ -72,8 +75,6 @@ def tune(
             best = trial
         return trial.score >= goal
 
-    best, conversions = attempt(recipe, progress)
-    goal = _float_score(float_metric) - max_drop
     shortfall = (
         "The goal cannot be met: {}, though even all layers were tried in float. Allow a larger "
         "max_drop, and check that the metric gives the same number each time."
