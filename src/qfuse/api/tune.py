@@ -58,6 +58,7 @@ def tune(
 
 def _float_metric(metric: Callable[[Any], float], model: Any) -> float:
     """The metric of the model in evaluation mode, which is left as it was."""
+    module: Any
     if isinstance(model, torch.export.ExportedProgram):
         module = copy.deepcopy(model.module())
     elif all(parameter.is_cpu for parameter in model.parameters()):
