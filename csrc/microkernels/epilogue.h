@@ -101,13 +101,14 @@ INLINE void finish_pass(const qf_epilogue *epilogue, const patch *at, const stag
 }
 
 /* A loop of its own for each combination that takes much of some common model's time. */
-#define SPECIAL(...)                                    \
-  do {                                                  \
-    const stages fixed = {.width = PANEL, __VA_ARGS__}; \
-    if (LANES > 1 && same_stages(s, fixed)) {           \
-      finish_pass(e, at, fixed);                        \
-      return;                                           \
-    }                                                   \
+#define SPECIAL(...) SPECIAL_WIDTH(PANEL, __VA_ARGS__)
+#define SPECIAL_WIDTH(columns, ...)                       \
+  do {                                                    \
+    const stages fixed = {.width = columns, __VA_ARGS__}; \
+    if (LANES > 1 && same_stages(s, fixed)) {             \
+      finish_pass(e, at, fixed);                          \
+      return;                                             \
+    }                                                     \
   } while (0)
 
 OUTLINED void finish_stages(const qf_epilogue *e, const patch *at, int reads_sums, int writes) {
@@ -128,14 +129,21 @@ OUTLINED void finish_stages(const qf_epilogue *e, const patch *at, int reads_sum
   SPECIAL(.reads_sums = 1, .output = CODES16);
   SPECIAL(.reads_sums = 1, .output = CODES16, .clamped = 1);
   SPECIAL(.reads_sums = 1, .output = CODES16, .residual = CODES16);
+  SPECIAL(.reads_sums = 1, .output = FLOATS);
+  SPECIAL(.reads_sums = 1, .output = FLOATS, .clamped = 1);
   SPECIAL(.reads_sums = 1);
   SPECIAL(.output = CODES16);
   SPECIAL(.output = CODES);
   SPECIAL(.output = FLOATS);
+  /* Narrow networks have many layers of 24 channels, which end in half a panel. */
+  SPECIAL_WIDTH(PANEL / 2, .reads_sums = 1, .integer = 1, .output = CODES16);
+  SPECIAL_WIDTH(PANEL / 2, .reads_sums = 1, .output = CODES16);
+  SPECIAL_WIDTH(PANEL / 2, .reads_sums = 1, .output = FLOATS, .clamped = 1);
   finish_pass(e, at, s);
 }
 
 #undef SPECIAL
+#undef SPECIAL_WIDTH
 
 /* For sums that could not stay in registers. */
 INLINE void drain(const requantizer *o, const patch *at) {

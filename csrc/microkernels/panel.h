@@ -126,10 +126,25 @@ INLINE const char *whole(const void *from, qf_int n, qf_int size, float spare[PA
   for (qf_int i = 0; i < PANEL * size; i += VECTOR_BYTES)
     vi_store((char *)spare + i, vi_load_part((const char *)from + i, max(n * size - i, 0)));
 #else
+#ifdef WORD_MASKS
+  if (n * size % 4 == 0) {
+    for (qf_int i = 0; i < PANEL * size; i += VECTOR_BYTES)
+      vi_store((char *)spare + i, vi_load_words((const char *)from + i, (n * size - i) / 4));
+    return (const char *)spare;
+  }
+#endif
   store_panel(spare, panel_of(vf_set(0)));
   copy_bytes(spare, from, n * size);
 #endif
   return (const char *)spare;
+}
+
+/* Copies what was just stored in pieces of this size. A load across two would wait for both. */
+INLINE void copy_pieces(void *to, const void *from, qf_int n, qf_int piece) {
+  qf_int done = 0;
+  for (; LANES > 1 && n - done > piece; done += piece)
+    copy_bytes((char *)to + done, (const char *)from + done, piece);
+  copy_bytes((char *)to + done, (const char *)from + done, n - done);
 }
 
 INLINE panel load_floats(const void *from, qf_int n) {
@@ -139,7 +154,7 @@ INLINE panel load_floats(const void *from, qf_int n) {
 INLINE void store_floats(void *to, qf_int n, panel p) {
   float spare[PANEL];
   store_panel(n >= PANEL ? to : spare, p);
-  if (n < PANEL) copy_bytes(to, spare, 4 * n);
+  if (n < PANEL) copy_pieces(to, spare, 4 * n, VECTOR_BYTES);
 }
 
 INLINE panel load_codes(const void *from, qf_int n, qf_int zero_point, float scale) {
@@ -181,7 +196,7 @@ INLINE void store_codes16(void *to, qf_int n, panel steps, qf_int zero_point) {
     const vi rounded = vf_round(vf_max(vf_min(steps.v[v], high), low));
     vi_store_u16(codes + v * LANES, vi_add(rounded, vi_set((int32_t)zero_point)));
   }
-  if (n < PANEL) copy_bytes(to, spare, 2 * n);
+  if (n < PANEL) copy_pieces(to, spare, 2 * n, 2 * LANES);
 }
 
 /* Writes numbers that are already in the units of a tensor of this `type`. */

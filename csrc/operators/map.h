@@ -56,9 +56,9 @@ INLINE void map_panel(const qf_map *p, qf_int operation, const qf_tensor t[4], c
   store_reals(&t[0], at[0] + i, n, apply_clamp(&p->activation, x));
 }
 
-/* Rows are at least a panel long, so the last panel may overlap the one before. */
-INLINE void map_rows(const qf_map *given, cursor *c, qf_int operation, qf_int y, qf_int a,
-                     qf_int b) {
+/* Unless rows are `shorter` than a panel, the last panel may overlap the one before. */
+INLINE void map_rows(const qf_map *given, cursor *c, qf_int operation, qf_int y, qf_int a, qf_int b,
+                     int shorter) {
   const qf_map copy = *given, *p = &copy;
   qf_tensor t[4] = {p->y, p->a, p->b, p->c};
   t[0].type = y, t[1].type = a, t[2].type = b;
@@ -67,8 +67,11 @@ INLINE void map_rows(const qf_map *given, cursor *c, qf_int operation, qf_int y,
     const qf_int rows = rows_in_line(&given->walk, c);
     qf_int at[4] = {c->at[0], c->at[1], c->at[2], c->at[3]};
     for (qf_int row = 0; row < rows; row++) {
-      for (qf_int i = 0; i < n; i += PANEL)
-        map_panel(p, operation, t, at, min(i, n - PANEL), PANEL);
+      if (shorter)
+        map_panel(p, operation, t, at, 0, min(n, PANEL - 1));
+      else
+        for (qf_int i = 0; i < n; i += PANEL)
+          map_panel(p, operation, t, at, min(i, n - PANEL), PANEL);
       UNROLLED (k, 4) at[k] += p->walk.strides[4 + k];
     }
     skip_rows(&given->walk, c, rows);
@@ -78,18 +81,22 @@ INLINE void map_rows(const qf_map *given, cursor *c, qf_int operation, qf_int y,
 /* A loop of its own for each combination that takes much of some common model's time. */
 #define SPECIAL(operation_, y_, a_, b_)                                                      \
   if (p->operation == operation_ && p->y.type == y_ && p->a.type == a_ && p->b.type == b_) { \
-    map_rows(p, c, operation_, y_, a_, b_);                                                  \
+    map_rows(p, c, operation_, y_, a_, b_, 0);                                               \
     return;                                                                                  \
   }
 
 OUTLINED void map_dense(const qf_map *p, cursor *c) {
+  if (c->n < PANEL) {
+    map_rows(p, c, p->operation, p->y.type, p->a.type, p->b.type, 1);
+    return;
+  }
   SPECIAL(QF_CAST, QF_UINT8, QF_UINT8, QF_FLOAT32)
   SPECIAL(QF_ADD, QF_UINT8, QF_UINT8, QF_UINT8)
   SPECIAL(QF_MUL, QF_UINT8, QF_UINT8, QF_UINT8)
   SPECIAL(QF_BATCH_NORM, QF_UINT8, QF_UINT8, QF_FLOAT32)
   SPECIAL(QF_ADD, QF_UINT16, QF_UINT16, QF_UINT16)
   SPECIAL(QF_MUL, QF_UINT16, QF_UINT16, QF_UINT16)
-  map_rows(p, c, p->operation, p->y.type, p->a.type, p->b.type);
+  map_rows(p, c, p->operation, p->y.type, p->a.type, p->b.type, 0);
 }
 
 #undef SPECIAL
@@ -110,7 +117,7 @@ static int qf_run_map(const void *arguments, qf_task task) {
   qf_int loaded[3] = {PTRDIFF_MIN, PTRDIFF_MIN, PTRDIFF_MIN};
   cursor c;
   start_walk(&p->walk, task.index, &c);
-  int dense = LANES > 1 && c.n >= PANEL && c.step[0] == 1 && activation.function == QF_IDENTITY;
+  int dense = LANES > 1 && c.step[0] == 1 && activation.function == QF_IDENTITY;
   for (int t = 0; t < 3 && tensors[t]->data; t++) dense &= c.step[t + 1] == 1;
   if (LANES > 1 && dense) map_dense(p, &c);
   for (; c.rows; next_row(&p->walk, &c))

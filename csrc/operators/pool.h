@@ -171,8 +171,10 @@ static int qf_run_pool(const void *arguments, qf_task task) {
         store_reals(&p.y, out, n, mean);
       } else if (p.x.type == QF_FLOAT32) {
         store_floats((float *)p.y.data + out, n, largest_reals((const float *)p.x.data, area, n));
-      } else if (p.x.type == QF_UINT16 && n == PANEL) {
-        largest_codes16((const uint16_t *)p.x.data, area, (uint16_t *)p.y.data + out, PANEL);
+      } else if (p.x.type == QF_UINT16 && b.columns >= PANEL) {
+        area.first -= PANEL - n; /* As for bytes, below. */
+        largest_codes16((const uint16_t *)p.x.data, area, (uint16_t *)p.y.data + out - (PANEL - n),
+                        PANEL);
       } else if (p.x.type == QF_UINT16) {
         largest_codes16((const uint16_t *)p.x.data, area, (uint16_t *)p.y.data + out, (int)n);
       } else if (left >= 64) {

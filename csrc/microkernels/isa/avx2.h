@@ -23,6 +23,12 @@ INLINE void vi_store_u16(void *p, vi a) {
   _mm_storeu_si128(p, _mm_packus_epi32(_mm256_castsi256_si128(a), _mm256_extracti128_si256(a, 1)));
 }
 INLINE vi vi_set(int32_t a) { return _mm256_set1_epi32(a); }
+/* The first `n` lanes, and zeros in the others, whose memory is not touched. */
+#define WORD_MASKS
+INLINE vi vi_load_words(const void *p, long n) {
+  const vi lanes = _mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7);
+  return _mm256_maskload_epi32(p, _mm256_cmpgt_epi32(vi_set((int32_t)n), lanes));
+}
 INLINE vi vi_splat(const void *p) {
   int32_t word;
   memcpy(&word, p, 4);
