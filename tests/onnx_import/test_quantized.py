@@ -119,3 +119,40 @@ def test_each_function_points_to_the_other(tmp_path):
         qfuse.quantize(static(tmp_path / "q.onnx"), [UNSEEN])
     with pytest.raises(QfuseError, match=r"qfuse\.quantize"):
         qfuse.from_quantized(small_network(), UNSEEN)
+
+
+@pytest.mark.filterwarnings("ignore::qfuse.QfuseWarning")
+def test_a_dynamic_file_of_convolutions_alone(tmp_path):
+    source = model("(float[N,4,8,8] x) => (float[N,8,6,6] y) { y = Conv(x, w) }", w=(8, 4, 3, 3))
+    ort.quantize_dynamic(source, tmp_path / "q.onnx", reduce_range=True)
+    proto, x = onnx.load(tmp_path / "q.onnx"), noise(3, 4, 8, 8)
+    assert snr_db(expected(proto, x)[0], qfuse.from_quantized(proto, noise(1, 4, 8, 8))(x)) > 60
+
+
+@pytest.mark.parametrize("per_channel", [False, True])
+@pytest.mark.filterwarnings("ignore::qfuse.QfuseWarning")
+def test_a_dynamic_lstm(tmp_path, per_channel):
+    source = model(
+        """(float[T,N,6] x) => (float[T,2,N,4] y) {
+            y = LSTM<hidden_size = 4, direction = "bidirectional">(x, w, r, bias)
+        }""",
+        w=noise(2, 16, 6) / 2,
+        r=noise(2, 16, 4) / 2,
+        bias=(2, 32),
+    )
+    ort.quantize_dynamic(source, tmp_path / "q.onnx", per_channel=per_channel, reduce_range=True)
+    proto, x = onnx.load(tmp_path / "q.onnx"), noise(7, 3, 6)
+    assert [node.op_type for node in proto.graph.node] == ["DynamicQuantizeLSTM"]
+    assert snr_db(expected(proto, x)[0], qfuse.from_quantized(proto, noise(5, 2, 6))(x)) > 35
+
+
+def test_a_scale_that_is_not_finite_is_refused():
+    proto = model(
+        """(float[4] x) => (float[4] y) {
+            codes = QuantizeLinear(x, scale)
+            y = DequantizeLinear(codes, scale)
+        }""",
+        scale=np.float32(np.inf),
+    )
+    with pytest.raises(QfuseError, match="'scale' is not finite"):
+        qfuse.from_quantized(proto, noise(4))

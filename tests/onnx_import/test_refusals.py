@@ -59,6 +59,11 @@ def test_a_graph_that_is_not_valid(body, message):
     refused(model(PLAIN + body, huge=[10**6, 10**6]), message)
 
 
+def test_a_file_that_was_optimised_for_one_cpu():
+    proto = model(PLAIN + "{ y = com.microsoft.nchwc.ReorderInput(x) }")
+    refused(proto, "ORT_ENABLE_EXTENDED")
+
+
 def test_nodes_may_stand_in_any_order():
     imported = float_model(model(PLAIN + "{ y = Neg(a) a = Relu(x) }"), noise(2, 4))
     np.testing.assert_array_equal(imported(noise(3, 4)), -noise(3, 4).clip(0))

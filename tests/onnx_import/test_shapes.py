@@ -191,3 +191,18 @@ def test_a_shape_that_does_not_fit_names_the_node():
     proto = model("(float[N,5] x) => (float[?,?] y) { y = MatMul(x, w) }", w=(4, 2))
     with pytest.raises(QfuseError, match=r"node 'y' \(MatMul\): 5 features came, not 4"):
         float_model(proto, noise(2, 5))
+
+
+@pytest.mark.parametrize("factor", [1.1, 1.5, 2.1])
+@pytest.mark.parametrize(
+    "form",
+    [
+        'mode = "linear"',
+        'mode = "linear", coordinate_transformation_mode = "pytorch_half_pixel"',
+        'nearest_mode = "floor", coordinate_transformation_mode = "asymmetric"',
+    ],
+)
+def test_a_resizing_factor_counts_where_the_size_hides_it(form, factor):
+    text = f"(float[1,2,H,W] x) => (float[1,2,?,?] y) {{ y = Resize<{form}>(x, , scales) }}"
+    proto = model(text, scales=np.float32([1, 1, 3, factor]))
+    agrees(proto, *(noise(1, 2, 3, width) for width in (10, 7, 2)))

@@ -41,6 +41,7 @@ class Imported:
             "inputs": [list(pair) for pair in source.input_types.items()],
             "outputs": [list(pair) for pair in output_types],
         }
+        self.has_rounding = source.is_quantized
         self._feeds = itertools.chain([first], feeds)
 
     @property
@@ -140,7 +141,7 @@ def _calibrate(
 def from_quantized(model: Any, example: Any, *, threads: int | None = None) -> QuantizedModel:
     check_threads(threads)
     imported = Imported(model, [example])
-    if not imported.is_quantized and imported.weights.is_empty:
+    if not (imported.is_quantized or imported.has_rounding) and imported.weights.is_empty:
         raise QfuseError(
             "The model has no 8-bit weights or activations to import. For a float model, use "
             "qfuse.quantize."

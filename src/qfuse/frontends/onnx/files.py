@@ -93,6 +93,7 @@ def _check_text(message: Message) -> None:
 
 def _tensors(model: ModelProto) -> Iterator[TensorProto]:
     yield from model.graph.initializer
+    yield from (a.t for f in model.functions for a in f.attribute_proto if a.HasField("t"))
     for node in (n for graph in (model.graph, *model.functions) for n in walk(graph)):
         yield from (attribute.t for attribute in node.attribute if attribute.HasField("t"))
         yield from (tensor for graph in subgraphs(node) for tensor in graph.initializer)

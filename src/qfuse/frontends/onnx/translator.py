@@ -74,6 +74,11 @@ class Translator:
         return results
 
     def refusal(self) -> QfuseError:
+        if any(name.startswith("com.microsoft.nchwc.") for name in self.lacking):
+            return QfuseError(
+                "ONNX Runtime optimised the model for one CPU, with its nchwc operators. Use the "
+                "file from before that, or save it at the level ORT_ENABLE_EXTENDED."
+            )
         listed = [
             name + (f" (where {', or '.join(why)})" if (why := list(filter(None, reasons))) else "")
             for name, reasons in sorted(self.lacking.items())
@@ -182,6 +187,8 @@ def _parameters(kind: str) -> set[str]:
 
 
 def _array(tensor: onnx.TensorProto) -> Array:
+    if tensor.data_location == tensor.EXTERNAL:  # onnx would look for it in the working folder.
+        raise damaged(f"{tensor.name!r} has external data where qfuse reads none")
     try:
         return numpy_helper.to_array(tensor)
     except _MALFORMED:

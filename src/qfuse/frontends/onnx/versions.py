@@ -1,5 +1,6 @@
 """Brings a model to the operators that have translations, with the onnx package's own tools."""
 
+import copy
 import functools
 
 import onnx
@@ -9,6 +10,7 @@ from qfuse.errors import QfuseError
 from qfuse.format.rules import MAX_NODES
 from qfuse.frontends.onnx.builder import TRANSLATIONS
 from qfuse.frontends.onnx.files import damaged, past_limit, walk
+from qfuse.frontends.onnx.operators.sampling import OLD_ROUNDING
 
 OLDEST_OPSET = 11
 # The last whose operators the translations were written for.
@@ -36,7 +38,7 @@ def normalize(model: ModelProto) -> ModelProto:
     if model.functions:
         past_limit(_inlined_size(model), MAX_NODES, "nodes once its functions are inlined")
         try:
-            model = inliner.inline_local_functions(model, convert_version=True)
+            model = inliner.inline_local_functions(_with_defaults(model), convert_version=True)
         except _ERRORS as error:
             raise damaged(f"its functions cannot be inlined ({error})") from None
     opset = opset_of(model)
@@ -50,6 +52,8 @@ def normalize(model: ModelProto) -> ModelProto:
                 f"The model has opset {opset}, and onnx cannot convert it to {OLDEST_OPSET} "
                 f"({error}). Export it with opset {OLDEST_OPSET} or later."
             ) from None
+        if opset == 10:
+            _keep_old_rounding(model)
     for _ in range(2):  # One of these operators is defined by another.
         if not (used := {qualified(node) for node in walk(model.graph)}.intersection(EXPANDED)):
             break
@@ -62,6 +66,40 @@ def normalize(model: ModelProto) -> ModelProto:
         except (*_ERRORS, onnx.shape_inference.InferenceError) as error:
             raise damaged(f"{', '.join(sorted(used))} cannot be expanded ({error})") from None
     return model
+
+
+def _with_defaults(source: ModelProto) -> ModelProto:
+    """onnx's inliner forgets a function's default attributes, so each call spells them out."""
+    functions = {(f.domain, f.name, f.overload): f for f in source.functions}
+    if not any(function.attribute_proto for function in functions.values()):
+        return source
+    model = copy.deepcopy(source)
+    calls = [
+        (node, functions[key])
+        for graph in (model.graph, *model.functions)
+        for node in walk(graph)
+        if (key := (node.domain, node.op_type, node.overload)) in functions
+    ]
+    omitted, forwarded = set[str](), set[str]()
+    for node, function in calls:
+        given = {attribute.name: attribute.ref_attr_name for attribute in node.attribute}
+        omitted |= set(function.attribute) - given.keys()
+        forwarded |= {given.get(default.name, "") for default in function.attribute_proto}
+        node.attribute.extend(a for a in function.attribute_proto if a.name not in given)
+    if unsettled := omitted & forwarded:
+        raise QfuseError(
+            f"The model's functions pass on the attribute {min(unsettled)!r} without a value, "
+            "which onnx cannot inline. Export the model without functions."
+        )
+    return model
+
+
+def _keep_old_rounding(converted: ModelProto) -> None:
+    """onnx's converter makes every nearest-neighbour resizing round down."""
+    for node in walk(converted.graph):
+        for attribute in node.attribute:
+            if attribute.name == "nearest_mode":
+                attribute.s = OLD_ROUNDING.encode()
 
 
 def _refuse_changed_operators(model: ModelProto, opset: int) -> None:

@@ -10,6 +10,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from qfuse.errors import QfuseError
 from qfuse.frontends.onnx.builder import Builder, Rounded, axis_in, translates
 from qfuse.frontends.onnx.operators import (
     arithmetic,
@@ -19,6 +20,7 @@ from qfuse.frontends.onnx.operators import (
     movement,
     normalization,
     pooling,
+    recurrent,
 )
 from qfuse.frontends.onnx.tensors import HELD_AS, NARROW, type_name
 from qfuse.ir import QuantParams, Value, constant
@@ -44,6 +46,11 @@ def _spread(b: Builder, parameter: Value, x: Value, axis: int, block_size: int) 
 
 
 def _one_grid(scale: Value, zero_point: Value | None) -> tuple[float, int] | None:
+    if scale.data is not None and not np.isfinite(scale.data).all():
+        raise QfuseError(
+            f"The model's scale {scale.name!r} is not finite, as happens when a quantizer meets a "
+            "mask of infinities. Pass the float model that it came from to qfuse.quantize."
+        )
     step, zero = scalar(scale), 0 if zero_point is None else scalar(zero_point)
     return (step, zero) if step is not None and zero is not None and 1e-37 < step < 1e37 else None
 
@@ -256,3 +263,18 @@ def dynamic_quantize_matmul(
 ) -> Value:
     codes, scale, zero_point = dynamic_quantize(b, x)
     return matmul_integer_to_float(b, codes, y, scale, weight_scale, zero_point, *rest)
+
+
+@translates_fused("DynamicQuantizeLSTM")
+def dynamic_quantize_lstm(b: Builder, x: Value, *inputs: Inputs, **attrs: Any) -> tuple[Value, ...]:
+    """Its weights are transposed, and have their scales for each direction. It runs in float."""
+
+    def floats(codes: Value, scale: Value, zero_point: Value) -> Value:
+        scale, zero_point = (b.reshape(v, (*v.shape, 1, 1, 1)[:3]) for v in (scale, zero_point))
+        steps = b.sub(b.cast(b.swap(codes, 1, 2), "float32"), b.cast(zero_point, "float32"))
+        return b.mul(steps, scale)
+
+    weights = floats(inputs[0], *inputs[7:9]), floats(inputs[1], *inputs[9:11])
+    b.kind = "LSTM"
+    results: tuple[Value, ...] = recurrent.recurrent(b, x, *weights, *inputs[2:7], **attrs)
+    return results

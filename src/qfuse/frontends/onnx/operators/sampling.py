@@ -17,6 +17,8 @@ from qfuse.ops.registry import require
 from qfuse.ops.resize import nearest_sources
 
 _CENTRED = ("half_pixel", "pytorch_half_pixel", "half_pixel_symmetric")
+# Nearest-neighbour resizing in opset 10: it rounds up where it shrinks, and down elsewhere.
+OLD_ROUNDING = "simple"
 
 
 class _Axis(NamedTuple):
@@ -153,6 +155,9 @@ def _positions(b: Builder, axis: _Axis, mapping: str) -> Value:
 
 
 def _nearest(b: Builder, axis: _Axis, positions: Value, rounding: str) -> Value:
+    if rounding == OLD_ROUNDING:
+        up, down = (_nearest(b, axis, positions, way) for way in ("ceil", "floor"))
+        return b.where(b.apply("lt", axis.scale, 1), up, down)
     function, offset = {
         "floor": ("floor", 0), "ceil": ("ceil", 0),
         "round_prefer_floor": ("ceil", -0.5), "round_prefer_ceil": ("floor", 0.5),
@@ -196,18 +201,30 @@ def _picks_alike(b: Builder, axis: _Axis, at: int, attrs: Any, mapping: str, rou
         picks = _nearest(b, axis, _positions(b, axis, mapping), rounding).data
         return picks is not None and np.array_equal(picks, nearest_sources(attrs, at, axis.size))
     if mapping in ("asymmetric", "tf_half_pixel_for_nn"):
-        return rounding == "floor"
+        floors = rounding == "floor" or (rounding == OLD_ROUNDING and (axis.factor or 0) >= 1)
+        return floors and not (_may_round_to(axis, 1) or _may_round_to(axis, 2))
     # A whole factor puts no output halfway between two inputs.
     return mapping in _CENTRED and rounding.startswith("round") and _is_whole(axis.factor)
 
 
 def _blends_alike(b: Builder, axis: _Axis, mapping: str) -> bool:
     filled = not axis.given or (axis.factor is not None and _fills(axis.size, axis.factor))
+    scaled = filled or not _may_round_to(axis, 1)
     if mapping == "pytorch_half_pixel":
-        return (filled or axis.length != axis.size) and b.symbols.assume("eq", axis.length, 1) == 0
+        return scaled and b.symbols.assume("eq", axis.length, 1) == 0
     if mapping == "half_pixel":
-        return filled or axis.length != axis.size
+        return scaled
     return mapping == "align_corners" or (filled and mapping == "half_pixel_symmetric")
+
+
+def _may_round_to(axis: _Axis, times: int) -> bool:
+    """Whether another factor may give `times` the size, where the graph's resizing ignores it."""
+    if not axis.given or axis.factor is None or axis.factor == times:
+        return False
+    if isinstance(axis.size, int):
+        return axis.length == times * axis.size
+    # From a half on, only a single pixel rounds so, and every output copies that.
+    return times < axis.factor < times + 0.5
 
 
 def _fills(size: Dim, factor: float) -> bool:
