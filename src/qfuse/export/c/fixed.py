@@ -25,7 +25,7 @@ def specialized(step: PreparedStep, scratch: int) -> PreparedStep:
 
 def shape_of(fields: Fields) -> dict[str, Any]:
     """What a fixed kernel is compiled for. Layers that differ only in the rest share their code."""
-    shape = {
+    shape: dict[str, Any] = {
         name: 0 if isinstance(value, View) else shape_of(value) if type(value) is dict else value
         for name, value in fields.items()
     }
