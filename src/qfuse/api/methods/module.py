@@ -15,7 +15,7 @@ from torch import nn
 from qfuse import format as file
 from qfuse import passes
 from qfuse.api.batches import batches_of
-from qfuse.api.methods.calls import Override, arrays_for, follow_resets, run_call
+from qfuse.api.methods.calls import Override, arrays_for, run_call
 from qfuse.api.python_module import PythonModule, float_model
 from qfuse.api.tensors import structured_outputs
 from qfuse.errors import QfuseError, warn
@@ -233,6 +233,8 @@ class _Host:
 
     def reset(self) -> None:
         self._start.restore()
+        for dispatcher in self.dispatchers:
+            dispatcher.start_watching()
         for name, value in self.settings.items():
             setattr(self.model, name, value)
         for dispatcher in self.dispatchers:
@@ -248,35 +250,35 @@ class _Dispatcher(Override):
         self.variants = variants
         self.watch: Callable[[Part, Any, Any, list[Array]], None] | None = None
         self._warned = variants[0][0].is_open
-        for part, stream in variants:
-            follow_resets(module, part.graph, stream.reset)
+        for _, stream in variants:
+            self.follow_resets(stream)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        for part, stream in self.variants:
+        problem = change = self.change(part.graph for part, _ in self.variants)
+        for part, stream in () if change else self.variants:
             try:
                 arrays = arrays_for(part.graph, args, kwargs)
             except QfuseError as error:
                 if part.graph.state:
                     raise
-                problem = error
+                problem = f"{error} To quantize it, make `call` reach it in this way too."
                 continue
             if self.watch is not None:
                 self.watch(part, args, kwargs, stream.arguments(arrays))
             if _lacks_classes(part.graph.signature.result) and not part.graph.state:
                 self._learn_classes(part.graph, args, kwargs)
-            return structured_outputs(part.graph, stream.run(arrays))
+            outputs = stream.run(arrays)
+            self.publish(stream)
+            return structured_outputs(part.graph, outputs)
         if not self._warned:
             self._warned = True
-            warn(
-                f"{self.name or 'The model'} runs in float for this call. {problem} To quantize "
-                "it, make `call` reach it in this way too."
-            )
-        return self.float_forward(*args, **kwargs)
+            warn(f"{self.name or 'The model'} runs in float for this call. {problem}")
+        return self.run_float(args, kwargs, change)
 
     def _learn_classes(self, graph: Graph, args: Any, kwargs: Any) -> None:
         """A file holds no classes, but the code around the part expects its own."""
         with torch.no_grad():
-            result = trees.describe(self.float_forward(*args, **kwargs), [])
+            result = trees.describe(self.run_float(args, kwargs), [])
         if result != graph.signature.result:
             raise QfuseError(
                 f"{self.name or 'The model'} gives a result of another form than when it was "

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from qfuse.api.methods.calls import Override, arrays_for, follow_resets, run_call
+from qfuse.api.methods.calls import Override, arrays_for, run_call
 from qfuse.api.methods.module import Part, PartsModule
 from qfuse.api.module import CpuModule
 from qfuse.api.tensors import structured_outputs
@@ -44,6 +44,8 @@ class PreparedParts(CpuModule):
         modules = dict(self._models[1].named_modules())
         self._stand_ins = [Node("", (), (), sources=[Source("", name)]) for name in modules]
         self._observers = [_Observer(n, m, self) for n, m in modules.items() if _has_weights(m)]
+        for observer in self._observers:
+            observer.start_watching()
 
     @property
     def compilations(self) -> list[Compilation]:
@@ -113,13 +115,15 @@ class _Observer(Override):
 
     def __init__(self, name: str, module: nn.Module, prepared: PreparedParts) -> None:
         super().__init__(name, module)
-        self.module, self.prepared = module, prepared
+        self.prepared = prepared
         self.compilations: list[Compilation] = []
         self.problem, self.was_called = "", False
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         self.was_called = True
-        for compilation in self.compilations:
+        change = self.change(compilation.captured for compilation in self.compilations)
+        self.problem = self.problem or change
+        for compilation in () if change else self.compilations:
             try:
                 arrays = arrays_for(compilation.captured, args, kwargs)
             except QfuseError:
@@ -127,10 +131,12 @@ class _Observer(Override):
             names = (f"{param.name} of {self.name}" for param in compilation.captured.inputs)
             refuse_non_finite(zip(names, arrays, strict=True), self.prepared.calls)
             with torch.inference_mode(False):
-                return structured_outputs(compilation.captured, compilation.observe(arrays))
+                outputs = compilation.observe(arrays)
+                self.publish(compilation.stream)
+                return structured_outputs(compilation.captured, outputs)
         if not self.problem and self._add_variant(args, kwargs):
             return self(*args, **kwargs)
-        return self.float_forward(*args, **kwargs)
+        return self.run_float(args, kwargs, change)
 
     def _add_variant(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
         if any(compilation.captured.state for compilation in self.compilations):
@@ -147,7 +153,8 @@ class _Observer(Override):
             self.problem = str(error)[:1].upper() + str(error)[1:]
             return False
         self.compilations.append(compilation)
-        follow_resets(self.module, compilation.captured, compilation.stream.reset)
+        self.follow_resets(compilation.stream)
+        self.start_watching()
         return True
 
 

@@ -3,14 +3,16 @@
 import contextlib
 import copy
 import functools
+import sys
 import types
 import weakref
 from collections import OrderedDict, defaultdict, deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import nn
+from torch.overrides import TorchFunctionMode
 
 from qfuse.errors import QfuseError, warn
 
@@ -77,6 +79,40 @@ def private_tensor(tensor: torch.Tensor) -> torch.Tensor:
     return nn.Parameter(twin, requires_grad=False) if isinstance(tensor, nn.Parameter) else twin
 
 
+class TensorCopier:
+    """Views of one tensor stay so in their copies: a model may write to one and read another."""
+
+    def __init__(self) -> None:
+        self.memories: dict[tuple[int, int, torch.dtype], torch.Tensor] = {}
+
+    def __call__(self, tensor: torch.Tensor) -> torch.Tensor:
+        is_plain = type(tensor) is torch.Tensor and tensor.layout is torch.strided
+        if not is_plain or tensor.is_meta or tensor.is_quantized or tensor.is_nested:
+            return private_tensor(tensor)
+        if tensor.is_conj() or tensor.is_neg() or not tensor.numel():
+            return private_tensor(tensor)
+        storage = tensor.untyped_storage()
+        key = storage.data_ptr(), storage.nbytes(), tensor.dtype
+        if key not in self.memories:
+            whole = tensor.detach().as_strided([storage.nbytes() // tensor.itemsize], [1], 0)
+            self.memories[key] = private_tensor(whole)
+        view = self.memories[key].as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+        return view.detach()
+
+
+class _CopyingTensors(TorchFunctionMode):
+    """Takes tensors over from `deepcopy`, which refuses one that training left in a graph."""
+
+    def __init__(self, copy_tensor: Callable[[torch.Tensor], torch.Tensor]) -> None:
+        super().__init__()
+        self.copy_tensor = copy_tensor
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.Tensor.__deepcopy__:
+            return self.copy_tensor(args[0])
+        return func(*args, **(kwargs or {}))
+
+
 class _Copier:
     """Copies modules, tensors and plain containers itself, since a module may refuse `deepcopy`."""
 
@@ -86,13 +122,14 @@ class _Copier:
         # Holding the originals keeps their ids theirs.
         self.originals: list[Any] = []
         self.unfinished: list[tuple[Any, Any]] = []
+        self.copy_tensor = TensorCopier()
 
     def copy(self, item: Any) -> Any:
         """The item's copy, in which objects of other kinds are the original's until `finish`."""
         if id(item) in self.copies:
             return self.copies[id(item)]
         if isinstance(item, torch.Tensor):
-            return self._keep(item, private_tensor(item))
+            return self._keep(item, self.copy_tensor(item))
         if isinstance(item, nn.Module) and not isinstance(item, torch.jit.ScriptModule):
             twin = self._keep(item, object.__new__(type(item)))
             self._fill(vars(twin), vars(item))
@@ -138,12 +175,27 @@ class _Copier:
             return tuple(map(self._copy_object, item))
         known = len(self.copies)
         try:
-            return copy.deepcopy(item, self.copies)
+            with _CopyingTensors(self.copy):
+                return copy.deepcopy(item, self.copies)
         except Exception:
             # An object refuses with any kind of exception, and leaves parts half made.
             while len(self.copies) > known:
                 self.copies.popitem()
+        return self._copy_attributes(item)
+
+    def _copy_attributes(self, item: Any) -> Any:
+        """An object that holds a lock may hold state too, which must not be shared with it."""
+        kind = type(item)
+        package = str(kind.__module__).partition(".")[0]
+        is_foreign = package in sys.stdlib_module_names or package == "torch"
+        is_plain = kind.__new__ is object.__new__ and not is_foreign
+        if not (is_plain or kind is types.SimpleNamespace) or hasattr(kind, "__del__"):
             return item
+        if not _attributes(item) or getattr(kind, "__slots__", ()):
+            return item
+        twin = self._keep(item, kind.__new__(kind))
+        self._fill(vars(twin), vars(item))
+        return twin
 
     def redirected(self, item: Any) -> Any:
         """The item's copy if it has one; a function over the copies if it refers to any."""

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import fx, nn
 
-from qfuse.frontends.torch.copying import private_tensor
+from qfuse.frontends.torch.copying import TensorCopier
 from qfuse.torch_internals import schema
 
 _MODULE_KEY = "qfuse_module"
@@ -21,9 +21,14 @@ class Replay(nn.Module):
     """A module in evaluation mode, with its own copy of the tensors and a given signature."""
 
     def __init__(
-        self, signature: inspect.Signature, tensors: Iterable[tuple[str, Any]], path: str = ""
+        self,
+        signature: inspect.Signature,
+        tensors: Iterable[tuple[str, Any]],
+        path: str = "",
+        copier: TensorCopier | None = None,
     ) -> None:
         super().__init__()
+        copier = copier or TensorCopier()
         self.training = False
         self.slots: dict[str, str] = {}
         slots_by_identity: dict[int, str] = {}
@@ -35,7 +40,7 @@ class Replay(nn.Module):
                 while hasattr(self, slot):
                     slot += "_"
                 slots_by_identity[id(tensor)] = slot
-                self.register_buffer(slot, private_tensor(tensor).detach())
+                self.register_buffer(slot, copier(tensor).detach())
             self.slots[name] = slots_by_identity[id(tensor)]
 
         def forward(*args: Any, **kwargs: Any) -> Any:

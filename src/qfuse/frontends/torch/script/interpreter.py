@@ -12,7 +12,7 @@ import torch
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 
 from qfuse.errors import warn
-from qfuse.frontends.torch.copying import warn_of_training
+from qfuse.frontends.torch.copying import TensorCopier, warn_of_training
 from qfuse.frontends.torch.replay import Replay, in_module
 from qfuse.frontends.torch.script import operators
 from qfuse.frontends.torch.script.operators import NUMBERS, ScriptError, as_number, as_tensor
@@ -37,13 +37,14 @@ class ScriptedModule(Replay):
         root = Submodule(script, path)
         listings = script.named_parameters, script.named_buffers
         tensors = [pair for named in listings for pair in named(path, remove_duplicate=False)]
-        super().__init__(root.signature(), tensors, path)
+        copier = TensorCopier()
+        super().__init__(root.signature(), tensors, path, copier)
         self.root, self.frame = root, frame or Frame
         self.recorded_training = any(getattr(m, "training", False) for m in script.modules())
         if self.recorded_training:
             warn_of_training()
         self.attributes = Namespace(
-            (self._relative(name), _private_copy(value))
+            (self._relative(name), _private_copy(value, copier))
             for name, value in root.attributes()
             if name not in self.slots
         )
@@ -368,6 +369,6 @@ def _private(item: Any) -> Any:
     return item.detach().to("cpu", copy=True) if torch.is_tensor(item) else item
 
 
-def _private_copy(value: Any) -> Any:
+def _private_copy(value: Any, copier: TensorCopier) -> Any:
     """An instance of a scripted class holds tensors too."""
-    return tree_map(lambda x: _private(x) if torch.is_tensor(x) else copy.deepcopy(x), value)
+    return tree_map(lambda x: copier(x.detach()) if torch.is_tensor(x) else copy.deepcopy(x), value)
