@@ -119,3 +119,18 @@ def test_the_state_of_a_script_can_be_read_but_not_assigned():
     q["part"].h = torch.zeros_like(model["part"].h)
     with pytest.raises(QfuseError, match="changes 'h'"):
         q["part"](FRAMES[0])
+
+
+def test_a_model_may_assign_to_the_state_of_its_script():
+    def step(m, x):
+        m.script.h = torch.zeros_like(m.script.h)
+        return m.widen(m.script(x[:, :16]))
+
+    def make():
+        script = torch.jit.script(Detector())
+        width = script(FRAMES[0]).shape[1]
+        return Streaming(step, lambda m: m.add_module("script", script), widen=nn.Linear(width, 32))
+
+    model = make()
+    q = qfuse.quantize(model, frames(24), threads=1)
+    assert_quantized(outputs(q, FRAMES), outputs(model, FRAMES))

@@ -187,7 +187,10 @@ class _Tensor:
 
     def restore(self) -> None:
         if self.copy is not None:
-            self.tensor.data = self.data.copy_(self.copy)
+            # An expanded view takes each of its elements once.
+            own = tuple(slice(None if stride else 1) for stride in self.data.stride())
+            self.data[own] = self.copy[own]
+            self.tensor.data = self.data
             self.version = _version(self.tensor)
 
 

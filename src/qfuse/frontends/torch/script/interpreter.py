@@ -70,6 +70,15 @@ class ScriptedModule(Replay):
             else getattr(self.root.script, name)
         )
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        """It may assign to them too, as it does to clear the script's state."""
+        if "attributes" not in vars(self):
+            super().__setattr__(name, value)
+        elif name in self.attributes:
+            self.attributes[name] = value
+        else:
+            super().__setattr__(self.slots.get(self.root.qualified(name), name), value)
+
     def __dir__(self) -> list[str]:
         return [*super().__dir__(), *self.root.method_names()]  # type: ignore[no-untyped-call]
 
