@@ -134,3 +134,15 @@ def test_a_model_may_assign_to_the_state_of_its_script():
     model = make()
     q = qfuse.quantize(model, frames(24), threads=1)
     assert_quantized(outputs(q, FRAMES), outputs(model, FRAMES))
+
+
+def test_a_table_that_is_sliced_at_the_stream_s_position_needs_no_pytorch():
+    def step(m, x):
+        rows = m.table[m.position : m.position + x.shape[0]]
+        m.position += x.shape[0]
+        return x + rows
+
+    model = Streaming(step, position=0, table=torch.linspace(-1, 1, 3200).view(100, 32))
+    q = qfuse.quantize(model, frames(8, 2), threads=1)
+    assert "torch" not in {node.op for node in q.graph.walk()}
+    assert_quantized(outputs(q, frames(8, 2, seed=2)), outputs(model, frames(8, 2, seed=2)))

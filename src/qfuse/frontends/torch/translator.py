@@ -192,8 +192,8 @@ class _Translator:
     def inline(self, module: fx.GraphModule, arguments: Sequence[Any]) -> Any:
         """Adds a graph's nodes to the current block, and gives what it returns."""
         known: dict[fx.Node, Any] = {}
-        remaining = iter(arguments)
-        for node in module.graph.nodes:
+        remaining, skipped = iter(arguments), aten.strided.checks_of_offsets(module.graph)
+        for node in (node for node in module.graph.nodes if node not in skipped):
             args, kwargs = fx.node.map_arg((node.args, node.kwargs), known.__getitem__)
             if node.op == "output":
                 return args[0]

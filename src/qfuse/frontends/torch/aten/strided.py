@@ -22,6 +22,24 @@ def addresses_memory(name: str) -> bool:
     return name in ("as_strided", "as_strided_copy", "as_strided_scatter")
 
 
+def checks_of_offsets(graph: fx.Graph) -> set[fx.Node]:
+    """Export checks where in memory a slice starts if data decides it. A graph has no need to."""
+    checks: set[fx.Node] = set()
+    for offset in graph.nodes:
+        if offset.target is torch.ops.aten.sym_storage_offset.default:
+            reached = [offset]
+            for node in reached:
+                reached += [user for user in node.users if user not in reached]
+            if not any(map(_gives_tensors, reached)):
+                checks.update(reached)
+    return checks
+
+
+def _gives_tensors(node: fx.Node) -> bool:
+    is_check = node.target is torch.ops.aten._assert_scalar.default
+    return not (is_check or isinstance(node.meta.get("val"), torch.SymInt | torch.SymBool))
+
+
 def restated(b: Builder, node: fx.Node, known: Mapping[fx.Node, Any]) -> tuple[Any, ...]:
     """The call's arguments, with an operand that is row-major and starts at its memory's start."""
     names = [argument.name for argument in schema(node.target).arguments]
