@@ -185,13 +185,13 @@ class _Copier:
 
     def _copy_attributes(self, item: Any) -> Any:
         """An object that holds a lock may hold state too, which must not be shared with it."""
-        kind = type(item)
+        kind: Any = type(item)
         package = str(kind.__module__).partition(".")[0]
         is_foreign = package in sys.stdlib_module_names or package == "torch"
         is_plain = kind.__new__ is object.__new__ and not is_foreign
         if not (is_plain or kind is types.SimpleNamespace) or hasattr(kind, "__del__"):
             return item
-        if not _attributes(item) or getattr(kind, "__slots__", ()):
+        if not _attributes(item) or getattr(kind, "__slots__", None):
             return item
         twin = self._keep(item, kind.__new__(kind))
         self._fill(vars(twin), vars(item))
