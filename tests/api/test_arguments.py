@@ -1,5 +1,7 @@
 """Models whose batches are dicts, or hold optional tensors, or that are wrapped for devices."""
 
+import collections
+
 import pytest
 import torch
 from support.checks import noise, snr_db
@@ -31,6 +33,21 @@ def test_a_dict_is_one_argument_and_may_hold_what_the_model_ignores(tmp_path):
     assert torch.equal(q(features=batch | {"id": ["new"]}), q(batch))
     with pytest.raises(qfuse.QfuseError, match="must be a dict with keys"):
         q(batch | {"mask": torch.ones(16)})
+
+
+Record = collections.namedtuple("Record", "x kind")
+
+
+class Recorded(Featured):
+    def forward(self, record):
+        return super().forward({"x": record.x, "kind": record.kind})
+
+
+def test_a_named_tuple_is_one_argument_if_the_model_needs_it_whole():
+    data, batch = [Record(**features(i)) for i in range(8)], Record(**features(9))
+    whole, first = Recorded(), nn.Linear(8, 4).eval()
+    assert snr_db(whole(batch), qfuse.quantize(whole, data)(batch)) > 30
+    assert snr_db(first(batch.x), qfuse.quantize(first, data)(batch.x)) > 30
 
 
 def test_keys_that_were_meant_as_names_are_told():

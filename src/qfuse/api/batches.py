@@ -67,6 +67,7 @@ class Feeder:
         self.notes: dict[str, None] = {}
         # By position, whether an item past the required ones is an input, and not a label.
         self._is_input: dict[int, bool] = {}
+        self._takes_record: bool | None = None
         self._variadic_count = 0
         self._generator: torch.nn.Module | None = None
 
@@ -122,7 +123,7 @@ class Feeder:
             call = self._from_sequence([dict(batch)])
         elif isinstance(batch, Mapping):
             call = Call((), dict(batch)) if self.inputs else self._from_mapping(batch)
-        elif isinstance(batch, tuple | list):
+        elif isinstance(batch, tuple | list) and not self._is_one_record(batch):
             call = Call(tuple(batch), {}) if self.inputs else self._from_sequence(batch)
         else:
             call = self._from_sequence([batch])
@@ -203,6 +204,16 @@ class Feeder:
         names = {first.name} if self.required else {p.name for p in self.parameters}
         return names.isdisjoint(batch) and first.annotation not in _TENSOR_ANNOTATIONS
 
+    def _is_one_record(self, batch: Any) -> bool:
+        """Whether `forward` takes a named tuple itself, and not its first field."""
+        if not hasattr(batch, "_fields") or len(self.required) != 1:
+            return False
+        if self._takes_record is None:
+            with one_tracer(), held_warnings():
+                module, given = runnable_copy(self.model), self._on_cpu(batch)
+                self._takes_record = not runs(module, given[:1]) and runs(module, [given])
+        return self._takes_record
+
     def _from_mapping(self, batch: Mapping[Any, Any]) -> Call:
         declared = {p.name for p in self.parameters if p.kind not in _VARIADIC}
         required = [p.name for p in self.required]
@@ -235,6 +246,8 @@ class Feeder:
             return tensor.to(self.float_type) if tensor.is_floating_point() else tensor
         if isinstance(item, torch.Tensor):
             return dense(item.detach().cpu())
+        if isinstance(item, tuple) and hasattr(item, "_fields"):
+            return type(item)(*map(self._on_cpu, item))
         if type(item) in (tuple, list):
             return type(item)(map(self._on_cpu, item))
         return {k: self._on_cpu(v) for k, v in item.items()} if type(item) is dict else item
