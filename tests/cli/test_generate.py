@@ -1,5 +1,8 @@
 """`qfuse generate`, on a tiny model whose words are the numbers of their tokens."""
 
+import pytest
+import torch
+import transformers
 from support.decoders import decoder, word_tokenizer
 
 import qfuse
@@ -26,3 +29,17 @@ def test_a_language_model_generates_from_the_command_line(cli, tmp_path):
     assert (result["prompt_tokens"], result["new_tokens"]) == (2, 6)
     assert "context holds 96" in cli("generate", "model.qf", "5 " * 100, code=1).err
     assert "empty" in cli("generate", "model.qf", "", "--no-chat", code=1).err
+
+
+@pytest.mark.slow
+def test_an_encoder_decoder_generates_from_the_command_line(cli, tmp_path):
+    torch.manual_seed(0)
+    sizes = {"vocab_size": 96, "d_model": 16, "d_kv": 8, "d_ff": 16, "num_heads": 2}
+    config = transformers.T5Config(num_layers=1, decoder_start_token_id=3, **sizes)
+    transformers.T5ForConditionalGeneration(config).save_pretrained("source")
+    word_tokenizer().save_pretrained("source")
+    (tmp_path / "texts.txt").write_text("5 6 7 8\n9 10 11\n")
+    cli("quantize", "hf:source", "-c", "texts.txt", "-o", "model.qf")
+    expected = qfuse.load("model.qf").generate(torch.tensor([[5, 6]]), max_new_tokens=4)[0, 1:]
+    printed = cli("generate", "model.qf", "5 6", "--max-new-tokens", 4)
+    assert printed.out.split() == [str(token) for token in expected.tolist()]

@@ -82,6 +82,8 @@ def test_whisper_keeps_its_own_generate(tmp_path):
     q.save(tmp_path / "whisper.qf")
     expected = without_a_cache(model, q, "input_features", features).generate(features, **LENGTH)
     assert expected.shape == (2, 8)
-    assert torch.equal(qfuse.load(tmp_path / "whisper.qf").generate(features, **LENGTH), expected)
+    assert torch.equal(q.generate(features, **LENGTH), expected)
+    loaded = qfuse.load(tmp_path / "whisper.qf")
+    assert torch.equal(loaded.generate(input_features=features, **LENGTH), expected)
     with pytest.raises(qfuse.QfuseError, match="only from text"):
         qfuse.runtime.load(tmp_path / "whisper.qf").generate(features.numpy())

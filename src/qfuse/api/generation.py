@@ -48,7 +48,7 @@ def describe(graph: Graph) -> Any:
 
     An encoder-decoder's class may have its own, which reads the sizes of its layers.
     """
-    fields = recorded_config(graph) or {}
+    fields: dict[str, Any] = recorded_config(graph) or {}
     if not fields.get("is_encoder_decoder"):
         return _Plain(PreTrainedConfig(vocab_size=graph.outputs[0].shape[-1]))
     name = graph.metadata.get(GENERATOR)
@@ -62,16 +62,10 @@ def describe(graph: Graph) -> Any:
         return model_class(model_class.config_class(**plain, attn_implementation="eager")).eval()
 
 
-def generate(
-    decoder: Decoder,
-    described: Any,
-    defaults: Any,
-    inputs: Any = None,
-    generation_config: Any = None,
-    *args: Any,
-    **kwargs: Any,
-) -> Any:
-    defaults, given = copy.deepcopy(defaults), copy.deepcopy(generation_config)
+def generate(decoder: Decoder, described: Any, defaults: Any, /, *args: Any, **kwargs: Any) -> Any:
+    # Each class has its own name for the first parameter. The second is always the settings.
+    given = copy.deepcopy(args[1] if len(args) > 1 else kwargs.pop("generation_config", None))
+    defaults = copy.deepcopy(defaults)
     settings = {k: v for c in (defaults, given) if c for k, v in vars(c).items() if v} | kwargs
     for name in _UNSUPPORTED:
         if settings.get(name) is not None and settings[name] is not False:
@@ -79,10 +73,13 @@ def generate(
     for config in filter(None, (defaults, given)):
         vars(config).update(_OWN_CACHE)
     kwargs = {name: item for name, item in kwargs.items() if name not in _OWN_CACHE}
-    generator: Any = object.__new__(_generator_class(type(described)))
+    base: Any = type(described)
+    generator: Any = object.__new__(_generator_class(base))
     caches: Any = defaultdict(lambda: Cache(decoder))
     vars(generator).update(vars(described), generation_config=defaults, _run=(decoder, caches))
-    return generator.generate(inputs, given, *args, **kwargs)
+    if len(args) > 1:
+        return generator.generate(args[0], given, *args[2:], **kwargs)
+    return generator.generate(*args, generation_config=given, **kwargs)
 
 
 class _Plain(PreTrainedModel, GenerationMixin):  # type: ignore[misc]

@@ -49,7 +49,7 @@ class Decoder:
         options: Any = {"threads": threads, "release_weights": True, "beside_torch": beside_torch}
         own = step.graph.inputs[len(whole.inputs) :]
         self._executor = Executor(step.graph, in_place=own, **options)
-        self._encoder = step.encoder and Executor(step.encoder, **options)
+        self._encoder = Executor(step.encoder, **options) if step.encoder else None
         context = self.setting("max_target_positions") or self.setting("max_position_embeddings")
         self.context = context if isinstance(context, int) and context > 0 else None
         self._check()

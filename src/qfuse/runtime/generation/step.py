@@ -295,7 +295,7 @@ class _Rewriter(GraphBuilder):
 
     def _grouped(self, mask: Value, heads: Dim, shared: Dim) -> Value:
         if (mask, heads, shared) not in self._masks:
-            batch, own, queries, keys = (*[1] * (4 - mask.rank), *mask.shape)
+            batch, own, queries, keys = (1, 1, 1, 1, *mask.shape)[-4:]
             kept, group = (1, 1) if own == 1 else (shared, heads // shared)
             split = self.reshape(mask, (batch, kept, group, queries, keys))
             every = self.expand(split, (batch, kept, heads // shared, NEW, keys))
@@ -324,10 +324,7 @@ def _unrepeated_heads(value: Value) -> Value | None:
     merge, source = value.producer, _repeated(value)
     if not (merge and source and merge.op == "reshape" and source.rank == 5):
         return None
-    batch, heads, one, *rest = source.shape
+    batch, heads, one = source.shape[:3]
     is_direct = merge["x"].producer in source.users and merge["x"].shape[1] == heads
-    return (
-        source
-        if is_direct and (batch, one, *rest) == (value.shape[0], 1, *value.shape[2:])
-        else None
-    )
+    fits = (batch, one) == (value.shape[0], 1) and source.shape[3:] == value.shape[2:]
+    return source if is_direct and fits else None
