@@ -50,6 +50,7 @@ __all__ = [
     "tree_flatten_with_path", "tree_leaves", "tree_map", "tree_map_only", "tree_unflatten",
 ]  # fmt: skip
 
+assert_scalar = _find("torch:ops.aten._assert_scalar.default")
 check = _find("torch:_check")
 detect_fake_mode = _find("torch._guards:detect_fake_mode")
 inline_calls = _find("torch._C:_jit_pass_inline")

@@ -15,7 +15,7 @@ from qfuse.frontends.torch.errors import need
 from qfuse.frontends.torch.mutation import is_operator
 from qfuse.ir import Dim, Value
 from qfuse.ops.composites import flatten
-from qfuse.torch_internals import schema
+from qfuse.torch_internals import assert_scalar, schema
 
 
 def addresses_memory(name: str) -> bool:
@@ -36,7 +36,7 @@ def checks_of_offsets(graph: fx.Graph) -> set[fx.Node]:
 
 
 def _gives_tensors(node: fx.Node) -> bool:
-    is_check = node.target is torch.ops.aten._assert_scalar.default
+    is_check = node.target is assert_scalar
     return not (is_check or isinstance(node.meta.get("val"), torch.SymInt | torch.SymBool))
 
 
