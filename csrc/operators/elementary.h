@@ -89,7 +89,8 @@ OUTLINED void apply_elementary(qf_int function, float *restrict values, const fl
     APPLY(ATANH, d_atanh(a));
     APPLY(ATAN2, d_atan2(a, b[i]));
     APPLY(HYPOT, d_hypot(a, b[i]));
-    APPLY(COPYSIGN, d_copysign(a, b[i]));
+    /* The sign of a NaN differs from CPU to CPU. */
+    APPLY(COPYSIGN, d_copysign(a, b[i] == b[i] ? b[i] : 1));
     APPLY(POW, d_pow(a, b[i]));
     APPLY(FMOD, d_fmod(a, b[i]));
     APPLY(REMAINDER, d_remainder(a, b[i]));

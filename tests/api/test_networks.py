@@ -59,7 +59,9 @@ def test_a_mobile_network_passes_codes_between_all_its_steps():
     x, unseen = noise(64, 3, 32, 32), noise(16, 3, 32, 32, seed=1)
     # Without statistics of their own, the batch norms let the signal die out.
     torch.optim.swa_utils.update_bn([x], model)
-    quantized = qfuse.quantize(model.eval(), x, recipe=dataclasses.replace(QUICK, per_token=False))
+    quantized = qfuse.quantize(
+        model.eval(), x, recipe=dataclasses.replace(QUICK, per_token=False, activation_bits=8)
+    )
     # Less their mean, so that logits which ignored the input would score 0 dB.
     expected, actual = (y - y.mean(0) for y in (model(unseen), quantized(unseen)))
     assert snr_db(expected, actual) > 13

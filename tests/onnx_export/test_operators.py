@@ -5,7 +5,14 @@ import itertools
 import numpy as np
 import pytest
 from support import specimens
-from support.onnx_runs import assert_agrees, checked, compile_in_openvino, run, session
+from support.onnx_runs import (
+    assert_agrees,
+    checked,
+    compile_in_openvino,
+    run,
+    session,
+    skip_unless_openvino_reads,
+)
 from support.specimens import SPECIMENS, H, N, Sketch, T, W
 
 from qfuse import ops
@@ -43,6 +50,11 @@ def test_specimen_in_onnx_runtime(name, optimise):
 @pytest.mark.parametrize("name", SPECIMENS)
 def test_specimen_in_openvino(name):
     graph = specimens.build(name)
+    skip_unless_openvino_reads(graph)
+    # OpenVINO removes a cast to a narrow float and back.
+    rounded = [n.output for n in graph.walk() if n.op in ("round_float16", "round_bfloat16")]
+    graph.body.results = [value for value in graph.body.results if value not in rounded]
+    graph.body.prune()
     compiled = compile_in_openvino(checked(graph))
     for sizes in SIZES:
         arrays = specimens.example(graph, **sizes)

@@ -3,7 +3,14 @@
 import numpy as np
 import pytest
 from support import specimens
-from support.onnx_runs import assert_agrees, checked, compile_in_openvino, run, session
+from support.onnx_runs import (
+    assert_agrees,
+    checked,
+    compile_in_openvino,
+    run,
+    session,
+    skip_unless_openvino_reads,
+)
 
 from qfuse.ir import ChannelQuantParams, Graph, constant
 
@@ -28,6 +35,7 @@ def test_specimen(name, optimise):
 @pytest.mark.parametrize("name", BUILDS)
 def test_specimen_in_openvino(name):
     graph = BUILDS[name]()
+    skip_unless_openvino_reads(graph)
     arrays = specimens.example(graph)
     results = compile_in_openvino(checked(graph))(arrays).to_tuple()
     assert_agrees(graph, arrays, results, least_db(name))

@@ -24,10 +24,10 @@ def logits(module, data):
 @pytest.mark.parametrize(
     ("name", "calibration", "unseen", "least_db"),
     [
-        ("resnet18", 64, 48, 0),
-        ("resnet50", 48, 32, 0),
-        ("distilbert", 64, 64, 0),
-        ("vit", 16, 12, 0),
+        ("resnet18", 64, 48, 22),
+        ("resnet50", 48, 32, 23),
+        ("distilbert", 64, 64, 35),
+        ("vit", 16, 12, 27),
     ],
 )
 @pytest.mark.filterwarnings("ignore:The quantized model is far")

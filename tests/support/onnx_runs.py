@@ -46,6 +46,11 @@ def kernels(model, folder):
     return Counter(walk(onnx.load(folder / "optimised.onnx").graph))
 
 
+def skip_unless_openvino_reads(graph):
+    if any(node.op in ("lstm", "gru", "rnn") for node in graph.walk()):
+        pytest.skip("OpenVINO refuses a Scan whose body reads weights from outside")
+
+
 def compile_in_openvino(model):
     core = pytest.importorskip("openvino").Core()
     settings = {"INFERENCE_NUM_THREADS": 1, "INFERENCE_PRECISION_HINT": "f32"}

@@ -83,7 +83,13 @@ for _name in (
 
 _define("atan2", np.atan2, "The angle of the point that is `b` along and `a` up.", "a b")
 _define("hypot", np.hypot, "`sqrt(a * a + b * b)`, without overflow.", "a b")
-_define("copysign", np.copysign, "`a` with the sign of `b`.", "a b", exact=True)
+_define(
+    "copysign",
+    lambda a, b: np.copysign(a, np.where(np.isnan(b), 1, b)),
+    "`a` with the sign of `b`. NaN counts as positive.",
+    "a b",
+    exact=True,
+)
 
 _NUMBERS = "a:float32|integer b:float32|integer"
 _define("pow", np.power, "`a` to the power `b`.", _NUMBERS, _integer_power)

@@ -121,7 +121,9 @@ def resize_nearest(scope: Scope, node: Node, x: Tensor) -> Tensor:
 @translates("resize_linear")
 def resize_linear(scope: Scope, node: Node, x: Tensor) -> Tensor:
     corners = node.attrs["align_corners"]
-    if corners or not node.attrs["factors"] or _whole_factors(node):
+    # OpenVINO resizes a volume of codes wrongly.
+    plain = node.output.rank < 5 and (not node.attrs["factors"] or _whole_factors(node))
+    if corners or plain:
         mode = "align_corners" if corners else "half_pixel"
         shape = scope.sizes(node.output.shape)
         return x.apply(
