@@ -3,6 +3,7 @@
 import random
 import re
 
+import onnx
 import pytest
 from support import onnx_cases
 
@@ -50,7 +51,12 @@ def claimed(modules=None):
 
 
 def test_a_sample_of_the_cases_passes():
-    assert list(failures(random.Random(0).sample(claimed(QUICK), 150))) == []
+    sample = random.Random(0).sample(claimed(QUICK), 150)
+    if tuple(map(int, onnx.__version__.split(".")[:2])) < (1, 24):
+        # Older releases expect other results of these than the newest does.
+        changed = "averagepool_3d_dilations_large|resize_downsample_scales_.*_align_corners"
+        sample = [case for case in sample if not re.search(changed, case.name)]
+    assert list(failures(sample)) == []
 
 
 @pytest.mark.slow

@@ -1,6 +1,7 @@
 """ONNX's own node tests, run through import and the native float kernels."""
 
 import importlib
+import pkgutil
 import warnings
 
 import numpy as np
@@ -22,8 +23,10 @@ def collect(modules=None):
     with warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"):
         if modules is None:
             node_cases.collect_testcases(None)
+        # Some releases call a module `if`, and others `if_`.
+        present = {m.name.rstrip("_"): m.name for m in pkgutil.iter_modules(node_cases.__path__)}
         for name in modules or ():
-            importlib.import_module(f"{node_cases.__name__}.{name}")
+            importlib.import_module(f"{node_cases.__name__}.{present[name.rstrip('_')]}")
     np.random.set_state(state)
     return [case for case in node_cases._NodeTestCases if case.model]
 

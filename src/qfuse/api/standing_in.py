@@ -92,7 +92,7 @@ def recorded_config(graph: Graph) -> Record | None:
     fields = graph.metadata.get("qfuse.config")
     if not isinstance(fields, dict):
         return None
-    config = Record(fields)
+    config = Record(fields, _commit_hash=None)  # The pipelines of transformers 5.0 read it.
     if isinstance(labels := config.get("id2label"), dict):
         config["id2label"] = {int(k) if str(k).isdecimal() else k: v for k, v in labels.items()}
         config.setdefault("num_labels", len(labels))

@@ -179,8 +179,10 @@ class Scope:
         return self._reals[stored]
 
     def quantize(self, x: Tensor, quant: QuantParams) -> Tensor:
-        if quant.bits > 8:  # OpenVINO 2026.5 does not always saturate 16-bit codes.
-            x = x.apply("Clip", *map(x.like, quant.range))
+        if quant.bits > 8:
+            # OpenVINO 2026.5 does not always saturate these, and ONNX Runtime 1.23 fails on a Clip.
+            low, high = map(x.like, quant.range)
+            x = x.apply("Max", low).apply("Min", high)
         return x.apply("QuantizeLinear", *_parameters(quant), dtype=quant.type.dtype)
 
     def dequantize(self, codes: Tensor, quant: QuantParams) -> Tensor:
