@@ -124,7 +124,8 @@ def test_each_function_points_to_the_other(tmp_path):
 @pytest.mark.filterwarnings("ignore::qfuse.QfuseWarning")
 def test_a_dynamic_file_of_convolutions_alone(tmp_path):
     source = model("(float[N,4,8,8] x) => (float[N,8,6,6] y) { y = Conv(x, w) }", w=(8, 4, 3, 3))
-    ort.quantize_dynamic(source, tmp_path / "q.onnx", reduce_range=True)
+    unsigned = ort.QuantType.QUInt8  # ONNX Runtime 1.23 has no ConvInteger for signed weights.
+    ort.quantize_dynamic(source, tmp_path / "q.onnx", reduce_range=True, weight_type=unsigned)
     proto, x = onnx.load(tmp_path / "q.onnx"), noise(3, 4, 8, 8)
     assert snr_db(expected(proto, x)[0], qfuse.from_quantized(proto, noise(1, 4, 8, 8))(x)) > 60
 

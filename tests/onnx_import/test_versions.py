@@ -2,6 +2,7 @@
 
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
 from support.onnx_models import agrees, model, noise
 
@@ -52,5 +53,7 @@ def test_a_default_attributes_external_data_stays_in_the_folder(tmp_path):
 @pytest.mark.parametrize("sizes", ["10,16", "H,W"])
 @pytest.mark.parametrize("scales", [(0.6, 0.4), (0.6, 2.5), (1.5, 3)])
 def test_nearest_resizing_of_opset_10_rounds_up_where_it_shrinks(sizes, scales):
+    if scales[1] < 1 and onnxruntime.__version__.startswith("1.23."):
+        pytest.skip("ONNX Runtime 1.23 rounds the last axis otherwise than later releases")
     text = f"(float[1,2,{sizes}] x) => (float[1,2,?,?] y) {{ y = Resize(x, scales) }}"
     agrees(model(text, 10, scales=np.float32([1, 1, *scales])), noise(1, 2, 10, 16))
