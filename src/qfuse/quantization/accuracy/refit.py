@@ -71,16 +71,15 @@ def refit(
             return candidate
         smoothing = candidate.smoothing.get(node["x"]) if step.operand("row_scale") else None
         pairs = zip(pieces, exact.known, rounded.known, strict=True)
-        most = np.clip(ELEMENTS // float_rows(layer).shape[1], FEWEST_ROWS, MOST_ROWS) // len(
-            pieces
-        )
+        matrix = float_rows(layer)
+        most = np.clip(ELEMENTS // matrix.shape[1], FEWEST_ROWS, MOST_ROWS) // len(pieces)
         random, samples = np.random.default_rng(0), []
         for piece, floats, codes in pairs:
             attrs = resolved(layer, bind_inputs(candidate.graph, piece.arrays))
             rows = Rows(layer, attrs, _read(layer["x"], floats).shape)
             if rows.count:
                 chosen = rows.some(int(most) + 1, random)
-                samples.append(_sample(layer, step, rows, chosen, floats, codes, smoothing))
+                samples.append(_sample(layer, matrix, step, rows, chosen, floats, codes, smoothing))
         if len(samples) > 1 and (fitted := _fit(layer, result.weights[node], samples, smoothing)):
             weight, result.biases[node] = fitted
             result.weights[node] = weight
@@ -110,6 +109,7 @@ def _read(value: Value, known: dict[Value, Array]) -> Array:
 
 def _sample(
     layer: Node,
+    matrix: Array,
     step: Node,
     rows: Rows,
     chosen: Array,
@@ -123,8 +123,7 @@ def _sample(
         x = (x - zero).astype(np.float32) * scale
     if smoothing is not None:
         x = (x - smoothing[1]) / smoothing[0]
-    weight = float_rows(layer)
-    weight = weight.reshape(rows.groups, -1, weight.shape[1])
+    weight = matrix.reshape(rows.groups, -1, matrix.shape[1])
     errors = rows.take(_read(layer["x"], floats) - x, chosen) @ weight.transpose(0, 2, 1)
     if residual := step.operand("residual"):
         gap = _read(layer["residual"], floats) - real(residual, _read(residual, codes))

@@ -69,11 +69,12 @@ def channel_terms(p: Planner, weight: Array, groups: int = 1) -> View:
 
 def weight_of(p: Planner, x: View) -> Array:
     weight = p.node.operands[1]
-    require(weight.data is not None, "its weight is no constant")
+    data = weight.data  # Each read of a released weight unpacks it.
+    require(data is not None, "its weight is no constant")
     valid = x.dtype in {"float32": ("float32",), "int8": ("uint8", "uint16")}.get(weight.dtype, ())
     require(valid and (weight.is_float or weight.quant), "its factors have the wrong dtypes")
-    assert weight.data is not None
-    return weight.data
+    assert data is not None
+    return data
 
 
 def pack_weights(

@@ -1,6 +1,7 @@
 """Recurrent layers: one step for the whole sequence, of one stage or two for each time step."""
 
 import functools
+import math
 from typing import Any
 
 import numpy as np
@@ -45,8 +46,7 @@ def _stage(
     require(value.is_released or value.data is not None, "its weight is no constant")
 
     def pack() -> Fields:
-        assert value.data is not None
-        weight = value.data[part]
+        weight = np.asarray(value.data)[part]
         sums, scales, biases = (np.zeros(len(weight), t) for t in (np.int32, *[np.float32] * 2))
         if isinstance(value.quant, ChannelQuantParams):
             require(largest_sum(weight) < 2**31, "its sums could overflow: keep it float")
@@ -96,7 +96,7 @@ def _run(
     if len(stages) > 1:
         fields["inner"] = dense("float32", (batch, fields["second"]["inputs"]), (0, 1))
     weights = [p.node.operand(name) for name in ("weight", "projection")]
-    macs = steps * batch * sum(v.data.size for v in weights if v and v.data is not None)
+    macs = steps * batch * sum(math.prod(numbers(v.shape)) for v in weights if v)
     p.emit("recurrent", fields, macs=macs)
     return [y, *lasts]
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from qfuse.ir import Dim, Node, Shape, Value
+from qfuse.ir import Dim, Kind, Node, Shape, Value
 from qfuse.ir.assumptions import agree, at_least, collecting
 from qfuse.ir.sizes import count, substitute, symbols_in
 from qfuse.ops import compute, quant_of
@@ -116,8 +116,9 @@ class Partition:
 
 
 def _constant(target: Target, value: Value) -> View:
-    if value.is_released and all(user.operator.is_layer for user in value.users):
-        # A layer's rule packs the weight itself, and needs only the shape here.
+    packing = (Kind.LAYER, Kind.RECURRENT)
+    if value.is_released and all(user.operator.kind in packing for user in value.users):
+        # Their rules pack the weight themselves, and need only the shape here.
         return dense(value.dtype, value.shape, row_major(value.rank))
     if value not in target.cache:
         assert value.data is not None
