@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from qfuse import compiler
+from qfuse.api.arguments import check_inputs
 from qfuse.errors import QfuseError, held_warnings
 from qfuse.frontends.torch.arguments import is_input, runs, tensors_in
 from qfuse.frontends.torch.errors import NotExportable
@@ -54,8 +55,7 @@ class Feeder:
     """Fits batches to one model's `forward`. `notes` tells what it dropped from them."""
 
     def __init__(self, model: Any, inputs: Callable[[Any], Any] | None = None) -> None:
-        if inputs is not None and not callable(inputs):
-            raise QfuseError("`inputs` must be a function from a batch to the model's arguments.")
+        check_inputs(inputs)
         self.inputs = inputs
         self.model = model = as_module(model)
         self.parameters = list(signature_of(model).parameters.values())

@@ -174,6 +174,14 @@ def evaluate(size: Dim, symbols: Mapping[str, int]) -> int:
     )
 
 
+def holds(condition: Dim, symbols: Mapping[str, int]) -> bool:
+    """A condition that divides by zero does not."""
+    try:
+        return bool(evaluate(condition, symbols))
+    except ZeroDivisionError:
+        return False
+
+
 def ceil_div(size: Dim, divisor: Dim) -> Dim:
     return (size + divisor - 1) // divisor
 

@@ -136,7 +136,7 @@ def attention(
     if mask is not None and mask.dtype == "bool":
         mask = b.op("where", b.cast(0, "float32"), b.cast(-math.inf, "float32"), mask)
     if grouped:
-        key, value = (_repeat_heads(b, x, query.shape[-3]) for x in (key, value))
+        key, value = (repeat_heads(b, x, query.shape[-3]) for x in (key, value))
     batch = broadcast(query.shape[:-2], key.shape[:-2], value.shape[:-2])
     heads = (count(batch[:-1]), batch[-1]) if len(batch) > 1 else (count(batch), 1)
 
@@ -150,7 +150,7 @@ def attention(
     return b.reshape(y, (*batch, *y.shape[-2:]))
 
 
-def _repeat_heads(b: GraphBuilder, x: Value, heads: Dim) -> Value:
+def repeat_heads(b: GraphBuilder, x: Value, heads: Dim) -> Value:
     *batch, present, tokens, size = x.shape
     if present == heads:
         return x

@@ -7,7 +7,7 @@ import numpy as np
 
 from qfuse.errors import QfuseError
 from qfuse.ir import Array, Block, Graph, Node, Size, Value
-from qfuse.ir.sizes import evaluate, resolve, symbols_in
+from qfuse.ir.sizes import holds, resolve, symbols_in
 from qfuse.ops.registry import Attrs, ShapeError
 
 Symbols: TypeAlias = dict[str, int]
@@ -65,11 +65,7 @@ def bind_inputs(graph: Graph, arrays: Sequence[Array]) -> Symbols:
                 "of this shape."
             )
     for guard in graph.guards:
-        try:
-            holds = evaluate(guard.condition, symbols)
-        except ZeroDivisionError:
-            holds = False
-        if not holds:
+        if not holds(guard.condition, symbols):
             raise QfuseError(
                 f"The input sizes {symbols} break a condition of the captured model: "
                 f"{guard.text}. Use sizes that meet it, or quantize again on these."
@@ -117,21 +113,23 @@ class Interpreter:
         for nodes, finished in self.schedules[block]:
             if nodes[0].operator.is_control:
                 (node,) = nodes
-                results = self.run_control(node, [_read(v, known) for v in node.operands], symbols)
+                results = self.run_control(
+                    node, [array_of(v, known) for v in node.operands], symbols
+                )
                 bind_sizes(node.outputs, results, symbols)
                 known.update(zip(node.outputs, results, strict=True))
             else:
                 self.run_nodes(nodes, known, symbols)
             for value in finished:
                 known.pop(value, None)
-        return [_read(value, known) for value in block.results]
+        return [array_of(value, known) for value in block.results]
 
     def run_nodes(
         self, nodes: tuple[Node, ...], known: dict[Value, Array], symbols: Symbols
     ) -> None:
         """Runs a partition without control flow, and adds what it makes to `known`."""
         for node in nodes:
-            arrays = [value and _read(value, known) for value in node.inputs]
+            arrays = [value and array_of(value, known) for value in node.inputs]
             known.update(zip(node.outputs, compute(node, arrays, symbols), strict=True))
 
     def run_control(self, node: Node, arrays: list[Array], symbols: Symbols) -> list[Array]:
@@ -162,7 +160,7 @@ def _scalar(node: Node, array: Array) -> Any:
     return array.item()
 
 
-def _read(value: Value, known: dict[Value, Array]) -> Array:
+def array_of(value: Value, known: dict[Value, Array]) -> Array:
     return known[value] if value.data is None else value.data
 
 

@@ -61,6 +61,13 @@ def is_pointwise(node: Node) -> bool:
     )
 
 
+def behind_reshapes(value: Value) -> Value:
+    """The value whose elements this one shows, each exactly once."""
+    while value.producer and value.producer.op in ("reshape", "permute"):
+        value = value.producer["x"]
+    return value
+
+
 def behind_views(value: Value) -> Value:
     """The value whose elements this one shows."""
     while value.producer is not None and value.producer.operator.is_view:

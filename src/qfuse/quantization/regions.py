@@ -11,6 +11,7 @@ from qfuse.passes.flow import Flow
 from qfuse.passes.kinds import (
     MASK_LEVEL,
     activation,
+    behind_reshapes,
     behind_views,
     is_cheap,
     variables,
@@ -130,7 +131,7 @@ def _is_magnitude(value: Value) -> bool:
 
 def _is_quadratic_form(node: Node) -> bool:
     """Whether the node multiplies a value by itself or by a linear map of it."""
-    operands = [_unreshaped(value) for value in variables(node)]
+    operands = [behind_reshapes(value) for value in variables(node)]
     if len(operands) != 2 or not (node.op == "mul" or node.operator.kind is Kind.PRODUCT):
         return False
     # A product with more than one result for a pair of rows compares different rows.
@@ -144,13 +145,7 @@ def _is_linear_map(value: Value, of: Value) -> bool:
     node = value.producer
     if node is None or node.op != "linear" or activation(node):
         return False
-    return _unreshaped(node["x"]) is of
-
-
-def _unreshaped(value: Value) -> Value:
-    while value.producer and value.producer.op in ("reshape", "permute"):
-        value = value.producer["x"]
-    return value
+    return behind_reshapes(node["x"]) is of
 
 
 def _is_distance(output: Value) -> bool:

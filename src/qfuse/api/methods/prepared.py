@@ -13,7 +13,7 @@ from qfuse.api.methods.calls import Override, arrays_for, run_call
 from qfuse.api.methods.module import Part, PartsModule
 from qfuse.api.module import CpuModule
 from qfuse.api.tensors import structured_outputs
-from qfuse.compiler import Compilation, in_batch, refuse_non_finite
+from qfuse.compiler import EARLY_STAGES, Compilation, in_batch, refuse_non_finite
 from qfuse.errors import QfuseError
 from qfuse.frontends.torch import NotExportable
 from qfuse.frontends.torch.copying import sharing_copy
@@ -81,7 +81,7 @@ class PreparedParts(CpuModule):
         ]
         warn_of_shortcomings([part.graph for part in parts])
         metadata = {"qfuse.recipe": self.recipe.to_dict(), "qfuse.notes": list(self._notes())}
-        earlier = {s: Graphs(g[s] for g in stages) for s in ("captured", "fused", "qdq")}
+        earlier = {s: Graphs(g[s] for g in stages) for s in EARLY_STAGES}
         return PartsModule(
             self._models[0], parts, metadata, stages=earlier, threads=threads, call=self._call
         )

@@ -12,9 +12,9 @@ from qfuse.frontends.torch.errors import NotExportable
 from qfuse.frontends.torch.models import capture
 from qfuse.frontends.torch.replay import Replay
 from qfuse.frontends.torch.snapshots import Snapshot
-from qfuse.frontends.torch.tensors import to_array
+from qfuse.frontends.torch.tensors import copied, to_array
 from qfuse.ir import Branch, Fixed, Graph, Source, Tree
-from qfuse.torch_internals import hooks_of, tree_map_only
+from qfuse.torch_internals import hooks_of
 
 _PLAIN = (type(None), bool, int, float, str)
 
@@ -29,7 +29,7 @@ def capture_part(
     part = model.get_submodule(name)
     with torch.inference_mode(False), torch.no_grad():
         _refuse_effects(model, part, (tuple(args), dict(kwargs)))
-        graph = capture(_without_hooks(part), *_cloned((tuple(args), dict(kwargs))))
+        graph = capture(_without_hooks(part), *copied((tuple(args), dict(kwargs))))
     if graph.state and not isinstance(part, Replay):
         # Its state stays in its attributes, where the model's other methods look for it.
         raise NotExportable(f"It keeps {graph.state[0].name!r} between calls.")
@@ -49,7 +49,7 @@ def _refuse_effects(model: nn.Module, part: nn.Module, call: Any) -> None:
         raise NotExportable("It takes no tensor.")
     start = Snapshot(model)
     try:
-        args, kwargs = private = copy.deepcopy(_cloned(call))
+        args, kwargs = private = copy.deepcopy(copied(call))
         result = part.forward(*args, **kwargs)
         left: list[Any] = []
         if trees.describe(private, left) != form or any(map(_differ, given, left)):
@@ -57,7 +57,7 @@ def _refuse_effects(model: nn.Module, part: nn.Module, call: Any) -> None:
         if objects := list(_objects(trees.describe(result, []))):
             raise NotExportable(f"It returns a {objects[0]}.")
         # The first call may fill caches.
-        settled, (args, kwargs) = Snapshot(model), _cloned(call)
+        settled, (args, kwargs) = Snapshot(model), copied(call)
         part.forward(*args, **kwargs)
         if (changed := settled.changed()) and not isinstance(part, Replay):
             raise NotExportable(f"It sets {changed[0].name!r}, which other code may read.")
@@ -76,10 +76,6 @@ def _objects(tree: Tree) -> Iterator[str]:
 def _differ(before: Any, after: Any) -> bool:
     arrays = [to_array(torch.as_tensor(tensor)) for tensor in (before, after)]
     return arrays[0].shape != arrays[1].shape or arrays[0].tobytes() != arrays[1].tobytes()
-
-
-def _cloned(call: Any) -> Any:
-    return tree_map_only(torch.Tensor, lambda tensor: tensor.detach().clone(), call)
 
 
 def _without_hooks(part: nn.Module) -> nn.Module:

@@ -10,6 +10,7 @@ import torch
 from qfuse.errors import QfuseError
 from qfuse.ir import Array
 from qfuse.ops.graph_builder import narrow as narrow
+from qfuse.torch_internals import tree_map_only
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -85,3 +86,8 @@ def check_weights(actual: Mapping[str, str], expected: Mapping[str, str]) -> Non
                 f"{cause if name in actual else 'lacks'} {name!r}. Pass the same model with the "
                 "same weights, or quantize this one."
             )
+
+
+def copied(value: Any) -> Any:
+    """The value in containers of its own, with copies of its tensors."""
+    return tree_map_only(torch.Tensor, lambda tensor: tensor.detach().clone(), value)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from qfuse.ir import Array, Graph, Kind, Value
-from qfuse.passes.kinds import activation, behind_views
+from qfuse.passes.kinds import activation, behind_reshapes, behind_views
 from qfuse.quantization import lower
 from qfuse.quantization.calibration.sample import Piece
 from qfuse.runtime.executor import Executor
@@ -100,9 +100,7 @@ class Evaluator:
 
 def _parts(output: Value) -> list[Value]:
     def split(value: Value) -> list[Value]:
-        node = value.producer
-        while node is not None and node.op in ("reshape", "permute"):
-            node = node["x"].producer
+        node = behind_reshapes(value).producer
         if node is None or node.op != "cat":
             return [value]
         return [

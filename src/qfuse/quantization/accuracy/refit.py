@@ -15,7 +15,7 @@ from qfuse.ir import Array, Graph, Node, Value, constant
 from qfuse.ir.sizes import count, evaluate, symbols_in
 from qfuse.ops import bind_inputs
 from qfuse.ops.codes import real
-from qfuse.ops.interpreter import resolved
+from qfuse.ops.interpreter import array_of, resolved
 from qfuse.ops.weights import as_rows
 from qfuse.quantization import lower
 from qfuse.quantization.accuracy.converter import Candidate
@@ -76,7 +76,7 @@ def refit(
         random, samples = np.random.default_rng(0), []
         for piece, floats, codes in pairs:
             attrs = resolved(layer, bind_inputs(candidate.graph, piece.arrays))
-            rows = Rows(layer, attrs, _read(layer["x"], floats).shape)
+            rows = Rows(layer, attrs, array_of(layer["x"], floats).shape)
             if rows.count:
                 chosen = rows.some(int(most) + 1, random)
                 samples.append(_sample(layer, matrix, step, rows, chosen, floats, codes, smoothing))
@@ -103,10 +103,6 @@ def _affordable(graph: Graph, pieces: Sequence[Piece]) -> list[Piece]:
     return kept
 
 
-def _read(value: Value, known: dict[Value, Array]) -> Array:
-    return known[value] if value.data is None else value.data
-
-
 def _sample(
     layer: Node,
     matrix: Array,
@@ -117,16 +113,16 @@ def _sample(
     codes: dict[Value, Array],
     smoothing: tuple[Array, Array] | None,
 ) -> _Sample:
-    x = real(step["x"], _read(step["x"], codes))
+    x = real(step["x"], array_of(step["x"], codes))
     if step.operand("row_scale"):
         scale, zero = (codes[step[name]][..., None] for name in ("row_scale", "row_zero_point"))
         x = (x - zero).astype(np.float32) * scale
     if smoothing is not None:
         x = (x - smoothing[1]) / smoothing[0]
     weight = matrix.reshape(rows.groups, -1, matrix.shape[1])
-    errors = rows.take(_read(layer["x"], floats) - x, chosen) @ weight.transpose(0, 2, 1)
+    errors = rows.take(array_of(layer["x"], floats) - x, chosen) @ weight.transpose(0, 2, 1)
     if residual := step.operand("residual"):
-        gap = _read(layer["residual"], floats) - real(residual, _read(residual, codes))
+        gap = array_of(layer["residual"], floats) - real(residual, array_of(residual, codes))
         errors += rows.take_outputs(gap, chosen)
     counts = np.ones(errors.shape, bool)
     if (layer.attrs["clamp"] or (None,))[0] == 0:

@@ -21,14 +21,6 @@ def join_heads(b: Builder, x: Value) -> Value:
     return b.reshape(b.swap(x, 1, 2), (batch, tokens, heads * size))
 
 
-def repeat_heads(b: Builder, x: Value, heads: Dim) -> Value:
-    batch, present, *rest = x.shape
-    if present == heads:
-        return x
-    copies = b.expand(b.unsqueeze(x, 2), (batch, present, heads // present, *rest))
-    return b.reshape(copies, (batch, heads, *rest))
-
-
 def hiding(b: Builder, visible: Value, level: float = -math.inf) -> Value:
     """A mask to add to the scores."""
     return b.where(visible, 0, level)
@@ -59,7 +51,7 @@ def attention(
     key, value = (split_heads(b, x, kv_num_heads) for x in (key, value))
     if past_key and past_value:
         key, value = b.cat([past_key, key], 2), b.cat([past_value, value], 2)
-    k, v = (repeat_heads(b, x, q.shape[1]) for x in (key, value))
+    k, v = (expansions.repeat_heads(b, x, q.shape[1]) for x in (key, value))
     scores, masks = (*q.shape[:3], k.shape[2]), []
     if mask is not None:
         mask = hiding(b, mask) if mask.dtype == "bool" else b.cast(mask, "float32")

@@ -8,6 +8,7 @@ from qfuse.frontends.torch.errors import need
 from qfuse.frontends.torch.tensors import narrow
 from qfuse.ir import Dim, Value
 from qfuse.ir.sizes import call, count
+from qfuse.ops import composites
 
 _PAD_MODES = {"reflection": "reflect", "replication": "replicate"}
 
@@ -78,7 +79,7 @@ def flip(b: Builder, x: Value, dims: list[int]) -> Value:
 @translates("roll")
 def roll(b: Builder, x: Value, shifts: list[Dim], dims: list[int]) -> Value:
     if not dims:
-        return b.reshape(roll(b, b.reshape(x, (count(x.shape),)), shifts, [0]), x.shape)
+        return b.reshape(roll(b, composites.flatten(b, x), shifts, [0]), x.shape)
     for shift, axis in zip(shifts, (axis_of(x, dim) for dim in dims), strict=True):
         size = x.shape[axis]
         need(size != 0, "its operand is empty")
@@ -106,7 +107,7 @@ def repeat_interleave(b: Builder, x: Value, *args: Any, output_size: Any = None)
     if not args:
         return b.cast(repeated_positions(b, x), b.dtype)
     repeats, dim = args
-    x = b.reshape(x, (count(x.shape),)) if dim is None else x
+    x = composites.flatten(b, x) if dim is None else x
     after = axis_of(x, dim or 0) + 1
     if isinstance(repeats, Value):
         positions = repeated_positions(b, b.expand(repeats, x.shape[after - 1 : after]))

@@ -8,6 +8,7 @@ from qfuse.frontends.torch.builder import Builder, axis_of, floats, number, tran
 from qfuse.frontends.torch.errors import need
 from qfuse.ir import Value
 from qfuse.ir.sizes import count
+from qfuse.ops import composites
 
 _LONGEST_POINT = 16
 
@@ -56,7 +57,7 @@ def any_(b: Builder, x: Value, dim: Any = None, keepdim: bool = False) -> Value:
 @translates("argmax argmin")
 def argmax(b: Builder, x: Value, dim: int | None, keepdim: bool) -> Value:
     if dim is None or x.rank == 0:
-        return b.reshape(argmax(b, b.reshape(x, (count(x.shape),)), 0, False), b.shape)
+        return b.reshape(argmax(b, composites.flatten(b, x), 0, False), b.shape)
     if "min" in b.name:
         # Integers are complemented, since the lowest has no negative.
         x = x if x.is_float else b.cast(x, "int64")

@@ -11,8 +11,9 @@ from qfuse.errors import QfuseError
 from qfuse.frontends.torch.export.exporting import FlatModel
 from qfuse.frontends.torch.isolation import one_tracer, own_random_numbers
 from qfuse.frontends.torch.tensors import same, to_array
-from qfuse.ir import Dim, Graph, Size
-from qfuse.ir.sizes import evaluate, resolve
+from qfuse.ir import Graph
+from qfuse.ir.sizes import resolve
+from qfuse.ops.interpreter import bind_sizes
 from qfuse.runtime import preconditions
 from qfuse.runtime.executor import Executor
 from qfuse.runtime.stream import Stream
@@ -34,19 +35,9 @@ def resized(tensor: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
 
 
 def sizes_of(graph: Graph, tensors: Tensors) -> dict[str, int]:
-    return {
-        size.symbol: actual
-        for param, tensor in zip(graph.inputs, tensors, strict=True)
-        for size, actual in zip(param.shape, tensor.shape, strict=True)
-        if isinstance(size, Size) and size.symbol
-    }
-
-
-def holds(condition: Dim, sizes: Sizes) -> bool:
-    try:
-        return bool(evaluate(condition, sizes))
-    except ZeroDivisionError:
-        return False
+    sizes: dict[str, int] = {}
+    bind_sizes(graph.inputs, tensors, sizes)
+    return sizes
 
 
 class _CheckedIndices(TorchDispatchMode):

@@ -19,7 +19,6 @@ from qfuse.frontends.torch.export.comparing import (
     agrees,
     calls_of,
     float_result,
-    holds,
     resized,
     sizes_of,
 )
@@ -31,7 +30,7 @@ from qfuse.frontends.torch.export.size_branches import (
 )
 from qfuse.frontends.torch.tensors import to_array
 from qfuse.ir import Graph, Guard, symbol
-from qfuse.ir.sizes import call, count, resolve, symbols_in
+from qfuse.ir.sizes import call, count, holds, resolve, symbols_in
 from qfuse.ops import bind_inputs
 from qfuse.runtime.executor import Executor
 from qfuse.runtime.stream import initial_state

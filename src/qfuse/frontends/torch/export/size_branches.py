@@ -20,11 +20,11 @@ from torch.overrides import TorchFunctionMode
 
 from qfuse.errors import QfuseError
 from qfuse.frontends.torch.errors import NotExportable
-from qfuse.frontends.torch.export.comparing import Prober, Sizes, Tensors, holds
+from qfuse.frontends.torch.export.comparing import Prober, Sizes, Tensors
 from qfuse.frontends.torch.export.exporting import FlatModel
 from qfuse.frontends.torch.symbols import Symbols, Unbound
 from qfuse.ir import Dim, Graph, Guard
-from qfuse.ir.sizes import call, count, symbols_in
+from qfuse.ir.sizes import call, count, holds, symbols_in
 from qfuse.ops.merging import Choice, merge
 
 _MOST_TRACES = 5

@@ -9,8 +9,8 @@ import torch
 from qfuse.frontends.torch.errors import HiddenState, NotExportable, summary
 from qfuse.frontends.torch.export.exporting import FlatModel
 from qfuse.frontends.torch.snapshots import Attribute, Snapshot
-from qfuse.frontends.torch.tensors import same
-from qfuse.torch_internals import tree_leaves, tree_map_only
+from qfuse.frontends.torch.tensors import copied, same
+from qfuse.torch_internals import tree_leaves
 
 Tensors: TypeAlias = Sequence[torch.Tensor]
 
@@ -135,11 +135,6 @@ def _varied(tensors: Tensors, seed: int) -> Tensors:
         return torch.where(tensor > 0, tensor - 1, tensor + 1)
 
     return list(map(vary, tensors))
-
-
-def copied(value: Any) -> Any:
-    """The value in containers of its own, with copies of its tensors."""
-    return tree_map_only(torch.Tensor, lambda tensor: tensor.detach().clone(), value)
 
 
 def refuse_hidden_state(flat: FlatModel, expected: Any) -> None:

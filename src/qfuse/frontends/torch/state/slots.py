@@ -14,8 +14,8 @@ from qfuse.frontends.torch.export.comparing import resized
 from qfuse.frontends.torch.export.exporting import Axis
 from qfuse.frontends.torch.script.operators import as_tensor
 from qfuse.frontends.torch.snapshots import Attribute
-from qfuse.frontends.torch.state.probing import History, Tensors, copied
-from qfuse.frontends.torch.tensors import same
+from qfuse.frontends.torch.state.probing import History, Tensors
+from qfuse.frontends.torch.tensors import copied, same
 from qfuse.torch_internals import tree_flatten, tree_flatten_with_path
 
 

@@ -14,9 +14,9 @@ from qfuse.frontends.torch.export.exporting import Axis, FlatModel, export
 from qfuse.frontends.torch.isolation import own_random_numbers
 from qfuse.frontends.torch.snapshots import Attribute, Snapshot
 from qfuse.frontends.torch.state.merging import merge
-from qfuse.frontends.torch.state.probing import History, Tensors, copied
+from qfuse.frontends.torch.state.probing import History, Tensors
 from qfuse.frontends.torch.state.slots import Slots
-from qfuse.frontends.torch.tensors import same, to_array
+from qfuse.frontends.torch.tensors import copied, same, to_array
 from qfuse.ir import Graph, Guard, Slot, Value
 from qfuse.ir.sizes import evaluate, symbols_in
 from qfuse.ops.interpreter import Symbols, bind_sizes
