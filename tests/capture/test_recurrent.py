@@ -1,3 +1,5 @@
+import types
+
 import pytest
 import torch
 from support.capturing import Function, assert_matches, captured, operators, randn, reloaded, run
@@ -5,6 +7,7 @@ from torch import nn
 from torch.nn.utils import rnn
 
 from qfuse import QfuseError
+from qfuse.frontends.torch.export.comparing import float_result
 
 pytestmark = pytest.mark.filterwarnings("ignore:LSTM with projections", "ignore:`torch.jit")
 
@@ -81,3 +84,14 @@ def test_lengths_that_pytorch_refuses_are_refused():
     for lengths in ([4, 6, 2], [6, 4, 0], [8, 4, 2]):
         with pytest.raises(QfuseError, match="out of range"):
             run(graph, randn(3, 7, 5), torch.tensor(lengths))
+
+
+@pytest.mark.parametrize(("steps", "batch", "fits"), [(3, 2, True), (2, 2, False), (3, 3, False)])
+def test_a_trial_is_refused_if_its_lengths_do_not_fit(steps, batch, fits):
+    """PyTorch's packing would read past the tensor's end, or leave a sequence out."""
+
+    def run(tensors, calls):
+        return nn.utils.rnn.pack_padded_sequence(*tensors)
+
+    tensors = [torch.ones(steps, batch, 4), torch.tensor([3, 1])]
+    assert (float_result(types.SimpleNamespace(run=run), tensors) is not None) == fits

@@ -87,6 +87,13 @@ def _bags_within(given: Arguments) -> bool:
     return bool(offsets[0] == 0 and (offsets.diff() >= 0).all() and offsets[-1] <= indices.numel())
 
 
+def _lengths_within(given: Arguments) -> bool:
+    x, lengths, time = given["input"], given["lengths"], int(given["batch_first"])
+    if x.dim() < 2 or lengths.shape != (x.shape[1 - time],):
+        return False
+    return bool((lengths <= x.shape[time]).all())
+
+
 def _fractions(given: Arguments) -> bool:
     samples, x, rank = given["random_samples"], given["self"], len(given["kernel_size"])
     images = x.shape[0] if x.dim() == rank + 2 else 1
@@ -103,6 +110,7 @@ _CONDITIONS: dict[str, Callable[[Arguments], bool]] = {
     "embedding_bag": _bags_within,
     "_embedding_bag": _bags_within,
     "_embedding_bag_forward_only": _bags_within,
+    "_pack_padded_sequence": _lengths_within,
     "lu_solve": _lu_pivots,
     "lu_unpack": _lu_pivots,
     "linalg_lu_solve": _lu_pivots,
