@@ -24,7 +24,6 @@ class Task(ABC):
 
     data: Path
     measure: ClassVar[str]
-    goal: ClassVar[float] = 0.99
     transformer: ClassVar[bool] = False
 
     @property
@@ -66,7 +65,7 @@ def _overlap(first: Array, second: Array) -> float:
 
 
 class FastestDet(Task):
-    measure, goal = "boxes found", 0.95
+    measure = "boxes found"
 
     @property
     def path(self) -> Path:

@@ -5,6 +5,7 @@ import pytest
 import torch
 
 import qfuse
+from benchmarks.compare import snr_db
 from benchmarks.data import batches, samples
 from benchmarks.models import NETWORKS
 
@@ -38,8 +39,7 @@ def test_the_logits_stay_close(name, calibration, unseen, least_db):
     model, data = network.build(), inputs(network, "evaluation", unseen)
     q = qfuse.quantize(model, inputs(network, "calibration", calibration))
     expected, actual = logits(model, data), logits(q, data)
-    signal = np.square(expected - expected.mean(1, keepdims=True)).sum()
-    assert 10 * np.log10(signal / np.square(actual - expected).sum()) >= least_db
+    assert snr_db(expected, actual) >= least_db
     layers = q.report().to_dict()["layers"]
     # The accuracy must not have been bought with time.
     slow = [s for s in layers if s["activation_bits"] == 16 or s["precision"] == "float"]
