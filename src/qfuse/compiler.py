@@ -17,6 +17,7 @@ from qfuse.passes import journal
 from qfuse.quantization.calibrator import Calibrator, Conversion
 from qfuse.quantization.diagnosis import warn_of_shortcomings
 from qfuse.quantization.regions import mask_inputs
+from qfuse.quantization.weights import note_ungroupable
 from qfuse.recipe import Recipe
 from qfuse.runtime.input_ranges import RangeObserver
 from qfuse.runtime.stream import Stream
@@ -68,6 +69,7 @@ class Compilation:
         lowered = quantization.lower(conversion.qdq)
         lowered.metadata["qfuse.recipe"] = self.recipe.to_dict()
         journal.record_sizes(lowered, self.sizes)
+        note_ungroupable(lowered, self.recipe)
         if self._ranges and any(map(quantization.is_int8, lowered.walk())):
             lowered.metadata |= self._ranges.metadata()
         names = lowered.signature.output_names()

@@ -18,6 +18,7 @@ import tomli_w
 from qfuse.errors import QfuseError
 from qfuse.format.atomic import write_atomically
 from qfuse.ir import Node
+from qfuse.ir.quant import BLOCK
 from qfuse.text_files import decode, detect_encoding
 
 # "auto" leaves the choice to the model's structure, or to a trial on calibration samples.
@@ -30,6 +31,8 @@ RANGES = ("auto", "minmax", "percentile", "mse")
 class _Methods:
     """What can be set both for a whole model and for some of its layers."""
 
+    weight_bits: Literal[4, 8] = 8
+    group_size: int | Literal["auto"] = "auto"
     activation_bits: Bits = "auto"
     symmetric_activations: bool = False
     per_token: Switch = "auto"
@@ -48,6 +51,11 @@ class _Methods:
                 _check(field.name, value, valid, 'True, False or "auto"')
             elif field.type == "bool":
                 _check(field.name, value, isinstance(value, bool), "True or False")
+        valid = type(self.weight_bits) is int and self.weight_bits in (4, 8)
+        _check("weight_bits", self.weight_bits, valid, "8 or 4")
+        size = self.group_size
+        valid = size == "auto" or (type(size) is int and 0 < size < 2**31 and size % BLOCK == 0)
+        _check("group_size", size, valid, f'a multiple of {BLOCK}, or "auto"')
         bits = self.activation_bits
         valid = type(bits) in (str, int) and bits in ("auto", 8, 16)
         _check("activation_bits", bits, valid, '8, 16 or "auto"')

@@ -1,7 +1,7 @@
 """`qfuse quantize`."""
 
 import time
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -17,6 +17,19 @@ from qfuse.cli.texts import read_texts
 from qfuse.errors import QfuseError
 
 _OWN = "Preprocessing, for a model that does not bring its own"
+
+
+def _recipe(path: Path | None, weight_bits: Any, group_size: int | None) -> "qfuse.Recipe | None":
+    """The options override the file's own settings, but not its rules."""
+    recipe = qfuse.Recipe.load(path) if path else None
+    if weight_bits is not None:
+        recipe = replace(recipe or qfuse.Recipe(), weight_bits=weight_bits)
+    if group_size is None:
+        return recipe
+    ruled = recipe and any(("weight_bits", 4) in rule.settings for rule in recipe.rules)
+    if recipe is None or not (ruled or recipe.weight_bits == 4):
+        raise QfuseError("--group-size is for 4-bit weights. Add --weight-bits 4, or drop it.")
+    return replace(recipe, group_size=group_size)
 
 
 def quantize(
@@ -36,6 +49,17 @@ def quantize(
     ],
     output: Annotated[Path, typer.Option("--output", "-o", help="The .qf file to write.")],
     recipe: Annotated[Path | None, typer.Option(help="Settings, as a TOML file.")] = None,
+    weight_bits: Annotated[
+        int | None,
+        typer.Option(help="8, or 4 for linear layers and tables.", show_default="the recipe's, 8"),
+    ] = None,
+    group_size: Annotated[
+        int | None,
+        typer.Option(
+            help="Weights in each group at 4 bits: a multiple of 32.",
+            show_default="the recipe's, 32",
+        ),
+    ] = None,
     samples: Annotated[int, typer.Option(min=1, help="Use at most this many samples.")] = SAMPLES,
     batch_size: Annotated[int, typer.Option(min=1, help="Samples in a batch.")] = BATCH_SIZE,
     threads: Threads = None,
@@ -77,7 +101,7 @@ def quantize(
     """Quantize a float model to int8, and save it with its preprocessing and class names."""
     check_output(output, model, calibration, *filter(None, [recipe, classes]))
     data = Data.find(calibration, columns or (), encoding)
-    settings = qfuse.Recipe.load(recipe) if recipe else None
+    settings = _recipe(recipe, weight_bits, group_size)
     metadata: dict[str, Any] = {}
     if classes:
         metadata["classes"] = [name for (name,) in read_texts(classes, encoding=encoding)]
@@ -97,8 +121,9 @@ def quantize(
     count = batches.count
     start = time.perf_counter()
     if source.is_quantized:
-        if recipe:
-            raise QfuseError(f"{model} is quantized already and keeps its scales. Drop --recipe.")
+        if settings:
+            option = "--recipe" if recipe else "--weight-bits"
+            raise QfuseError(f"{model} is quantized already and keeps its scales. Drop {option}.")
         note(f"{model} is quantized already, and keeps its scales.")
         quantized = qfuse.from_quantized(source.model, next(iter(batches)), threads=threads)
     else:

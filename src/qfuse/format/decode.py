@@ -17,6 +17,7 @@ from qfuse.ir import (
     ChannelQuantParams,
     Fixed,
     Graph,
+    GroupQuantParams,
     Guard,
     Leaf,
     Node,
@@ -31,7 +32,8 @@ from qfuse.ir import (
     sizes,
 )
 from qfuse.ir.operator import Operator
-from qfuse.ir.quant import ACTIVATION_TYPES, WEIGHT_TYPE
+from qfuse.ir.quant import ACTIVATION_TYPES, BLOCK, WEIGHT_TYPE, grouped_type
+from qfuse.ops.nibbles import from_nibbles
 
 FLOAT_TYPES = ("float16", "bfloat16", "float32", "float64")
 _PAIRS = {"complex64": "float32", "complex128": "float64"}
@@ -51,6 +53,7 @@ class _Decoder:
         self.tensors = tensors
         self.sizes: dict[str, sizes.Dim] = {}
         self.values: list[Value] = []
+        self.expanded: dict[tuple[Any, ...], Array] = {}
         self.nodes = 0
 
     def tensor(self, item: Any) -> Array:
@@ -91,15 +94,33 @@ class _Decoder:
             value.quant = self.quant(item["quant"])
         if "data" in item:
             data = self.tensor(item["data"])
+            if isinstance(value.quant, GroupQuantParams):
+                data = self.four_bits(data, value.quant, shape)
             is_complex = _PAIRS.get(dtype) == data.dtype.name and data.shape[-1:] == (2,)
             value.data = data.view(dtype)[..., 0] if is_complex else data
         return value
+
+    def four_bits(self, nibbles: Array, quant: GroupQuantParams, shape: Any) -> Array:
+        """The int8 of a 4-bit weight. Values that share their tensors share these too."""
+        valid = all(isinstance(size, int) for size in shape) and quant.fits(shape)
+        check(valid, "a 4-bit weight's groups do not fit it")
+        blocks = (shape[0], -(-shape[1] // BLOCK), BLOCK // 2)
+        check((nibbles.dtype, nibbles.shape) == ("uint8", blocks), "a 4-bit weight is misshapen")
+        key = (*map(id, (nibbles, quant.codebooks, quant.selectors)), quant.group, shape)
+        if key not in self.expanded:
+            self.expanded[key] = from_nibbles(nibbles, quant, shape[1])
+        return self.expanded[key]
 
     def quant(self, item: Any) -> QuantParams | ChannelQuantParams:
         kind = expect(expect(item, dict, "a value's scales").get("type"), dict, "a type of codes")
         if kind == encode_type(WEIGHT_TYPE):
             scales = fields(item, "a weight's scales", "type scales")["scales"]
             return ChannelQuantParams(self.tensor(scales))
+        if type(group := kind.get("group")) is int and kind == encode_type(grouped_type(group)):
+            names = "scales codebooks selectors"
+            fields(item, "a 4-bit weight's scales", f"type {names}")
+            scales, codebooks, selectors = (self.tensor(item[name]) for name in names.split())
+            return GroupQuantParams(scales, codebooks, selectors, group)
         for known in ACTIVATION_TYPES.values():
             if kind == encode_type(known):
                 fields(item, "an activation's scale", "type scale zero_point")

@@ -15,6 +15,7 @@ from qfuse.ir import (
     ChannelQuantParams,
     Fixed,
     Graph,
+    GroupQuantParams,
     Leaf,
     Node,
     QuantParams,
@@ -23,7 +24,9 @@ from qfuse.ir import (
     Tree,
     Value,
 )
+from qfuse.ir.quant import grouped_type
 from qfuse.ops import OPERATORS
+from qfuse.ops.nibbles import to_nibbles
 
 
 def encode(graphs: Sequence[Graph], extra: Mapping[str, Any]) -> tuple[dict[str, Any], list[Array]]:
@@ -87,6 +90,8 @@ class _Encoder:
         if value.quant is not None:
             item["quant"] = self.quant(value.quant)
         if (data := value.data) is not None:
+            if isinstance(value.quant, GroupQuantParams):
+                data = to_nibbles(data, value.quant)
             pairs = data.dtype.kind == "c"
             item["data"] = self.tensor(np.stack([data.real, data.imag], -1) if pairs else data)
         return {**item, **_present(name=value.name)}
@@ -95,6 +100,12 @@ class _Encoder:
         item: dict[str, Any] = {"type": encode_type(quant.type)}
         if isinstance(quant, QuantParams):
             return item | {"scale": self.data(quant.scale), "zero_point": quant.zero_point}
+        if isinstance(quant, GroupQuantParams):
+            item = {
+                "type": encode_type(grouped_type(quant.group)),
+                "codebooks": self.tensor(quant.codebooks),
+                "selectors": self.tensor(quant.selectors),
+            }
         return item | {"scales": self.tensor(quant.scales)}
 
     def operands(self, node: Node) -> dict[str, Any]:

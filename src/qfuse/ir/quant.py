@@ -1,7 +1,7 @@
 """Quantization as a type: what codes are, and the scales that give them their meaning."""
 
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 import numpy.typing as npt
@@ -75,3 +75,38 @@ class ChannelQuantParams:
 
     scales: npt.NDArray[np.float32]
     type: ClassVar[QuantType] = WEIGHT_TYPE
+
+
+# A group is a whole number of blocks, and a block's codes fill one 128-bit register.
+BLOCK, LEVELS, MAX_CODEBOOKS = 32, 16, 256
+
+
+def grouped_type(group: int) -> QuantType:
+    """The type of a 4-bit weight's positions in its codebooks."""
+    return QuantType(4, signed=False, axis=0, group=group)
+
+
+@dataclass(frozen=True, eq=False)
+class GroupQuantParams(ChannelQuantParams):
+    """A matrix of int8 that takes 4 bits for each, since its groups have few distinct values.
+
+    The int8 at `[i, j]` is one of the 16 levels of `codebooks[selectors[i, j // group]]`. A graph
+    holds the int8 themselves, so only what stores or reads weights needs to know of this.
+    """
+
+    codebooks: npt.NDArray[np.int8]
+    selectors: npt.NDArray[np.uint8]
+    group: int
+
+    def fits(self, shape: tuple[Any, ...]) -> bool:
+        """Whether these are valid groups for a matrix of this shape."""
+        books, selectors = self.codebooks, self.selectors
+        return (
+            len(shape) == 2
+            and 0 < self.group < 2**31
+            and self.group % BLOCK == 0
+            and (books.dtype, books.shape[1:]) == (np.int8, (LEVELS,))
+            and (selectors.dtype, selectors.shape)
+            == (np.uint8, (shape[0], -(-shape[1] // self.group)))
+            and selectors.max(initial=0) < len(books) <= MAX_CODEBOOKS
+        )

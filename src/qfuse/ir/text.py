@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING
 
-from qfuse.ir.quant import QuantParams
+from qfuse.ir.quant import GroupQuantParams, QuantParams
 
 if TYPE_CHECKING:
     from qfuse.ir.graph import Block, Graph, Node, Value
@@ -21,6 +21,8 @@ def format_type(value: Value) -> str:
     text = f"{value.dtype}[{', '.join(map(str, value.shape))}]"
     if isinstance(value.quant, QuantParams):
         return f"{text}{{{value.quant.scale:.6g}, {value.quant.zero_point}}}"
+    if isinstance(value.quant, GroupQuantParams):
+        return f"{text}{{4 bits in groups of {value.quant.group}}}"
     return text if value.quant is None else f"{text}{{per channel}}"
 
 

@@ -4,7 +4,7 @@ from collections import Counter
 
 from qfuse.errors import QfuseError
 from qfuse.ir.graph import Block, Node, Value
-from qfuse.ir.quant import ACTIVATION_TYPES, ChannelQuantParams, QuantParams
+from qfuse.ir.quant import ACTIVATION_TYPES, ChannelQuantParams, GroupQuantParams, QuantParams
 
 
 class InvalidGraph(QfuseError):
@@ -65,3 +65,5 @@ def _verify_type(value: Value) -> None:
             raise InvalidGraph(f"{value} cannot have these per-channel scales.")
         if not ((scales > 0) & (scales < 1e37)).all():
             raise InvalidGraph(f"{value} has a scale that is not positive and finite.")
+    if isinstance(quant, GroupQuantParams) and not quant.fits(value.shape):
+        raise InvalidGraph(f"{value} cannot have these groups.")

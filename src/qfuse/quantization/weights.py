@@ -3,18 +3,57 @@
 import numpy as np
 
 from qfuse.errors import QfuseError
-from qfuse.ir import Array, ChannelQuantParams, Kind, Node, Value, constant
-from qfuse.ir.quant import ACTIVATION_TYPES, WEIGHT_TYPE
+from qfuse.ir import Array, ChannelQuantParams, Graph, GroupQuantParams, Kind, Node, Value, constant
+from qfuse.ir.quant import ACTIVATION_TYPES, BLOCK, WEIGHT_TYPE
 from qfuse.ops.weights import PAIR_LIMIT, as_rows, from_rows, largest_sum
+from qfuse.passes import journal
+from qfuse.quantization.groups import GroupRounder
+from qfuse.recipe import Recipe, Settings
 
 LARGEST_CODE = WEIGHT_TYPE.max
 SMALLEST_SCALE = 1e-30
 SCALE_CANDIDATES = 12
+_GROUPABLE = ("linear", "embedding", "embedding_bag")
 
 
-def quantize_weight(node: Node, name: str = "weight") -> Value:
-    """A layer's weight rounded to the nearest codes, with no knowledge of its input."""
+def weight_group(node: Node, settings: Settings) -> int | None:
+    """The size of the groups, if the node's weight is to have 4 bits."""
+    if settings.weight_bits != 4 or node.op not in _GROUPABLE:
+        return None
+    return BLOCK if settings.group_size == "auto" else settings.group_size
+
+
+def weight_bits(node: Node) -> int | None:
+    """The bits of a lowered node's weight, if that is quantized."""
+    quant = node["weight"].quant if node.operator.has_weight else None
+    if not isinstance(quant, ChannelQuantParams):
+        return None
+    return 4 if isinstance(quant, GroupQuantParams) else 8
+
+
+def note_ungroupable(lowered: Graph, recipe: Recipe) -> None:
+    """Tells the report which layers were asked for 4 bits, and cannot have them."""
+    names = [
+        node.name
+        for node in lowered.walk()
+        if weight_bits(node) and node.op not in _GROUPABLE
+        if recipe.settings(node).weight_bits == 4
+    ]
+    if names:
+        listed = ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
+        why = "only linear layers and tables take 4, not convolutions or recurrences"
+        journal.note(lowered, f"The weights of {listed} keep 8 bits: {why}.")
+
+
+def quantize_weight(node: Node, name: str = "weight", group: int | None = None) -> Value:
+    """A layer's weight rounded to the nearest codes, with no knowledge of its input.
+
+    With a `group`, it has 4 bits.
+    """
     rows, paired = float_rows(node, name), has_pair_limit(node)
+    if group:
+        rounder = GroupRounder(rows, choose_scales(rows, paired=False), group)
+        return constant(rounder.round_nearest(), rounder.quant, node[name].name)
     scales = choose_scales(rows, paired)
     return as_constant(node, round_nearest(rows / scales[:, None], paired), scales, name)
 

@@ -27,6 +27,7 @@ class Layer:
     """The share of its values that lay beyond the range of its codes."""
     float_elements: int = 0
     """Of its weight, if it runs in float; of its largest float tensor, if PyTorch runs it."""
+    weight_bits: int | None = None
 
     @property
     def work(self) -> int:

@@ -10,17 +10,20 @@ from dataclasses import replace
 from rich.console import RenderableType
 
 from qfuse.errors import QfuseError
-from qfuse.ir import Block, ChannelQuantParams, Graph, Node, Value
+from qfuse.ir import Block, ChannelQuantParams, Graph, GroupQuantParams, Node, Value
 from qfuse.ir.constants import distinct_constants
+from qfuse.ir.quant import BLOCK
 from qfuse.ir.sizes import evaluate, resolve
 from qfuse.passes import journal
 from qfuse.quantization.lint import Finding, lint
 from qfuse.quantization.steps import activation_bits, reason, source_ops, step_name, steps
+from qfuse.quantization.weights import weight_bits
 from qfuse.report.comparison import Comparison
 from qfuse.report.contents import Contents, Layer, Range, Trial
 from qfuse.report.macs import float_extent, is_uncounted, macs
 from qfuse.report.page import save_page
 from qfuse.report.table import as_text, renderable
+from qfuse.runtime.planning.arena import round_up
 
 # Calibration clips rare outliers on purpose, but far fewer than this.
 _MUCH_SATURATION = 0.01
@@ -108,6 +111,7 @@ def _add_layers(
             engine="torch" if node.op == "torch" else "native",
             reason=reason(node),
             activation_bits=activation_bits(node),
+            weight_bits=weight_bits(node),
             shape=list(resolve(node.output.shape, sizes)) if node.outputs else [],
             macs=evaluate(macs(node), sizes),
             float_elements=max((evaluate(size, sizes) for size in extent), default=0),
@@ -182,8 +186,11 @@ def _weight_bytes(graphs: Sequence[Graph]) -> tuple[int, int]:
     stored = wide = 0
     for value, data in distinct_constants(graphs):
         quant = value.quant
-        stored += data.nbytes + (
-            quant.scales.nbytes if isinstance(quant, ChannelQuantParams) else 0
-        )
+        if isinstance(quant, GroupQuantParams):
+            stored += len(data) * round_up(data.shape[1], BLOCK) // 2
+            stored += quant.codebooks.nbytes + quant.selectors.nbytes
+        else:
+            stored += data.nbytes
+        stored += quant.scales.nbytes if isinstance(quant, ChannelQuantParams) else 0
         wide += data.nbytes * (4 if quant else 1)
     return stored, wide

@@ -52,6 +52,8 @@ def summary(report: Contents) -> list[Figure]:
     whole = f"of {amount(report.macs)} multiply-adds" if report.macs else "of the work"
     if wide := sum(layer.macs for layer in layers if layer.activation_bits == 16):
         whole += f", {share(wide / report.macs)} on 16-bit activations"
+    if narrow := sum(layer.macs for layer in layers if layer.weight_bits == 4):
+        whole += f", {share(narrow / report.macs)} with 4-bit weights"
     figures = [
         Figure("In int8", share(report.int8_mac_share), whole),
         Figure("Steps", str(len(layers)), kinds),
@@ -101,6 +103,7 @@ def _cells(layer: Layer) -> dict[str, str]:
         "layer": layer.name,
         "operators": "+".join(layer.ops),
         "precision": layer.precision,
+        "weights": "4 bits" if layer.weight_bits == 4 else "",
         "activations": "16 bits" if layer.activation_bits == 16 else "",
         "engine": layer.engine,
         "output": "×".join(map(str, layer.shape)),

@@ -17,7 +17,7 @@ from qfuse.quantization.calibration.observers import Observer
 from qfuse.quantization.calibration.plan import CalibrationPlan
 from qfuse.quantization.calibration.sample import Piece
 from qfuse.quantization.calibration.statistics import Key, Statistics
-from qfuse.quantization.weights import has_pair_limit, quantize_weight
+from qfuse.quantization.weights import has_pair_limit, quantize_weight, weight_group
 from qfuse.recipe import Recipe
 
 Observers = Mapping[Key, Observer]
@@ -113,7 +113,7 @@ class Converter:
         self.plan, self.fit, self.pieces, self.threads = plan, fit, pieces, threads
         self._rounded: dict[tuple[Any, ...], Rounded] = {}
         self._smoothing: dict[tuple[Node, ...], tuple[Array, Array] | None] = {}
-        self._plain: dict[tuple[int, bool], tuple[Array | None, Value]] = {}
+        self._plain: dict[tuple[Any, ...], tuple[Array | None, Value]] = {}
 
     def candidate(
         self, methods: Methods, observers: Observers, for_factors: Observers
@@ -170,8 +170,9 @@ class Converter:
         self, candidate: Candidate, methods: Methods, node: Node, rows: bool
     ) -> None:
         mapped, settings = candidate.mapped(node), self.plan.settings[node]
+        group = weight_group(node, settings)
         if node not in self.fit.moments:
-            candidate.weights[node] = self._unfitted(mapped)
+            candidate.weights[node] = self._unfitted(mapped, group)
             return
         corrected = methods.resolve("bias_correction", settings)
         shared = node in self.plan.shared
@@ -191,7 +192,8 @@ class Converter:
                 smoothing=smoothing,
                 feedback=feedback,
                 corrected=corrected,
-                given=self._unfitted(mapped) if shared else None,
+                given=self._unfitted(mapped, group) if shared else None,
+                group=group,
             )
         candidate.weights[node], offset, correction = self._rounded[key]
         if corrected or smoothing:
@@ -199,14 +201,14 @@ class Converter:
             change = offset + correction if corrected else offset
             candidate.biases[node] = change if bias is None else bias.data + change
 
-    def _unfitted(self, node: Node) -> Value:
+    def _unfitted(self, node: Node, group: int | None) -> Value:
         """The same codes for every layer that has this weight."""
         weight = node.operand("weight")
         assert weight is not None
-        key = (id(weight.data), has_pair_limit(node))
+        key = (id(weight.data), group or has_pair_limit(node))
         if key not in self._plain:
             # The float array is kept too, so that no other can take its id.
-            self._plain[key] = weight.data, quantize_weight(node)
+            self._plain[key] = weight.data, quantize_weight(node, group=group)
         return self._plain[key][1]
 
     def _choose_ranges(

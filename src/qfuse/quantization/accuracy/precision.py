@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from qfuse.ir import Array, Node
+from qfuse.ir import Array, GroupQuantParams, Node
 from qfuse.quantization import ObserverGroup
 from qfuse.quantization.accuracy.converter import Candidate, Source
 from qfuse.quantization.accuracy.cost import CostModel
@@ -100,8 +100,9 @@ class Allocator:
         recipe, order = self.candidate.recipe, {n: i for i, n in enumerate(self.costs.macs)}
         layers = [
             node
-            for node in self.candidate.weights
+            for node, weight in self.candidate.weights.items()
             if promised or recipe.settings(node).activation_bits == "auto"
+            if promised or not isinstance(weight.quant, GroupQuantParams)
         ]
         sources: list[Source] = [*layers, *self.candidate.wide]
         return sorted(sources, key=lambda s: order.get(s if isinstance(s, Node) else s.node, 0))

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from qfuse.errors import QfuseError
-from qfuse.ir import Array, Graph, Node, Value, constant
+from qfuse.ir import Array, Graph, GroupQuantParams, Node, Value, constant
 from qfuse.ir.sizes import count, evaluate, symbols_in
 from qfuse.ops import bind_inputs
 from qfuse.ops.codes import real
@@ -153,8 +153,9 @@ def _fit(
             change[:, columns] = _regress(moments, index, part, left, halves)
             left -= (part @ change[:, columns]) * counts
         by_row = change.transpose(0, 2, 1).reshape(-1, width)
+        group = weight.quant.group if isinstance(weight.quant, GroupQuantParams) else None
         weight = round_layer(
-            layer, moments, smoothing=smoothing, feedback=True, change=by_row
+            layer, moments, smoothing=smoothing, feedback=True, change=by_row, group=group
         ).weight
     gain, shift = smoothing or (np.float32(1), np.zeros(width, np.float32))
     stored = as_rows(real(weight, np.asarray(weight.data)))

@@ -1,12 +1,14 @@
 """Rounds a layer's weights so that its output, rather than each weight, stays close."""
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
-from qfuse.ir import Array, ChannelQuantParams, Node, Value
+from qfuse.ir import Array, ChannelQuantParams, Node, Value, constant
 from qfuse.ops.weights import PAIR_LIMIT, as_rows, largest_sum
 from qfuse.quantization.calibration.moments import Moments
+from qfuse.quantization.groups import Feedback, GroupRounder, rounding_order
 from qfuse.quantization.weights import (
     LARGEST_CODE,
     as_constant,
@@ -43,13 +45,14 @@ def round_layer(
     corrected: bool = True,
     given: Value | None = None,
     change: Array | None = None,
+    group: int | None = None,
 ) -> Rounded:
     """`equalized` holds the factors that the layer's input gained since `moments` saw it.
 
     `smoothing` is the gain and the shift that it is yet to get, which the weight must undo.
     With `corrected`, the bias will take up the mean error, so rounding need not.
     With a `given` int8 weight, only that mean error is left to find.
-    `change` is added to the float weight's rows first.
+    `change` is added to the float weight's rows first. With a `group`, the weight has 4 bits.
     """
     rows, paired = float_rows(node), has_pair_limit(node)
     rows = rows if change is None else rows + change
@@ -60,14 +63,22 @@ def round_layer(
         gain, shift = smoothing
         rows, factors, mean = rows / gain, factors * gain, mean * gain + shift
         offset = -(rows @ shift)
+    left = mean if feedback and not corrected else np.zeros_like(mean)
+    energy = (moments.variance * factors**2 + left**2).mean(0)
+    if given is None and group:
+        rounder = GroupRounder(rows, choose_scales(rows, paired=False), group, energy)
+        if feedback and moments.blocks:
+            codes = rounder.round_with_feedback(_group_feedback(moments, factors, left, group))
+        else:
+            codes = rounder.round_nearest()
+        given = constant(codes, rounder.quant, node["weight"].name)
     if given is not None:
         assert given.data is not None
         assert isinstance(given.quant, ChannelQuantParams)
         codes, scales = as_rows(given.data), given.quant.scales
         steps = rows / scales[:, None]
     else:
-        left = mean if feedback and not corrected else np.zeros_like(mean)
-        scales = choose_scales(rows, paired, (moments.variance * factors**2 + left**2).mean(0))
+        scales = choose_scales(rows, paired, energy)
         steps = rows / scales[:, None]
         if feedback:
             codes = _feed_back(steps, moments, factors, left, paired)
@@ -91,32 +102,53 @@ def _feed_back(steps: Array, moments: Moments, factors: Array, mean: Array, pair
     columns = steps.reshape(moments.groups, -1, steps.shape[1]).transpose(0, 2, 1)
     codes = np.empty(columns.shape, np.float32)
     for index, block in enumerate(moments.blocks):
-        f, m = factors[:, block], mean[:, block]
-        hessian = moments.covariance(index) * f[..., None] * f[:, None] + m[..., None] * m[:, None]
-        if moments.taps > 1:
-            channels = block % (steps.shape[1] // moments.taps)
-            spread = np.sqrt(moments.variance[:, block]) * f
-            hessian += (
-                SMOOTHNESS * (channels[:, None] == channels) * spread[..., None] * spread[:, None]
-            )
-        # The covariance of a constant input is nothing but rounding, which this outweighs.
-        floor = 1e-8 * np.square(moments.mean[:, block] * f).mean(1, keepdims=True)
-        shares = _shares(hessian, moments.count, floor + 1e-36 * np.square(f).max())
+        shares, _ = _shares(_hessian(moments, index, factors, mean))
         codes[:, block] = _round_block(np.ascontiguousarray(columns[:, block]), shares, paired)
     return codes.transpose(0, 2, 1).reshape(steps.shape)
 
 
-def _shares(hessian: Array, samples: int, floor: Array) -> Array:
-    """`shares[j, i]` is the part of column `i`'s error that the later column `j` takes on."""
-    width = hessian.shape[1]
+def _group_feedback(
+    moments: Moments, factors: Array, mean: Array, group: int
+) -> Iterator[Feedback]:
+    for index, block in enumerate(moments.blocks):
+        (hessian,) = _hessian(moments, index, factors, mean)
+        order = rounding_order(block, np.diagonal(hessian), group)
+        (shares,), (costs,) = _shares(hessian[np.ix_(order, order)][None])
+        yield Feedback(block[order], shares, np.asarray(costs / costs.max(), np.float32))
+
+
+def _hessian(moments: Moments, index: int, factors: Array, mean: Array) -> Array:
+    """How the errors of one block's columns add up in the output, with damping."""
+    block = moments.blocks[index]
+    f, m, width = factors[:, block], mean[:, block], len(block)
+    hessian = moments.covariance(index) * f[..., None] * f[:, None] + m[..., None] * m[:, None]
+    if moments.taps > 1:
+        channels = block % (factors.shape[1] // moments.taps)
+        spread = np.sqrt(moments.variance[:, block]) * f
+        hessian += (
+            SMOOTHNESS * (channels[:, None] == channels) * spread[..., None] * spread[:, None]
+        )
+    # The covariance of a constant input is nothing but rounding, which this outweighs.
+    floor = 1e-8 * np.square(moments.mean[:, block] * f).mean(1, keepdims=True)
+    floor += 1e-36 * np.square(f).max()
     diagonal = np.maximum(np.diagonal(hessian, axis1=1, axis2=2), 0)
     level = diagonal.mean(1, keepdims=True)
     # With few samples for the width, most correlations are chance, and fitting them does harm.
-    damping = floor + DAMPING * level + diagonal * (width / samples / 2)
+    damping = floor + DAMPING * level + diagonal * (width / moments.count / 2)
     hessian[:, range(width), range(width)] += damping
+    return np.asarray(hessian)
+
+
+def _shares(hessian: Array) -> tuple[Array, Array]:
+    """`shares[j, i]` is the part of column `i`'s error that the later column `j` takes on.
+
+    With it comes the cost of the squared error that is then left in each column.
+    """
     lower = np.linalg.cholesky(hessian[:, ::-1, ::-1])
-    lower /= np.diagonal(lower, axis1=1, axis2=2)[:, None].copy()
-    return np.ascontiguousarray(lower[:, ::-1, ::-1].transpose(0, 2, 1), np.float32)
+    diagonal = np.diagonal(lower, axis1=1, axis2=2).copy()
+    lower /= diagonal[:, None]
+    shares = np.ascontiguousarray(lower[:, ::-1, ::-1].transpose(0, 2, 1), np.float32)
+    return shares, np.square(diagonal[:, ::-1])
 
 
 def _round_block(steps: Array, shares: Array, paired: bool) -> Array:
