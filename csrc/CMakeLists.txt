@@ -22,7 +22,8 @@ endif()
 
 add_library(qfuse_executor STATIC
   executor/dispatch.c executor/formulas.c executor/int16_groups.c executor/program.c
-  executor/weight_limits.c platform/clock.c platform/cpu.c platform/threads.c)
+  executor/weight_limits.c platform/clock.c platform/cpu.c platform/hardware.c
+  platform/openmp.c platform/system.c platform/threads.c)
 target_compile_options(qfuse_executor PUBLIC ${flags})
 target_include_directories(qfuse_executor INTERFACE . PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
 target_link_libraries(qfuse_executor PUBLIC Threads::Threads m ${CMAKE_DL_LIBS} ${sanitizers})

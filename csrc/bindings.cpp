@@ -11,14 +11,14 @@
 #include <cstring>
 #include <memory>
 #include <stdexcept>
-#include <unistd.h>
 
 extern "C" {
 #include "executor/formulas.h"
 #include "executor/int16_groups.h"
 #include "executor/program.h"
 #include "executor/weight_limits.h"
-#include "platform/cpu.h"
+#include "platform/hardware.h"
+#include "platform/system.h"
 #include "platform/threads.h"
 }
 
@@ -51,7 +51,7 @@ private:
     try {
       PyEval_RestoreThread(state);
     } catch (...) {
-      for (;;) pause();
+      qf_hang();
     }
   }
 
@@ -262,6 +262,11 @@ std::vector<int> cpus() {
   return {numbers, numbers + qf_allowed_cpus(numbers)};
 }
 
+std::tuple<int64_t, int64_t, int64_t, int64_t> hardware() {
+  const qf_hardware found = qf_find_hardware();
+  return {found.cores, found.l1, found.l2, found.memory};
+}
+
 #ifdef __x86_64__
 // All three are dense: [panels, depth, 16] words twice, and [panels, INT16_STEPS + depth] uint16.
 void find_int16_groups(nb::handle panels, nb::handle reordered, nb::handle orders) {
@@ -365,7 +370,8 @@ NB_MODULE(_native, module) {
       .def_prop_ro("workspace_bytes", &Plan::workspace_bytes)
       .def("run", &Plan::run, nb::arg("slots"), nb::arg("seconds").none());
   module.def("prepare", prepare).def("extremes", extremes).def("address", address);
-  module.def("isas", isas).def("cpus", cpus);
+  module.def("isas", isas).def("cpus", cpus).def("hardware", hardware);
+  module.def("set_cores", qf_set_cores);
 #ifdef __x86_64__
   module.def("find_int16_groups", find_int16_groups).def("find_weight_limits", find_weight_limits);
 #endif

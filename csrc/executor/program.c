@@ -7,24 +7,27 @@
 #include <string.h>
 
 #define POLL_SECONDS 0.05
+/* More than these would slow each other's additions to `finished` by watching it. They watch
+ * `released` instead, which only the last to finish writes. */
+#define FEW_THREADS 4
 
 /* Each thread owns a range of every step's tasks, so that it tends to read what it wrote in the
  * step before. When that is done it takes from the ends of the others'. A step ends when its tasks
  * have, not when all threads arrive, so a late or sleeping thread holds nobody up. */
 typedef struct {
-  _Alignas(64) atomic_uint_least64_t value;
+  _Alignas(128) atomic_uint_least64_t value;
 } counter;
 
 /* Each holds the number of rounds that all steps have had before, then in 32 bits a count of tasks.
  */
 typedef struct {
-  _Alignas(64) atomic_uint_least64_t taken, stolen;
+  _Alignas(128) atomic_uint_least64_t taken, stolen;
 } range;
 
 typedef struct {
   const qf_call *call;
   double next_poll; /* The calling thread's own. */
-  counter finished, failure;
+  counter finished, released, failure;
   range ranges[QF_MAX_THREADS];
 } job;
 
@@ -59,56 +62,82 @@ static int is_interrupted(job *j) {
   return !first && j->call->interrupted(j->call->context);
 }
 
-static void run_tasks(job *j, qf_int index, qf_int round, uint64_t epoch, int thread) {
-  const qf_call *call = j->call;
-  const qf_step *step = &call->steps[index];
-  const int threads = call->threads;
-  qf_task task = {.index = -1,
-                  .previous = -1,
-                  .round = round,
-                  .scratch = call->scratch + thread * call->scratch_bytes};
-  uint64_t done = 0;
-  qf_arguments arguments;
-  relocate(step, call->slots, &arguments);
-  for (int turn = 0; turn < threads; turn++) {
-    const int owner = (thread + turn) % threads;
-    const qf_int first = (step->tasks * owner + threads - 1) / threads;
-    const qf_int size = (step->tasks * (owner + 1) + threads - 1) / threads - first;
-    range *r = &j->ranges[owner];
-    for (qf_int next = first; count_up(&r->taken, epoch, size) >= 0; next++, done++) {
-      task.previous = task.index;
-      task.index = turn ? first + size - 1 - count_up(&r->stolen, epoch, size) : next;
-      const int status =
-          !thread && is_interrupted(j) ? QF_INTERRUPTED : step->kernel(&arguments, task);
-      if (status != QF_OK) j->failure.value = (uint64_t)(index * QF_STATUS_COUNT + status);
-      if (atomic_load_explicit(&j->failure.value, memory_order_relaxed)) return;
-    }
-  }
-  if (done) j->finished.value += done;
+/* One round of one step. */
+typedef struct {
+  qf_int step, round;
+  uint64_t epoch;                  /* The rounds before this one, of all steps. */
+  uint64_t due;                    /* The tasks of those, and of this one. */
+  int owners;                      /* The threads that have a range. */
+  atomic_uint_least64_t *progress; /* Reaches `due` when the round is over. */
+} turn;
+
+static int is_over(job *j, const turn *t) { return *t->progress >= t->due || j->failure.value; }
+
+static void finish(job *j, const turn *t, uint64_t tasks) {
+  if ((j->finished.value += tasks) == t->due && t->progress == &j->released.value)
+    j->released.value = t->due;
 }
 
-static void work(void *argument, int thread) {
-  job *j = argument;
+static void run_tasks(job *j, const turn *t, int thread) {
+  const qf_call *call = j->call;
+  const qf_step *step = &call->steps[t->step];
+  const int owners = step->tasks < t->owners ? (int)step->tasks : t->owners;
+  qf_task task = {.index = -1,
+                  .previous = -1,
+                  .round = t->round,
+                  .scratch = call->scratch + thread * call->scratch_bytes};
+  qf_arguments arguments;
+  relocate(step, call->slots, &arguments);
+  for (int i = 0; i < owners && !is_over(j, t); i++) {
+    const int owner = (thread + i) % owners;
+    const qf_int first = (step->tasks * owner + owners - 1) / owners;
+    const qf_int size = (step->tasks * (owner + 1) + owners - 1) / owners - first;
+    range *r = &j->ranges[owner];
+    qf_int done = 0;
+    for (; count_up(&r->taken, t->epoch, size) >= 0; done++) {
+      task.previous = task.index;
+      task.index =
+          first + (owner == thread ? done : size - 1 - count_up(&r->stolen, t->epoch, size));
+      const int status =
+          !thread && is_interrupted(j) ? QF_INTERRUPTED : step->kernel(&arguments, task);
+      if (status != QF_OK) j->failure.value = (uint64_t)(t->step * QF_STATUS_COUNT + status);
+      if (atomic_load_explicit(&j->failure.value, memory_order_relaxed)) return;
+    }
+    /* At once, so that the round's end does not wait for a search through empty ranges. */
+    if (done) finish(j, t, (uint64_t)done);
+  }
+}
+
+/* A thread gives its seat up only between rounds, so that its successor finds a range untouched. */
+static int run_steps(job *j, int thread, const qf_crew *crew) {
   const qf_call *call = j->call;
   const int timed = thread == 0 && call->seconds;
   double started = timed ? qf_seconds() : 0;
-  uint64_t due = 0, epoch = 0;
+  turn t = {.owners = qf_first_seats(crew),
+            .progress = call->threads > FEW_THREADS ? &j->released.value : &j->finished.value};
+  for (; t.step < call->step_count && !j->failure.value; t.step++) {
+    const qf_step *step = &call->steps[t.step];
+    t.round = 0;
+    do {
+      if (!qf_has_seat(crew, thread)) return 0;
+      t.due += (uint64_t)step->tasks;
+      if (thread < step->tasks && !is_over(j, &t)) run_tasks(j, &t, thread);
+      for (unsigned spins = 0; !is_over(j, &t);) qf_relax(&spins);
+      t.epoch++;
+    } while (++t.round < step->rounds && !j->failure.value);
+    if (timed) started += call->seconds[t.step] = qf_seconds() - started;
+  }
+  return 1;
+}
+
+static int work(void *argument, int thread, const qf_crew *crew) {
   /* Another library may have changed the rounding, or flushed subnormal numbers to zero. */
   fenv_t environment;
   fegetenv(&environment);
   fesetenv(FE_DFL_ENV);
-  for (qf_int index = 0; index < call->step_count && !j->failure.value; index++) {
-    const qf_step *step = &call->steps[index];
-    qf_int round = 0;
-    do {
-      due += (uint64_t)step->tasks;
-      if (thread < step->tasks) run_tasks(j, index, round, epoch, thread);
-      for (unsigned spins = 0; j->finished.value < due && !j->failure.value;) qf_relax(&spins);
-      epoch++;
-    } while (++round < step->rounds && !j->failure.value);
-    if (timed) started += call->seconds[index] = qf_seconds() - started;
-  }
+  const int over = run_steps(argument, thread, crew);
   fesetenv(&environment);
+  return over;
 }
 
 qf_int qf_execute(const qf_call *call) {
@@ -116,6 +145,7 @@ qf_int qf_execute(const qf_call *call) {
   j.call = call;
   j.next_poll = 0;
   atomic_init(&j.finished.value, 0);
+  atomic_init(&j.released.value, 0);
   atomic_init(&j.failure.value, 0);
   for (int thread = 0; thread < call->threads; thread++) {
     atomic_init(&j.ranges[thread].taken, 0);

@@ -1,6 +1,18 @@
 #define _GNU_SOURCE
 #include "clock.h"
 
+#ifdef _WIN32
+#include <windows.h>
+
+double qf_seconds(void) {
+  LARGE_INTEGER ticks, frequency;
+  QueryPerformanceCounter(&ticks);
+  QueryPerformanceFrequency(&frequency);
+  return (double)ticks.QuadPart / (double)frequency.QuadPart;
+}
+
+double qf_coarse_seconds(void) { return 1e-3 * (double)GetTickCount64(); }
+#else
 #include <time.h>
 
 #ifndef CLOCK_MONOTONIC_COARSE
@@ -16,3 +28,4 @@ static double read_clock(clockid_t clock) {
 double qf_seconds(void) { return read_clock(CLOCK_MONOTONIC); }
 
 double qf_coarse_seconds(void) { return read_clock(CLOCK_MONOTONIC_COARSE); }
+#endif

@@ -4,70 +4,58 @@
 
 #if defined(__x86_64__)
 #include <cpuid.h>
+#ifdef __linux__
+#include <sys/syscall.h>
+#include <unistd.h>
+#endif
 
-/* The built-in also asks whether the operating system saves the registers. */
+#define BIT(n) (1u << (n))
+
+static int has_all(unsigned bits, unsigned wanted) { return (bits & wanted) == wanted; }
+
+#ifndef SAVED_REGISTERS /* An emulation claims its own. */
+#define SAVED_REGISTERS(low, high) __asm__("xgetbv" : "=a"(low), "=d"(high) : "c"(0))
+#endif
+
+/* Linux saves the tiles only for a process that has asked. */
+static int may_use_tiles(void) {
+#ifdef __linux__
+  enum { REQUEST_PERMISSION = 0x1023, TILE_DATA = 18 };
+  return !syscall(SYS_arch_prctl, REQUEST_PERMISSION, TILE_DATA);
+#else
+  return 1;
+#endif
+}
+
 unsigned qf_cpu_features(void) {
-  unsigned features = 0, a, b, c, d;
-  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) features |= QF_CPU_AVX2;
-  /* Not every compiler's built-in knows this one. */
-  if (__get_cpuid_count(7, 1, &a, &b, &c, &d) && a >> 4 & 1) features |= QF_CPU_AVX_VNNI;
-  if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl") &&
-      __builtin_cpu_supports("avx512vnni"))
-    features |= QF_CPU_AVX512_VNNI;
+  const unsigned fma = BIT(12), osxsave = BIT(27), avx = BIT(28), avx2 = BIT(5);
+  const unsigned avx512 = BIT(16) | BIT(30) | BIT(31), avx512_vnni = BIT(11), avx_vnni = BIT(4);
+  const unsigned amx = BIT(24) | BIT(25), ymm = 0x6, zmm = 0xE0, tiles = 0x60000;
+  unsigned a, b, c, d, saved, features = QF_CPU_AVX2;
+  if (!__get_cpuid_count(1, 0, &a, &b, &c, &d) || !has_all(c, fma | osxsave | avx)) return 0;
+  SAVED_REGISTERS(saved, d);
+  if (!has_all(saved, ymm) || !__get_cpuid_count(7, 0, &a, &b, &c, &d) || !(b & avx2)) return 0;
+  if (has_all(saved, zmm) && has_all(b, avx512) && c & avx512_vnni) features |= QF_CPU_AVX512_VNNI;
+  if (has_all(saved, tiles) && has_all(d, amx) && may_use_tiles()) features |= QF_CPU_AMX;
+  if (a >= 1 && __get_cpuid_count(7, 1, &a, &b, &c, &d) && a & avx_vnni)
+    features |= QF_CPU_AVX_VNNI;
   return features;
 }
 #elif defined(__aarch64__) && defined(__linux__)
 #include <sys/auxv.h>
 
 unsigned qf_cpu_features(void) {
-  return getauxval(AT_HWCAP) >> 20 & 1 /* HWCAP_ASIMDDP */ ? QF_CPU_DOT_PRODUCT : 0;
+  const unsigned long asimddp = 1ul << 20, i8mm = 1ul << 13;
+  return (getauxval(AT_HWCAP) & asimddp ? QF_CPU_DOT_PRODUCT : 0) |
+         (getauxval(AT_HWCAP2) & i8mm ? QF_CPU_I8MM : 0);
 }
 #elif defined(__aarch64__) && defined(__APPLE__)
-unsigned qf_cpu_features(void) { return QF_CPU_DOT_PRODUCT; /* Every such Mac has it. */ }
+#include "hardware.h"
+
+/* Every such Mac has dot products. */
+unsigned qf_cpu_features(void) {
+  return QF_CPU_DOT_PRODUCT | (qf_sysctl("hw.optional.arm.FEAT_I8MM") ? QF_CPU_I8MM : 0);
+}
 #else
 unsigned qf_cpu_features(void) { return 0; }
-#endif
-
-#ifdef __linux__
-#include <dlfcn.h>
-#include <sched.h>
-
-/* OMP_PROC_BIND and its kin make OpenMP bind the main thread to one of its places. The others are
- * the process's too. Returns whether there are any. */
-static int add_openmp_places(cpu_set_t *allowed) {
-  int (*places)(void), (*size)(int), cpus[QF_MAX_CPUS];
-  void (*list)(int, int *);
-  *(void **)&places = dlsym(RTLD_DEFAULT, "omp_get_num_places");
-  *(void **)&size = dlsym(RTLD_DEFAULT, "omp_get_place_num_procs");
-  *(void **)&list = dlsym(RTLD_DEFAULT, "omp_get_place_proc_ids");
-  const int count = places && size && list ? places() : 0;
-  for (int place = 0; place < count && size(place) <= QF_MAX_CPUS; place++) {
-    list(place, cpus);
-    for (int i = 0; i < size(place); i++) CPU_SET(cpus[i], allowed);
-  }
-  return count > 0;
-}
-
-int qf_allowed_cpus(int cpus[QF_MAX_CPUS]) {
-  cpu_set_t allowed;
-  int count = 0;
-  if (sched_getaffinity(0, sizeof allowed, &allowed)) return 0;
-  add_openmp_places(&allowed);
-  for (int cpu = 0; cpu < QF_MAX_CPUS; cpu++)
-    if (CPU_ISSET(cpu, &allowed)) cpus[count++] = cpu;
-  return count;
-}
-
-void qf_unbind_thread(void) {
-  cpu_set_t allowed;
-  if (!sched_getaffinity(0, sizeof allowed, &allowed) && add_openmp_places(&allowed))
-    sched_setaffinity(0, sizeof allowed, &allowed);
-}
-#else
-int qf_allowed_cpus(int cpus[QF_MAX_CPUS]) {
-  (void)cpus;
-  return 0;
-}
-
-void qf_unbind_thread(void) {}
 #endif

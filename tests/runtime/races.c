@@ -2,12 +2,13 @@
  * the one before wrote, so a missing barrier is a race. With an argument, two tasks write one
  * element, which shows that the sanitizer sees a race when there is one. */
 #include "executor/program.h"
+#include "platform/threads.h"
 
 #include <pthread.h>
 #include <stdlib.h>
 #include <unistd.h>
 
-enum { CALLERS = 3, CALLS = 150, STEPS = 6, TASKS = 7, MOST_THREADS = 4 };
+enum { CALLERS = 3, CALLS = 150, STEPS = 6, TASKS = 7, MOST_THREADS = 7 };
 
 typedef struct {
   long *from, *to;
@@ -58,6 +59,7 @@ static void *call_often(void *unused) {
 
 int main(int count, char **words) {
   pthread_t callers[CALLERS];
+  qf_set_cores(MOST_THREADS + 1); /* Too few for all, so that threads move between callers. */
   collide = count > 1 && words[1];
   for (int i = 0; i < CALLERS; i++) pthread_create(&callers[i], 0, call_often, 0);
   for (int i = 0; i < CALLERS; i++) pthread_join(callers[i], 0);

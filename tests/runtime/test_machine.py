@@ -103,9 +103,43 @@ def container(tmp_path, monkeypatch):
 
     monkeypatch.setattr(machine, "_CGROUPS", tmp_path)
     monkeypatch.setattr(machine, "_MEMBERSHIP", tmp_path / "membership")
-    monkeypatch.setattr(machine, "_siblings", lambda cpu: str(cpu % 8))
-    monkeypatch.setattr(machine._native, "cpus", lambda: set(range(16)), raising=False)
+    monkeypatch.setattr(machine, "_DEVICES", tmp_path)
+    monkeypatch.setattr(machine._native, "cpus", lambda: list(range(16)))
+    make("", of_cpus("topology/thread_siblings", [*range(8), *range(8)]))
     return make
+
+
+def of_cpus(name, values):
+    return {f"system/cpu/cpu{cpu}/{name}": value for cpu, value in enumerate(values)}
+
+
+@pytest.mark.parametrize(
+    ("files", "threads"),
+    [
+        ({"cpu_atom/cpus": "6-7,14,15"}, 6),
+        ({"cpu_atom/cpus": "0-15"}, 8),
+        (of_cpus("cpu_capacity", ([414] * 4 + [1024] * 4) * 2), 4),
+        (of_cpus("cpu_capacity", ([280] * 3 + [855] * 4 + [1024]) * 2), 5),
+        (of_cpus("cpu_capacity", [1024] * 16), 8),
+    ],
+)
+def test_a_hybrid_cpu_gets_a_thread_for_each_performance_core(container, files, threads):
+    container("", files)
+    assert machine.choose_threads() == threads
+
+
+def test_a_cache_is_a_performance_cores_and_is_divided_among_those_that_share_it(container):
+    caches = {
+        "cpu0/cache/index2": (2, "Unified", "128K", "0,8"),
+        "cpu4/cache/index0": (1, "Instruction", "32K", "4,12"),
+        "cpu4/cache/index1": (1, "Data", "48K", "4,12"),
+        "cpu4/cache/index2": (2, "Unified", "12288K", "4-7,12-15"),
+    }
+    names = "level", "type", "size", "shared_cpu_list"
+    for folder, values in caches.items():
+        container("", {f"system/cpu/{folder}/{n}": v for n, v in zip(names, values, strict=True)})
+    container("", {"cpu_atom/cpus": "0-3,8-11"})
+    assert [machine.cache_bytes.__wrapped__(level) for level in (1, 2)] == [48 << 10, 3 << 20]
 
 
 def version1(folder, quota):

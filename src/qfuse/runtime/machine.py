@@ -1,10 +1,14 @@
-"""What this machine offers: instruction sets, processors and memory."""
+"""What this machine offers: instruction sets, processors, caches and memory.
+
+Linux describes itself in files, which are read here. Elsewhere they are absent, and C asks.
+"""
 
 import functools
 import math
 import numbers
 import os
-from collections.abc import Iterator
+import sys
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,8 +16,18 @@ from qfuse import _native
 from qfuse.errors import QfuseError
 
 MAX_THREADS = _native.CONSTANTS["MAX_THREADS"]
+_DEVICES = Path("/sys/devices")
 _CGROUPS = Path("/sys/fs/cgroup")
 _MEMBERSHIP = Path("/proc/self/cgroup")
+
+
+class _Hardware(NamedTuple):
+    """`qf_hardware` in `platform/hardware.h`. Zero stands for unknown."""
+
+    cores: int
+    l1: int
+    l2: int
+    memory: int
 
 
 class Microkernel(NamedTuple):
@@ -69,18 +83,35 @@ def check_threads(threads: Any) -> None:
 
 
 def choose_threads(threads: int | None = None) -> int:
-    """By default one for each core that affinity and the container's quota leave us."""
+    """By default one for each performance core that affinity and the container's quota leave us.
+
+    The pool learns that number too, and deals so many threads to concurrent callers.
+    """
     check_threads(threads)
-    if threads is None:
-        threads = min([_cores(), *map(math.ceil, _quotas())])
-    return min(int(threads), MAX_THREADS)
+    cores = min([_cores(), *map(math.ceil, _quotas())])
+    _native.set_cores(cores)
+    return min(int(threads or cores), MAX_THREADS)
+
+
+@functools.cache
+def cache_bytes(level: int) -> int:
+    """A performance core's share of its data cache of level 1 or 2. Small, if nobody tells."""
+    for cpu in _performance_cpus()[:1]:
+        for cache in _DEVICES.glob(f"system/cpu/cpu{cpu}/cache/index*"):
+            size = _read(cache / "size").removesuffix("K")
+            is_data = _read(cache / "type") != "Instruction"
+            if is_data and size.isdigit() and _read(cache / "level") == str(level):
+                sharing = _count_cores(_listed(cache / "shared_cpu_list"))
+                return int(size) * 1024 // max(sharing, 1)
+    found = _Hardware(*_native.hardware())
+    return (found.l1 or 32 * 1024) if level == 1 else (found.l2 or 256 * 1024)
 
 
 @functools.cache
 def memory_limit() -> int:
     """The bytes of memory that the machine has, or the container allows."""
     limits = [*_cgroup_files("", "memory.max"), *_cgroup_files("memory", "memory.limit_in_bytes")]
-    physical = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    physical = _Hardware(*_native.hardware()).memory or sys.maxsize
     return min([physical, *(int(limit) for limit in limits if limit.isdigit())])
 
 
@@ -92,13 +123,34 @@ def too_large(size: int) -> QfuseError:
 
 
 def _cores() -> int:
+    found = _count_cores(_performance_cpus()) or _Hardware(*_native.hardware()).cores
+    return found or os.cpu_count() or 1
+
+
+def _count_cores(cpus: Iterable[int]) -> int:
     # Two threads of one core share its vector units, so the second gains little.
-    return len({_siblings(cpu) for cpu in _native.cpus()}) or os.cpu_count() or 1
+    return len({_about(_DEVICES, cpu, "topology/thread_siblings") or cpu for cpu in cpus})
+
+
+def _performance_cpus() -> list[int]:
+    """Those that Linux allows us, less the efficiency cores, for which every step would wait."""
+    allowed, atoms = _native.cpus(), _listed(_DEVICES / "cpu_atom/cpus")
+    cpus = [cpu for cpu in allowed if cpu not in atoms] or allowed
+    capacities = {cpu: int(_about(_DEVICES, cpu, "cpu_capacity") or 0) for cpu in cpus}
+    # Arm's little cores have half the capacity of the biggest or less, and its middle ones 3/4.
+    least = 0.6 * max(capacities.values(), default=0)
+    return [cpu for cpu in cpus if capacities[cpu] >= least]
 
 
 @functools.cache
-def _siblings(cpu: int) -> str:
-    return _read(Path(f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings")) or str(cpu)
+def _about(devices: Path, cpu: int, name: str) -> str:
+    return _read(devices / f"system/cpu/cpu{cpu}" / name)
+
+
+def _listed(path: Path) -> set[int]:
+    """The numbers of a file that reads like `0-3,8`."""
+    spans = (span.split("-") for span in _read(path).split(",") if span)
+    return {cpu for span in spans for cpu in range(int(span[0]), int(span[-1]) + 1)}
 
 
 def _quotas() -> Iterator[float]:
@@ -124,6 +176,6 @@ def _cgroup_files(controller: str, name: str) -> Iterator[str]:
 
 def _read(path: Path) -> str:
     try:
-        return path.read_text().strip()
+        return os.fsdecode(path.read_bytes()).strip()
     except OSError:
         return ""

@@ -1,7 +1,7 @@
 /* Comes before each source of a build on SIMDe, which computes the VNNI and AVX-512 intrinsics with
  * AVX2. The CPU then seems to have every feature. */
 #include <cpuid.h>
-#define __builtin_cpu_supports(feature) 1
+#define SAVED_REGISTERS(low, high) (low = high = ~0u)
 #define __get_cpuid_count(leaf, part, a, b, c, d) (*(a) = *(b) = *(c) = *(d) = ~0u)
 
 #ifdef QF_ISA
