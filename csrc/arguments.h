@@ -115,7 +115,7 @@ typedef ptrdiff_t qf_int;
 #define QF_FIELDS_rows(PTR, INT, INTS, REAL, PART) \
   PART(tensor, x) PART(tensor, y) PTR(weight) PTR(bias) PTR(gain) PTR(shift) PTR(codes) \
   PTR(scales) PTR(zero_points) INT(operation) INT(precise) REAL(epsilon) INT(divisor) INT(rows) \
-  INT(columns) PART(grid, grid)
+  INT(columns) INT(rotation) PART(grid, grid)
 
 #define QF_FIELDS_pool(PTR, INT, INTS, REAL, PART) \
   PART(tensor, x) PART(tensor, y) INT(images) INT(channels) PART(pooling, deep) \

@@ -55,6 +55,7 @@ OUTLINED void softmax_row(const qf_rows *p, float *row, qf_int n) {
 
 OUTLINED void quantize_row(const qf_rows *p, float *row, qf_int n, qf_int index) {
   if (p->gain || p->shift) rescale_row(row, n, vf_set(1), (float *)p->gain, (float *)p->shift);
+  if (p->rotation > 1) rotate_row(row, n, p->rotation);
   quantize_token(row, n, (uint8_t *)p->codes + index * n, (float *)p->scales + index,
                  (int32_t *)p->zero_points + index);
 }

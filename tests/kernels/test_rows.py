@@ -15,6 +15,17 @@ def test_quantize_rows(check):
         check(c, *rows, c("dequantize_rows", *rows), kernel="rows")
 
 
+@pytest.mark.parametrize("block", [16, 32, 64])
+def test_rows_are_rotated_by_a_hadamard_matrix(check, block):
+    c = Case(block)
+    x = c.elements((3, 3 * block), "float32")
+    rows = c("quantize_rows", c.given(x), rotation=block)
+    _, scales, _, actual = check(c, *rows, c("dequantize_rows", *rows), kernel="rows")
+    signs = (-1.0) ** np.bitwise_count(np.arange(block)[:, None] & np.arange(block))
+    expected = (x.reshape(-1, block) @ signs).reshape(x.shape)
+    assert (np.abs(actual - expected) <= scales[:, None]).all()
+
+
 def test_quantize_degenerate_rows(check):
     c, ends = Case(1), (0, -0.0, 1e-44, 1, -1, 3e38, -3e38, np.inf, -np.inf, np.nan)
     rows = np.array([[first] * 36 + [second] for first in ends for second in ends], np.float32)

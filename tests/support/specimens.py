@@ -192,7 +192,7 @@ def encoder(s):
     y = s("reshape", s("permute", y, axes=(0, 2, 1, 3)), shape=(N, T, 16))
     results = [s("attention", *heads, scale=0.5, causal=True)]
     if s.codes:
-        y, *rows = s("quantize_rows", y, s.floats(16), s.floats(16))
+        y, *rows = s("quantize_rows", y, s.floats(16), s.floats(16), rotation=16)
         results.append(s("dequantize_rows", y, *rows))
     y = s("linear", y, s.weight(16, 16), None, x, s.floats(16), *rows, activation="gelu")
     y = s("layer_norm", y, rms=True, quant=s.q())

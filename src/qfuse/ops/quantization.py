@@ -5,13 +5,26 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from qfuse.ir import Array, Axes, Kind, Node, Shape, Value
+from qfuse.ir.operator import Attribute
 from qfuse.ir.quant import TOKEN_TYPE
 from qfuse.ops.codes import real, round_to_codes, store
-from qfuse.ops.registry import Attrs, Scales, declare, operator, require, require_shape, same_shape
+from qfuse.ops.registry import (
+    Attrs,
+    Scales,
+    agree,
+    declare,
+    operator,
+    require,
+    require_shape,
+    same_shape,
+)
 
 ROW_DTYPES = (TOKEN_TYPE.dtype, "float32", "int32")
 SMALLEST_ROW_SCALE = np.float32(1e-30)
 LARGEST_ROW_VALUE = np.float32(1e30)  # A finite range lets infinities saturate.
+# The sizes of the blocks that a row can be rotated in.
+ROTATIONS = (16, 32, 64)
+ROTATION = {"rotation": Attribute(lambda item: type(item) is int and item in (1, *ROTATIONS))(1)}
 
 
 class TokenCodes(NamedTuple):
@@ -60,13 +73,26 @@ def row_shapes(attrs: Attrs, x: Shape, gain: Shape | None, shift: Shape | None) 
     require(x, "a scalar has no rows")
     require_shape(gain, x[-1:], "the gain")
     require_shape(shift, x[-1:], "the shift")
+    require(agree(x[-1] % attrs.get("rotation", 1), 0), "the rotation's blocks do not fill a row")
     return [x, x[:-1], x[:-1]]
+
+
+def rotate(x: Array, block: int) -> Array:
+    """Multiplies each `block` elements of the last axis by Sylvester's Hadamard matrix.
+
+    That spreads an outlier over its block. To do it twice multiplies by `block`.
+    """
+    for level in range(block.bit_length() - 1):
+        pairs = x.reshape(-1, 2, 1 << level)
+        x = np.stack([pairs[:, 0] + pairs[:, 1], pairs[:, 0] - pairs[:, 1]], 1).reshape(x.shape)
+    return x
 
 
 @operator(
     "quantize_rows",
     "x gain? shift?",
     row_shapes,
+    attrs=ROTATION,
     axes=Axes.OTHER,
     dtypes=ROW_DTYPES,
     check=_has_no_static_scale,
@@ -75,9 +101,10 @@ def row_shapes(attrs: Attrs, x: Shape, gain: Shape | None, shift: Shape | None) 
 def quantize_rows(
     node: Node, attrs: Attrs, x: Array, gain: Array | None, shift: Array | None
 ) -> list[Array]:
-    """Quantizes each row of `x * gain + shift` by its own range: codes, scales, zero points."""
+    """Quantizes each row of `x * gain + shift`, rotated in blocks: codes, scales, zero points."""
     x = x if gain is None else x * gain
     x = x if shift is None else x + shift
+    x = rotate(x, attrs.get("rotation", 1))
     low = np.maximum(x.min(-1, initial=0), -LARGEST_ROW_VALUE)
     high = np.minimum(x.max(-1, initial=0), LARGEST_ROW_VALUE)
     scale = np.asarray(np.maximum((high - low) / np.float32(TOKEN_TYPE.steps), SMALLEST_ROW_SCALE))

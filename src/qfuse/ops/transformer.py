@@ -13,7 +13,7 @@ from qfuse.ops.attributes import (
 )
 from qfuse.ops.codes import real, store
 from qfuse.ops.pooling import PRECISE, along_axis, widened
-from qfuse.ops.quantization import ROW_DTYPES, quantize_rows, row_shapes
+from qfuse.ops.quantization import ROTATION, ROW_DTYPES, quantize_rows, row_shapes
 from qfuse.ops.registry import Attrs, Scales, broadcast, operator, require, require_shape
 
 # With `rms`, the mean is not subtracted.
@@ -30,7 +30,7 @@ def _row_means(x: Array) -> Array:
 
 
 def _norm_shape(attrs: Attrs, x: Shape, weight: Shape | None, bias: Shape | None) -> Shape:
-    return row_shapes(attrs, x, weight, bias)[0]
+    return row_shapes({}, x, weight, bias)[0]
 
 
 @operator(
@@ -56,7 +56,7 @@ def _norm_rows_shape(attrs: Attrs, x: Shape, weight: Any, bias: Any, *rest: Any)
     _norm_rows_shape,
     scales=Scales.NONE,
     dtypes=("float32", *ROW_DTYPES),
-    **_NORM,
+    **_NORM | {"attrs": _NORM["attrs"] | ROTATION},
     **_ON_ROWS,
 )
 def layer_norm_rows(

@@ -151,7 +151,7 @@ def _join_norm(block: Block, rows: Node) -> None:
         return
     if any(value.data is None for value in rows.operands[1:]):
         return
-    joined = build("layer_norm_rows", *norm.inputs, *rows.inputs[1:], **norm.attrs)
+    joined = build("layer_norm_rows", *norm.inputs, *rows.inputs[1:], **norm.attrs, **rows.attrs)
     joined.sources, joined.outputs = norm.sources, (norm.output, *rows.outputs)
     for output in joined.outputs:
         output.producer = joined

@@ -9,7 +9,7 @@ from qfuse.export.onnx.scope import Scope, Tensor
 from qfuse.ir import Node, QuantParams
 from qfuse.ir.quant import TOKEN_TYPE
 from qfuse.ops.codes import real, store
-from qfuse.ops.quantization import SMALLEST_ROW_SCALE
+from qfuse.ops.quantization import SMALLEST_ROW_SCALE, rotate
 
 _ARITHMETIC = {"mul": "Mul", "div": "Div", "maximum": "Max", "minimum": "Min"}
 # The codes of `quantize_rows` as such: each row's own scale is applied apart.
@@ -96,6 +96,10 @@ def quantize_rows(
     """ONNX has no scale per row, so each row is stretched over 0 to 255 and rounded at scale 1."""
     x = x if gain is None else x * gain
     x = x if shift is None else x + shift
+    if (block := node.attrs["rotation"]) > 1:
+        hadamard = rotate(np.eye(block, dtype=np.float32), block)
+        blocks = x.apply("Reshape", np.array([-1, block], np.int64)) @ hadamard
+        x = blocks.apply("Reshape", x.apply("Shape", dtype="int64"), allowzero=1)
     low = x.reduce("ReduceMin", [-1]).combine("Min", 0)
     high = x.reduce("ReduceMax", [-1]).combine("Max", 0)
     scale = ((high - low) / TOKEN_TYPE.steps).combine("Max", SMALLEST_ROW_SCALE)

@@ -35,7 +35,8 @@ def _norm(p: Planner, x: View, weight: View | None, bias: View | None, **fields:
 def _row_codes(p: Planner, first: int, gain: View | None, shift: View | None) -> dict[str, Any]:
     names = enumerate(("codes", "scales", "zero_points"), first)
     outputs = {name: p.output(None, index) for index, name in names}
-    return {**outputs, "gain": p.floats(gain), "shift": p.floats(shift)}
+    terms = {"gain": p.floats(gain), "shift": p.floats(shift), "rotation": p.attrs["rotation"]}
+    return {**outputs, **terms}
 
 
 @plans("layer_norm")
