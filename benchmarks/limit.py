@@ -22,6 +22,7 @@ BUILDS = {
     "avx512vnni": ("avx512.h", "-mavx512bw -mavx512vl -mavx512vnni"),
     "neon": ("neon.h", "-fno-schedule-insns"),
     "neondot": ("neon.h", "-fno-schedule-insns -march=armv8.2-a+dotprod"),
+    "neoni8mm": ("neon.h", "-fno-schedule-insns -march=armv8.2-a+dotprod+i8mm"),
     "portable": ("portable.h", ""),
 }
 

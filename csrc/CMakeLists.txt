@@ -74,6 +74,7 @@ elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
   endif()
   try_isa(neon neon.h ${neon} -march=armv8-a)
   try_isa(neondot neon.h ${neon} -march=armv8.2-a+dotprod)
+  try_isa(neoni8mm neon.h ${neon} -march=armv8.2-a+dotprod+i8mm)
 endif()
 
 get_target_property(offers qfuse_executor OFFERS)

@@ -21,8 +21,9 @@ typedef ptrdiff_t qf_int;
 #define QF_TYPES(X) X(FLOAT32) X(UINT8) X(UINT16) X(INT8) X(BOOL) X(INT32) X(INT64)
 
 /* The GEMM microkernels, by what they multiply: uint8 codes by int8 weights, the same with int16
- * accumulation in fixed groups or in spans proved at run time, int16 by int16, or floats. */
-#define QF_GEMM_TYPES(X) X(U8S8) X(U8S8_INT16) X(U8S8_SPANS) X(S16) X(F32)
+ * accumulation in fixed groups or in spans proved at run time, int16 by int16, or floats. The last
+ * two are U8S8 on Arm's dot and matrix products. */
+#define QF_GEMM_TYPES(X) X(U8S8) X(U8S8_INT16) X(U8S8_SPANS) X(S16) X(F32) X(U8S8_LANES) X(U8S8_MATRIX)
 
 #define QF_FUNCTIONS(X) \
   X(IDENTITY) X(ABS) X(COS) X(ELU) X(ERF) X(EXP) X(GELU) X(GELU_TANH) X(HARDSIGMOID) X(HARDSWISH) \

@@ -2,6 +2,7 @@
 #ifndef QF_TABLE_H
 #define QF_TABLE_H
 
+#include "gemm_arm.h"
 #include "gemm_int16.h"
 #include "gemm_spans.h"
 
@@ -24,6 +25,8 @@ static const struct {
     [QF_U8S8_SPANS] = MICROKERNEL(gemm_u8s8_spans, QF_SPAN_MR, 4, 1, U8S8_CYCLES),
     [QF_S16] = MICROKERNEL(gemm_s16, MR, 2, 0, S16_CYCLES),
     [QF_F32] = MICROKERNEL(gemm_f32, MR, 1, 0, F32_CYCLES),
+    [QF_U8S8_LANES] = MICROKERNEL(gemm_u8s8_lanes, INTERLEAVED_MR, 4, 0, U8S8_CYCLES),
+    [QF_U8S8_MATRIX] = MICROKERNEL(gemm_u8s8_matrix, INTERLEAVED_MR, 4, 0, U8S8_CYCLES / 2),
 };
 
 #undef MICROKERNEL

@@ -4,7 +4,7 @@
  * bytes come first, and then those of its low bytes. With `live`, a byte for each row, only the
  * rows where it is set are computed.
  * Scratch: a tile's width of sums for each row, the im2col rows, windows to be converted, then
- * the norms and proofs of spans. */
+ * the norms and proofs of spans, or Arm's interleaved rows. */
 #include "../microkernels/bytes.h"
 #include "../microkernels/table.h"
 #include "tasks.h"
@@ -174,6 +174,17 @@ INLINE void measure_block(const qf_gemm *p, qf_task task, const block *b, gemm_b
   m->scratch = norms + norm_bytes(measured_rows(p), p->k);
 }
 
+INLINE qf_int gemm_interleaved_bytes(const qf_gemm *p) {
+  if (!reads_interleaved(p->epilogue.gemm_type)) return 0;
+  return interleaved_bytes(sums_per_output(&p->x) * p->grid.row_block, p->k);
+}
+
+INLINE void interleave_block(const qf_gemm *p, qf_task task, const block *b, gemm_block *m) {
+  char *const rows = task.scratch + gemm_sums_bytes(p) + gemm_im2col_bytes(p);
+  if (!has_rows(&p->grid, task, b)) interleave_rows(m->rows, m->count, m->pitch_bytes, p->k, rows);
+  m->rows = rows;
+}
+
 /* Small weights stay in cache while blocks of rows pass; large ones pass the rows once. */
 INLINE qf_grid gemm_grid(const qf_gemm *p, qf_team team) {
   const qf_packing packing = microkernels[p->epilogue.gemm_type].packing;
@@ -200,7 +211,8 @@ INLINE qf_grid gemm_grid(const qf_gemm *p, qf_team team) {
   const int plenty = down * ceil_div(columns, width) >= 4 * team.threads;
   grid.column_block = block_size(columns, ceil_div(tasks, down), plenty ? width : packing.nr);
   /* Threads share out the larger operand. An im2col serves neighbouring tasks, if it can. */
-  grid.columns_first = !p->im2col_bytes && columns > rows;
+  grid.columns_first =
+      !p->im2col_bytes && !reads_interleaved(p->epilogue.gemm_type) && columns > rows;
   return grid;
 }
 
@@ -211,6 +223,8 @@ PREPARE qf_prepare_gemm(void *arguments, qf_team team) {
   const qf_int terms = p->window.kernel_height * p->window.kernel_width * p->window.channels;
   /* For a few rows, reading the weights takes longer than multiplying in any way. */
   if (p->epilogue.gemm_type == QF_U8S8_SPANS && p->rows < 4) p->epilogue.gemm_type = QF_U8S8;
+  if (p->epilogue.gemm_type == QF_U8S8 && p->rows >= 4 && microkernels[QF_U8S8_LANES].run)
+    p->epilogue.gemm_type = QF_U8S8_LANES;
   p->k = ceil_div(terms, microkernels[p->epilogue.gemm_type].packing.kr);
   const int direct = p->direct && 4 * p->k == terms * size_of(p->x.type) && !converts_windows(p);
   p->epilogue.joined = p->x.type == QF_UINT16;
@@ -218,8 +232,8 @@ PREPARE qf_prepare_gemm(void *arguments, qf_team team) {
   p->im2col_bytes = direct ? 0 : 4 * p->k + 64 * (p->k % 128 == 0);
   p->grid = gemm_grid(p, team);
   return (qf_work){.tasks = p->groups * blocks_in(&p->grid),
-                   .scratch_bytes =
-                       gemm_sums_bytes(p) + gemm_im2col_bytes(p) + gemm_spans_bytes(p)};
+                   .scratch_bytes = gemm_sums_bytes(p) + gemm_im2col_bytes(p) +
+                                    gemm_spans_bytes(p) + gemm_interleaved_bytes(p)};
 }
 
 OUTLINED void multiply_block(const qf_gemm *p, qf_task task, const block b) {
@@ -241,6 +255,7 @@ OUTLINED void multiply_block(const qf_gemm *p, qf_task task, const block b) {
     m.rows = input + b.row * m.pitch_bytes;
   }
   if (INT16_SUMS && e->gemm_type == QF_U8S8_SPANS) measure_block(p, task, &b, &m);
+  if (reads_interleaved(e->gemm_type)) interleave_block(p, task, &b, &m);
   for (qf_int first = b.column; first < b.column + b.columns; first += most * PANEL) {
     const qf_int index = b.group * panels + first / PANEL;
     patch at[MAX_PANELS];

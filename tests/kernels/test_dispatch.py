@@ -6,7 +6,11 @@ import pytest
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "offered"),
-    [("neon", ["neon", "portable"]), ("neondot", ["neondot", "neon", "portable"])],
+    [
+        ("neon", ["neon", "portable"]),
+        ("neondot", ["neondot", "neon", "portable"]),
+        ("neoni8mm", ["neoni8mm", "neondot", "neon", "portable"]),
+    ],
 )
 def test_arm(replays, name, offered):
     assert list(replays(name).isas) == offered

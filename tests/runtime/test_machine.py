@@ -21,6 +21,7 @@ FEATURES = {
     "avx512vnni": {"avx2", "fma", "avx512bw", "avx512vl", "avx512_vnni"},
     "avxvnni": {"avx2", "fma", "avx_vnni"},
     "avx2": {"avx2", "fma"},
+    "neoni8mm": {"asimddp", "i8mm"},
     "neondot": {"asimddp"},
     "neon": {"asimd"},
     "portable": set(),

@@ -1,4 +1,4 @@
-/* The vector layer on 64-bit Arm, with the dot-product extension where the compiler is told of it.
+/* The vector layer on 64-bit Arm, with dot and matrix products where the compiler is told of them.
  * portable.h says what each operation means. */
 #include <arm_neon.h>
 #include <stdint.h>
@@ -8,7 +8,11 @@
 #define VECTORS 4
 #define MR 5
 #define TILE_PANELS 1
+#ifdef __ARM_FEATURE_MATMUL_INT8
+#define CODE_OFFSET 0
+#else
 #define CODE_OFFSET 128 /* Both factors of a product must be signed. */
+#endif
 #define INT16_SUMS 0
 /* The costs are not timed, but counted from the loops for a core with two vector units. */
 #define S16_CYCLES 1.6
@@ -46,13 +50,22 @@ INLINE vi vi_left(vi a, int n) { return a << n; }
 INLINE vi vi_right(vi a, int n) { return (vi)((int32x4_t)a >> n); }
 
 #ifdef __ARM_FEATURE_DOTPROD
-#define FEATURES QF_CPU_DOT_PRODUCT
-#define U8S8_CYCLES 0.7
+#define LANE_PRODUCTS
+#define U8S8_CYCLES 0.5
 #define PAIR_LIMITED 0
 #define WINOGRAD 0 /* Its int16 products cost all that it saves. */
+#ifdef __ARM_FEATURE_MATMUL_INT8
+#define MATRIX_PRODUCTS
+#define FEATURES (QF_CPU_DOT_PRODUCT | QF_CPU_I8MM)
+INLINE vi vi_dot8(vi sum, vi a, vi b) {
+  return (vi)vusdotq_s32((int32x4_t)sum, (uint8x16_t)a, (int8x16_t)b);
+}
+#else
+#define FEATURES QF_CPU_DOT_PRODUCT
 INLINE vi vi_dot8(vi sum, vi a, vi b) {
   return (vi)vdotq_s32((int32x4_t)sum, (int8x16_t)a, (int8x16_t)b);
 }
+#endif
 #else
 #define FEATURES 0
 #define U8S8_CYCLES 2.2

@@ -23,6 +23,7 @@ EMULATED = {
     "avx512vnni": ("simde", []),
     "neon": ("arm", ["qemu-aarch64", "-cpu", "cortex-a53"]),
     "neondot": ("arm", ["qemu-aarch64", "-cpu", "neoverse-n1"]),
+    "neoni8mm": ("arm", ["qemu-aarch64", "-cpu", "max,sve=off"]),
 }
 
 

@@ -78,7 +78,7 @@ def weight_of(p: Planner, x: View) -> Array:
 
 
 def pack_weights(
-    p: Planner, rows: Array, groups: int, *, spans: bool = False
+    p: Planner, rows: Array, groups: int, *, spans: bool = False, matrix: bool = False
 ) -> tuple[View, str, View | None]:
     """Panels, their microkernel and their order. Weights that could saturate U8S8 go to S16."""
     gemm_type = "F32" if rows.dtype == np.float32 else "U8S8"
@@ -87,6 +87,8 @@ def pack_weights(
     panels = packing.panels(rows, groups, p.isa.panel)
     if gemm_type == "U8S8" and spans and "U8S8_SPANS" in p.isa.gemm:
         return p.keep(panels), "U8S8_SPANS", None
+    if gemm_type == "U8S8" and matrix and "U8S8_MATRIX" in p.isa.gemm:
+        return p.keep(packing.paired_steps(panels)), "U8S8_MATRIX", None
     groupable = gemm_type == "U8S8" and "U8S8_INT16" in p.isa.gemm
     if groupable and (grouped := packing.int16_groups(panels)):
         return p.keep(grouped[0]), "U8S8_INT16", constant_view(grouped[1].view(np.uint8))
@@ -98,7 +100,10 @@ def unpack_weights(
 ) -> Array:
     """The inverse of `pack_weights`."""
     stored = {"F32": np.float32, "S16": np.int16}.get(gemm_type, np.int8)
-    rows = packing.unpacked(weights.array(), stored, shape, order and order.array())
+    panels = weights.array()
+    if gemm_type == "U8S8_MATRIX":
+        panels = packing.paired_steps(panels, undo=True)
+    rows = packing.unpacked(panels, stored, shape, order and order.array())
     return rows.astype(np.int8) if gemm_type == "S16" else rows
 
 
@@ -106,7 +111,7 @@ def pack_rows(p: Planner, weight: Array, groups: int) -> PackedWeight:
     """A layer's weights for `gemm`."""
     channels, rows = channel_terms(p, weight, groups), as_rows(weight)
     spans = _suits_spans(p.node["x"], len(rows) // groups, rows.shape[1])
-    weights, gemm_type, order = pack_weights(p, rows, groups, spans=spans)
+    weights, gemm_type, order = pack_weights(p, rows, groups, spans=spans, matrix=True)
     limits = p.keep(packing.weight_limits(weights.array())) if gemm_type == "U8S8_SPANS" else None
     shape, matrix = weight.shape, (len(rows), rows.shape[1])
 
@@ -203,4 +208,5 @@ def multiply(
         **strides,
     }
     terms = window["kernel_height"] * window["kernel_width"] * window["channels"]
-    p.emit("gemm", fields, f"gemm {packed.gemm_type.lower()}", macs or count(shape) * terms)
+    product = packed.gemm_type.removesuffix("_MATRIX").lower()
+    p.emit("gemm", fields, f"gemm {product}", macs or count(shape) * terms)

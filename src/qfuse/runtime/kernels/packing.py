@@ -40,6 +40,15 @@ def unpacked(
     return rows[:, : shape[1]]
 
 
+def paired_steps(packed: Array, *, undo: bool = False) -> Array:
+    """Panels of int8 in which a column's words of each two steps lie together, or the reverse."""
+    *outer, k, panel = packed.shape
+    even, paired = k - k % 2, packed.copy()
+    turns = packed[:, :, :even].reshape(*outer, k // 2, *((panel, 2) if undo else (2, panel)))
+    paired[:, :, :even] = turns.swapaxes(3, 4).reshape(*outer, even, panel)
+    return paired
+
+
 def weight_limits(packed: Array) -> Array:
     """For dense panels of int8, the norms of inputs up to which sums fit in 16 bits."""
     flat = packed.reshape(-1, *packed.shape[2:])
