@@ -90,11 +90,11 @@ typedef ptrdiff_t qf_int;
 #define QF_FIELDS_gemm(PTR, INT, INTS, REAL, PART) \
   PART(tensor, x) PTR(weights) PART(epilogue, epilogue) PART(window, window) INT(groups) \
   INT(group_inputs) INT(group_rows) INT(group_columns) PTR(order) PTR(limits) INT(rows) \
-  INT(columns) INT(direct) PTR(live) PART(grid, grid) INT(k) INT(im2col_bytes)
+  INT(columns) INT(direct) INT(whole_codes) PTR(live) PART(grid, grid) INT(k) INT(im2col_bytes)
 
 #define QF_FIELDS_depthwise(PTR, INT, INTS, REAL, PART) \
   PART(tensor, x) PTR(weights) PART(epilogue, epilogue) PART(window, window) INT(images) \
-  PART(grid, grid) INT(span) INT(spacing)
+  INT(phases) PART(grid, grid) INT(span) INT(spacing)
 
 #define QF_FIELDS_winograd(PTR, INT, INTS, REAL, PART) \
   PART(tensor, x) PTR(weights) PART(epilogue, epilogue) PART(window, window) INT(images) \

@@ -26,7 +26,12 @@ INLINE void starting_sums(const qf_epilogue *e, const char *channels, vi start[V
 
 /* The patch's requantizer, which is open if its layer and its width allow. */
 INLINE requantizer requantizer_of(const qf_epilogue *e, const patch *at) {
-  requantizer o = {0, 0, at->channels, e, at->width};
+  requantizer o = {.channels = at->channels,
+                   .epilogue = e,
+                   .width = at->width,
+                   .pitch = e->y.pitch,
+                   .zero_point = (int32_t)e->y.zero_point,
+                   .clamped = e->activation.clamped != 0};
   if (!e->bounded || at->width != written_width(at->width)) return o;
   o.codes = (char *)e->y.data + at->row * e->y.pitch + at->column;
   if (e->residual.data)
@@ -101,7 +106,11 @@ INLINE void finish_pass(const qf_epilogue *epilogue, const patch *at, const stag
 }
 
 /* A loop of its own for each combination that takes much of some common model's time. */
+#ifdef MASKS
+#define SPECIAL(...) SPECIAL_WIDTH(s.width, __VA_ARGS__)
+#else
 #define SPECIAL(...) SPECIAL_WIDTH(PANEL, __VA_ARGS__)
+#endif
 #define SPECIAL_WIDTH(columns, ...)                       \
   do {                                                    \
     const stages fixed = {.width = columns, __VA_ARGS__}; \
@@ -125,6 +134,9 @@ OUTLINED void finish_stages(const qf_epilogue *e, const patch *at, int reads_sum
   SPECIAL(.reads_sums = 1, .integer = 1);
   SPECIAL(.reads_sums = 1, .integer = 1, .output = CODES16);
   SPECIAL(.reads_sums = 1, .integer = 1, .output = CODES16, .clamped = 1);
+  SPECIAL(.reads_sums = 1, .integer = 1, .output = CODES16, .residual = CODES16);
+  SPECIAL(.reads_sums = 1, .integer = 1, .output = CODES);
+  SPECIAL(.reads_sums = 1, .integer = 1, .output = FLOATS);
   SPECIAL(.reads_sums = 1, .output = CODES);
   SPECIAL(.reads_sums = 1, .output = CODES16);
   SPECIAL(.reads_sums = 1, .output = CODES16, .clamped = 1);
@@ -135,10 +147,13 @@ OUTLINED void finish_stages(const qf_epilogue *e, const patch *at, int reads_sum
   SPECIAL(.output = CODES16);
   SPECIAL(.output = CODES);
   SPECIAL(.output = FLOATS);
+#ifndef MASKS
   /* Narrow networks have many layers of 24 channels, which end in half a panel. */
   SPECIAL_WIDTH(PANEL / 2, .reads_sums = 1, .integer = 1, .output = CODES16);
-  SPECIAL_WIDTH(PANEL / 2, .reads_sums = 1, .output = CODES16);
+  SPECIAL_WIDTH(PANEL / 2, .reads_sums = 1, .integer = 1, .output = CODES);
+  SPECIAL_WIDTH(PANEL / 2, .reads_sums = 1, .integer = 1, .output = CODES, .residual = CODES);
   SPECIAL_WIDTH(PANEL / 2, .reads_sums = 1, .output = FLOATS, .clamped = 1);
+#endif
   finish_pass(e, at, s);
 }
 

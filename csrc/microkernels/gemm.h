@@ -41,24 +41,34 @@ INLINE vi multiply_add(int type, vi sum, vi a, vi b) {
   return vf_bits(vf_fma(vf_from_bits(a), vf_from_bits(b), vf_from_bits(sum)));
 }
 
-INLINE void gemm_step(const gemm_block *p, int type, int panels, int rows, const char *a,
+/* A tile is `panels` wide, and multiplies the first `vectors` of each. */
+typedef struct {
+  int panels, vectors;
+} tile_width;
+
+INLINE void gemm_step(const gemm_block *p, int type, tile_width w, int rows, const char *a,
                       const char *b, vi sums[][MR][VECTORS]) {
   vi weights[TILE_PANELS][VECTORS];
-  UNROLLED (j, panels)
-    EACH_VECTOR (v) weights[j][v] = vi_load(b + j * p->k * PANEL_BYTES + v * VECTOR_BYTES);
+  UNROLLED (j, w.panels)
+    UNROLLED (v, w.vectors) weights[j][v] = vi_load(b + j * p->k * PANEL_BYTES + v * VECTOR_BYTES);
   UNROLLED (r, rows) {
     const char *from = a + r * p->pitch_bytes;
     const vi x = type == QF_U8S8 ? vi_splat_codes(from) : vi_splat(from);
-    UNROLLED (j, panels)
-      EACH_VECTOR (v) sums[j][r][v] = multiply_add(type, sums[j][r][v], x, weights[j][v]);
+    UNROLLED (j, w.panels)
+      UNROLLED (v, w.vectors) sums[j][r][v] = multiply_add(type, sums[j][r][v], x, weights[j][v]);
   }
 }
 
-INLINE void end_tile(const target *to, int type, qf_int first, int rows, vi sums[][VECTORS]) {
+INLINE void end_vectors(const target *to, int type, qf_int first, int rows, int vectors,
+                        vi sums[][VECTORS]) {
   if (type == QF_U8S8 && is_open(&to->requantizer))
-    write_tile(&to->requantizer, first, rows, sums);
+    write_vectors(&to->requantizer, first, rows, vectors, sums);
   else
     store_tile(to->sums + first * PANEL_BYTES, rows, sums);
+}
+
+INLINE void end_tile(const target *to, int type, qf_int first, int rows, vi sums[][VECTORS]) {
+  end_vectors(to, type, first, rows, VECTORS, sums);
 }
 
 INLINE void fetch_cold_rows(const gemm_block *p, int panels, qf_int first, int rows) {
@@ -68,38 +78,36 @@ INLINE void fetch_cold_rows(const gemm_block *p, int panels, qf_int first, int r
         PREFETCH(c->first + (uintptr_t)(row * c->pitch_bytes + i));
 }
 
-INLINE void gemm_tile(const gemm_block *p, int type, int panels, int rows, qf_int first,
+INLINE void gemm_tile(const gemm_block *p, int type, tile_width w, int rows, qf_int first,
                       uintptr_t ahead, qf_int ahead_step) {
   const qf_int step = type == QF_F32 ? p->step_bytes : 4;
   const char *a = p->rows + first * p->pitch_bytes, *b = p->weights;
   const char *const end = b + p->k * PANEL_BYTES;
   vi sums[TILE_PANELS][MR][VECTORS];
-  if (LANES > 1 && type == QF_U8S8 && p->cold_count) fetch_cold_rows(p, panels, first, rows);
-  UNROLLED (j, panels)
+  if (LANES > 1 && type == QF_U8S8 && p->cold_count) fetch_cold_rows(p, w.panels, first, rows);
+  UNROLLED (j, w.panels)
     UNROLLED (r, MR)
       EACH_VECTOR (v) sums[j][r][v] = p->to[j].start[v];
-  if (p->k % STEPS_A_TURN)
-    gemm_step(p, type, panels, rows, a, b, sums), a += step, b += PANEL_BYTES;
+  if (p->k % STEPS_A_TURN) gemm_step(p, type, w, rows, a, b, sums), a += step, b += PANEL_BYTES;
   for (; b != end; a += STEPS_A_TURN * step, b += STEPS_A_TURN * PANEL_BYTES) {
     PREFETCH(ahead);
     ahead += (uintptr_t)(STEPS_A_TURN * ahead_step);
-    UNROLLED (k, STEPS_A_TURN)
-      gemm_step(p, type, panels, rows, a + k * step, b + k * PANEL_BYTES, sums);
+    UNROLLED (k, STEPS_A_TURN) gemm_step(p, type, w, rows, a + k * step, b + k * PANEL_BYTES, sums);
   }
-  UNROLLED (j, panels) end_tile(&p->to[j], type, first, rows, sums[j]);
+  UNROLLED (j, w.panels) end_vectors(&p->to[j], type, first, rows, w.vectors, sums[j]);
 }
 
 /* Panels are used in the order of their addresses, so each tile fetches its share of the next. */
-INLINE void gemm_tiles(const gemm_block *p, int type, int panels) {
-  const qf_int width = panels * PANEL_BYTES;
+INLINE void gemm_tiles(const gemm_block *p, int type, tile_width w) {
+  const qf_int width = w.panels * PANEL_BYTES;
   const qf_int step = (int)(width * MR + p->count - 1) / (int)p->count;
   uintptr_t ahead = (uintptr_t)p->weights + (uintptr_t)(p->k * width);
   qf_int row = 0;
   for (; row + MR <= p->count; row += MR, ahead += (uintptr_t)(step * p->k))
-    gemm_tile(p, type, panels, MR, row, ahead, step);
+    gemm_tile(p, type, w, MR, row, ahead, step);
   UNROLLED (rest, MR)
     if (rest && rest == p->count - row)
-      gemm_tile(p, type, panels, rest, row, ahead, min(step * rest / MR + 1, width));
+      gemm_tile(p, type, w, rest, row, ahead, min(step * rest / MR + 1, width));
 }
 
 /* What the tiles read of a block. The stores of sums cannot change a copy. */
@@ -121,13 +129,22 @@ INLINE gemm_block local_copy(const gemm_block *given, int type) {
 INLINE void multiply(const gemm_block *given, int type) {
   const gemm_block p = local_copy(given, type);
   if (TILE_PANELS == 1 || given->panels == TILE_PANELS)
-    gemm_tiles(&p, type, TILE_PANELS);
+    gemm_tiles(&p, type, (tile_width){TILE_PANELS, VECTORS});
   else
-    gemm_tiles(&p, type, 1);
+    gemm_tiles(&p, type, (tile_width){1, VECTORS});
 }
 
 OUTLINED void gemm_u8s8(const gemm_block *p) { multiply(p, QF_U8S8); }
 OUTLINED void gemm_s16(const gemm_block *p) { multiply(p, QF_S16); }
 OUTLINED void gemm_f32(const gemm_block *p) { multiply(p, QF_F32); }
+
+/* For a last panel of which at most half is used. */
+INLINE void multiply_half(const gemm_block *given, int type) {
+  const gemm_block p = local_copy(given, type);
+  gemm_tiles(&p, type, (tile_width){1, VECTORS / 2});
+}
+
+OUTLINED void gemm_u8s8_half(const gemm_block *p) { multiply_half(p, QF_U8S8); }
+OUTLINED void gemm_s16_half(const gemm_block *p) { multiply_half(p, QF_S16); }
 
 #endif

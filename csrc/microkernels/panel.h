@@ -37,6 +37,7 @@
 #endif
 #define EACH_VECTOR(v) UNROLLED (v, VECTORS)
 
+#define SIGNS_OF_HALVES (-0x7FFF8000) /* The top bit of each half of a lane. */
 #define INFINITE vf_from_bits(vi_set(0x7F800000))
 #define MINUS_INFINITE vf_from_bits(vi_set(-0x800000))
 
@@ -148,55 +149,79 @@ INLINE void copy_pieces(void *to, const void *from, qf_int n, qf_int piece) {
 }
 
 INLINE panel load_floats(const void *from, qf_int n) {
+#ifdef MASKS
+  panel p;
+  if (n >= PANEL) return load_panel(from);
+  EACH_VECTOR (v) p.v[v] = vf_from_bits(vi_load_lanes(from, 4, n, v));
+  return p;
+#else
   float spare[PANEL];
   return load_panel(whole(from, n, 4, spare));
+#endif
 }
 INLINE void store_floats(void *to, qf_int n, panel p) {
+#ifdef MASKS
+  if (n >= PANEL)
+    store_panel(to, p);
+  else
+    EACH_VECTOR (v) vi_store_lanes(to, n, v, vf_bits(p.v[v]));
+#else
   float spare[PANEL];
   store_panel(n >= PANEL ? to : spare, p);
   if (n < PANEL) copy_pieces(to, spare, 4 * n, VECTOR_BYTES);
+#endif
+}
+
+/* Codes of `size` bytes. */
+INLINE panel load_sized(const void *from, qf_int size, qf_int n, qf_int zero_point, float scale) {
+  vi codes[VECTORS];
+#ifdef MASKS
+  EACH_VECTOR (v) codes[v] = vi_load_lanes(from, size, min(n, PANEL), v);
+#else
+  float spare[PANEL];
+  const char *all = whole(from, n, size, spare);
+  EACH_VECTOR (v)
+    codes[v] = size == 1 ? vi_load_u8(all + v * LANES) : vi_load_u16(all + 2 * v * LANES);
+#endif
+  panel p;
+  EACH_VECTOR (v)
+    p.v[v] = vf_mul(vf_from_int(vi_sub(codes[v], vi_set((int32_t)zero_point))), vf_set(scale));
+  return p;
 }
 
 INLINE panel load_codes(const void *from, qf_int n, qf_int zero_point, float scale) {
-  float spare[PANEL];
-  const char *codes = whole(from, n, 1, spare);
-  panel p;
-  EACH_VECTOR (v) {
-    const vi centred = vi_sub(vi_load_u8(codes + v * LANES), vi_set((int32_t)zero_point));
-    p.v[v] = vf_mul(vf_from_int(centred), vf_set(scale));
-  }
-  return p;
+  return load_sized(from, 1, n, zero_point, scale);
 }
 /* `steps` are already in units of the output's scale. */
 INLINE void store_codes(void *to, qf_int n, panel steps, qf_int zero_point) {
-  uint8_t spare[PANEL];
   vi rounded[VECTORS];
   EACH_VECTOR (v) rounded[v] = vf_round(vf_min(steps.v[v], vf_set(255)));
+#ifdef MASKS
+  vi_store_part(to, min(n, PANEL), rounded, (int32_t)zero_point);
+#else
+  uint8_t spare[PANEL];
   vi_store_codes(n >= PANEL ? to : spare, rounded, (int32_t)zero_point);
   if (n < PANEL) copy_bytes(to, spare, n);
+#endif
 }
 
 /* The same two for 16-bit codes. */
 INLINE panel load_codes16(const void *from, qf_int n, qf_int zero_point, float scale) {
-  float spare[PANEL];
-  const char *codes = whole(from, n, 2, spare);
-  panel p;
-  EACH_VECTOR (v) {
-    const vi centred = vi_sub(vi_load_u16(codes + 2 * v * LANES), vi_set((int32_t)zero_point));
-    p.v[v] = vf_mul(vf_from_int(centred), vf_set(scale));
-  }
-  return p;
+  return load_sized(from, 2, n, zero_point, scale);
 }
 INLINE void store_codes16(void *to, qf_int n, panel steps, qf_int zero_point) {
-  uint16_t spare[PANEL];
-  uint16_t *codes = n >= PANEL ? (uint16_t *)to : spare;
   const vf low = vf_set((float)-zero_point);
   const vf high = vf_set((float)(UINT16_MAX - zero_point));
-  EACH_VECTOR (v) {
-    const vi rounded = vf_round(vf_max(vf_min(steps.v[v], high), low));
-    vi_store_u16(codes + v * LANES, vi_add(rounded, vi_set((int32_t)zero_point)));
-  }
+  vi codes[VECTORS];
+  EACH_VECTOR (v)
+    codes[v] = vi_add(vf_round(vf_max(vf_min(steps.v[v], high), low)), vi_set((int32_t)zero_point));
+#ifdef MASKS
+  vi_store_part16(to, min(n, PANEL), codes);
+#else
+  uint16_t spare[PANEL];
+  EACH_VECTOR (v) vi_store_u16((n >= PANEL ? (uint16_t *)to : spare) + v * LANES, codes[v]);
   if (n < PANEL) copy_pieces(to, spare, 2 * n, 2 * LANES);
+#endif
 }
 
 /* Writes numbers that are already in the units of a tensor of this `type`. */

@@ -14,7 +14,8 @@ typedef struct {
   char *codes;
   const char *residual, *channels;
   const qf_epilogue *epilogue;
-  qf_int width;
+  qf_int width, pitch; /* These are copies, which no store of codes can change. */
+  int32_t zero_point, clamped;
 } requantizer;
 
 /* How many columns of a panel a requantizer must write, if it is to write `width`. */
@@ -32,12 +33,14 @@ INLINE vf channel_term(const requantizer *o, int term, int v) {
   return vf_load(o->channels + term * PANEL_BYTES + v * VECTOR_BYTES);
 }
 
-/* Writes `rows` rows of sums, from the requantizer's row `first` on. The results are bounded, so
- * converting and packing them saturates by itself. */
-INLINE void write_tile(const requantizer *o, qf_int first, int rows, vi sums[][VECTORS]) {
+/* Writes `rows` rows of sums, from the requantizer's row `first` on. Only the first `vectors` of a
+ * row lie within its width. The results are bounded, so converting and packing them saturates by
+ * itself. */
+INLINE void write_vectors(const requantizer *o, qf_int first, int rows, int vectors,
+                          vi sums[][VECTORS]) {
   const qf_epilogue *e = o->epilogue;
   panel x[MAX_MR];
-  EACH_VECTOR (v) {
+  UNROLLED (v, vectors) {
     const vf scale = channel_term(o, SCALES, v), bias = channel_term(o, BIASES, v);
     UNROLLED (r, rows) x[r].v[v] = vf_add(vf_mul(vf_from_int(sums[r][v]), scale), bias);
   }
@@ -46,16 +49,18 @@ INLINE void write_tile(const requantizer *o, qf_int first, int rows, vi sums[][V
       const qf_tensor *t = &e->residual;
       const panel added = load_codes(o->residual + (first + r) * t->pitch, written_width(o->width),
                                      t->zero_point, t->scale);
-      EACH_VECTOR (v) x[r].v[v] = vf_add(x[r].v[v], added.v[v]);
+      UNROLLED (v, vectors) x[r].v[v] = vf_add(x[r].v[v], added.v[v]);
     }
-  if (e->activation.clamped)
-    UNROLLED (r, rows) x[r] = apply_clamp(&e->activation, x[r]);
+  if (o->clamped)
+    UNROLLED (r, rows)
+      UNROLLED (v, vectors)
+        x[r].v[v] = at_most(at_least(x[r].v[v], e->activation.low), e->activation.high);
   EACH_VECTOR (v) {
     const vf gain = channel_term(o, GAINS, v);
-    UNROLLED (r, rows) sums[r][v] = vf_round(vf_mul(x[r].v[v], gain));
+    UNROLLED (r, rows) sums[r][v] = v < vectors ? vf_round(vf_mul(x[r].v[v], gain)) : sums[r][0];
   }
-  const qf_int pitch = e->y.pitch;
-  const int32_t zero_point = (int32_t)e->y.zero_point;
+  const qf_int pitch = o->pitch;
+  const int32_t zero_point = o->zero_point;
   char *const to = o->codes + first * pitch;
 #ifdef MASKS
   UNROLLED (pair, (rows + 1) / 2) {
@@ -69,6 +74,10 @@ INLINE void write_tile(const requantizer *o, qf_int first, int rows, vi sums[][V
 #else
   UNROLLED (r, rows) vi_store_codes(to + r * pitch, sums[r], zero_point);
 #endif
+}
+
+INLINE void write_tile(const requantizer *o, qf_int first, int rows, vi sums[][VECTORS]) {
+  write_vectors(o, first, rows, VECTORS, sums);
 }
 
 INLINE void store_tile(char *to, int rows, vi sums[][VECTORS]) {

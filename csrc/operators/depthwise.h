@@ -1,188 +1,130 @@
 /* Depthwise convolution. The grid is one image's output lines by channels, cut further into spans
- * of `span` pixels. For each panel of channels, the inputs are first spread into 32-bit lanes,
- * every `spacing`-th pixel of a line: a float, or a code paired with the next tap's, so that one
- * multiplication serves two taps. 16-bit codes are made signed, by subtracting 32768.
+ * of `span` pixels. For each panel of channels, the inputs are first spread into lanes, so that the
+ * sums need no shuffles. With two `phases`, neighbouring outputs read the same lanes, and the odd
+ * ones have weights of their own, moved by one tap.
  * Scratch: a block's sums, then its spread inputs. */
 #include "../microkernels/epilogue.h"
 #include "../microkernels/gemm.h"
+#include "../microkernels/spread.h"
 #include "tasks.h"
 
 #define DEPTHWISE_PIXELS 4
-#define DEPTHWISE_PATCH_BYTES (20 * 1024L)
+#define DEPTHWISE_PATCH_BYTES (16 * 1024L)
 
+/* Distances in the spread inputs, in bytes. `pixel` leads past as many outputs as there are phases.
+ */
 typedef struct {
-  qf_int image, y, lines, x, pixels, channel, width;
-} region;
-
-INLINE void spread_pixel16(char *to, const char *first, const char *second) {
-  const vi sign = vi_set(0x8000);
-  EACH_VECTOR (v) {
-    const vi low = vi_and(vi_add(vi_load_u16(first + 2 * v * LANES), sign), vi_set(0xFFFF));
-    const vi high = vi_left(vi_add(vi_load_u16(second + 2 * v * LANES), sign), 16);
-    vi_store(to + v * VECTOR_BYTES, vi_or(low, high));
-  }
-}
-
-/* `size` is the bytes of a code, here and below. */
-INLINE void spread_pixel(qf_int size, char *to, const char *first, const char *second) {
-  if (size == 2) {
-    spread_pixel16(to, first, second);
-    return;
-  }
-#ifdef PAIRS_CODES
-  vi_pair_codes(to, first, second);
-#else
-  EACH_VECTOR (v) {
-    const vi high = vi_left(vi_load_u8(second + v * LANES), 16);
-    vi_store(to + v * VECTOR_BYTES, vi_or(vi_load_u8(first + v * LANES), high));
-  }
-#endif
-}
-
-/* Pixels `j` to `end` of a line, which may lie outside it. Only `width` channels are read. */
-INLINE void spread_edge(const qf_depthwise *p, qf_int size, const char *line, const char *padding,
-                        qf_int x, qf_int j, qf_int end, qf_int width, char *to) {
-  float spare[2][PANEL];
-  for (x += j * p->spacing; j < end; j++, x += p->spacing) {
-    const char *pair[2];
-    UNROLLED (i, 2) {
-      const qf_int at = x + i * p->window.dilation_x;
-      const int inside = (size_t)at < (size_t)p->window.width;
-      pair[i] = inside ? whole(line + at * p->x.pitch * size, width, size, spare[i]) : padding;
-    }
-    spread_pixel(size, to + j * PANEL_BYTES, pair[0], pair[1]);
-  }
-}
-
-INLINE void spread_sized(const qf_depthwise *given, qf_int size, const region *area, char *to) {
-  const qf_depthwise copy = *given, *p = &copy;
-  const qf_window w = p->window;
-  const region r = *area;
-  const qf_int pitch = p->x.pitch * size, spacing = p->spacing;
-  /* From `inner` to `outer`, both pixels of a pair are inside the line. */
-  const qf_int inner = min(ceil_div(max(-r.x, 0), spacing), r.pixels);
-  const qf_int outer =
-      max(inner, min(ceil_div(max(w.width - w.dilation_x - r.x, 0), spacing), r.pixels));
-  uint16_t zeros[PANEL];
-  const char *const padding = (const char *)zeros;
-  fill_zeros(zeros, &p->x, PANEL * size);
-  for (qf_int y = r.y; y < r.y + r.lines; y++, to += r.pixels * PANEL_BYTES) {
-    if (y < 0 || y >= w.height) {
-      for (qf_int j = 0; j < r.pixels; j++)
-        spread_pixel(size, to + j * PANEL_BYTES, padding, padding);
-      continue;
-    }
-    const char *line =
-        (char *)p->x.data + (r.image * w.height + y) * w.width * pitch + r.channel * size;
-    /* A narrow panel may be read whole where the image goes on far enough. The rest is ignored. */
-    if (r.width + (w.height - 1 - y) * w.width * p->x.pitch < PANEL) {
-      spread_edge(p, size, line, padding, r.x, 0, r.pixels, r.width, to);
-      continue;
-    }
-    spread_edge(p, size, line, padding, r.x, 0, inner, PANEL, to);
-    for (qf_int j = inner, at = (r.x + j * spacing) * pitch; j < outer; j++, at += spacing * pitch)
-      spread_pixel(size, to + j * PANEL_BYTES, line + at, line + at + w.dilation_x * pitch);
-    spread_edge(p, size, line, padding, r.x, outer, r.pixels, PANEL, to);
-  }
-}
-
-OUTLINED void spread_codes(const qf_depthwise *p, const region *area, char *to) {
-  if (p->x.type == QF_UINT16)
-    spread_sized(p, 2, area, to);
-  else
-    spread_sized(p, 1, area, to);
-}
-
-OUTLINED void spread_reals(const qf_depthwise *p, const region *r, char *to) {
-  const qf_window *w = &p->window;
-  for (qf_int y = r->y; y < r->y + r->lines; y++)
-    for (qf_int j = 0, x = r->x; j < r->pixels; j++, x += p->spacing, to += PANEL_BYTES) {
-      const qf_int index = ((r->image * w->height + y) * w->width + x) * p->x.pitch + r->channel;
-      const int outside = y < 0 || y >= w->height || x < 0 || x >= w->width;
-      store_panel(to, outside ? panel_of(vf_set(0)) : load_reals(&p->x, index, r->width));
-    }
-}
-
-/* Distances in the spread inputs, in bytes. */
-typedef struct {
-  qf_int pixel, line, tap_x, tap_y, taps_x, taps_y;
+  qf_int pixel, line, tap_x, tap_y, taps_x, taps_y, phases;
 } spread_layout;
 
-/* The pixels from `x` on, in one line of a patch. */
-INLINE void depthwise_tile(int type, int pixels, const spread_layout s, const gemm_block *p,
-                           const patch *at, qf_int line, qf_int x) {
-  const char *inputs = p->rows + line * s.line + x * s.pixel, *weights = p->weights;
+/* Neighbouring pixels of one line. The first is the patch's `row`. */
+INLINE void depthwise_tile(int type, int pixels, const spread_layout s, const char *inputs,
+                           const char *weights, const target *to, qf_int row, char *sums_to) {
   vi sums[DEPTHWISE_PIXELS][VECTORS];
   UNROLLED (i, DEPTHWISE_PIXELS)
-    EACH_VECTOR (v) sums[i][v] = p->to->start[v];
+    EACH_VECTOR (v) sums[i][v] = to->start[v];
   for (qf_int j = 0; j < s.taps_y; j++)
-    for (qf_int k = 0; k < s.taps_x; k++, weights += PANEL_BYTES)
+    for (qf_int k = 0; k < s.taps_x; k++, weights += s.phases * PANEL_BYTES)
       EACH_VECTOR (v) {
-        const vi weight = vi_load(weights + v * VECTOR_BYTES);
         const char *tap = inputs + j * s.tap_y + k * s.tap_x + v * VECTOR_BYTES;
-        UNROLLED (i, pixels)
-          sums[i][v] = multiply_add(type, sums[i][v], weight, vi_load(tap + i * s.pixel));
+        UNROLLED (i, pixels) {
+          const vi weight = vi_load(weights + i % s.phases * PANEL_BYTES + v * VECTOR_BYTES);
+          const vi lanes = vi_load(tap + i / s.phases * s.pixel);
+          sums[i][v] = multiply_add(type, sums[i][v], lanes, weight);
+        }
       }
-  if (type == QF_S16 && is_open(&p->to->requantizer))
-    write_tile(&p->to->requantizer, line * at->line_pitch + x, pixels, sums);
+  if (type != QF_F32 && is_open(&to->requantizer))
+    write_tile(&to->requantizer, row, pixels, sums);
   else
-    store_tile(at->sums + (line * at->rows + x) * PANEL_BYTES, pixels, sums);
+    store_tile(sums_to, pixels, sums);
 }
 
-INLINE void depthwise_lines(int type, const spread_layout s, const gemm_block *p, const patch *at) {
+INLINE void depthwise_lines(int type, const spread_layout s, const char *inputs,
+                            const char *weights, const target *to, const patch *at) {
   for (qf_int line = 0; line < at->lines; line++) {
-    qf_int x = 0;
-    for (; x + DEPTHWISE_PIXELS <= at->rows; x += DEPTHWISE_PIXELS)
-      depthwise_tile(type, DEPTHWISE_PIXELS, s, p, at, line, x);
+    const char *from = inputs + line * s.line;
+    char *sums = at->sums + line * at->rows * PANEL_BYTES;
+    qf_int row = line * at->line_pitch, left = at->rows;
+    for (; left >= DEPTHWISE_PIXELS; left -= DEPTHWISE_PIXELS) {
+      depthwise_tile(type, DEPTHWISE_PIXELS, s, from, weights, to, row, sums);
+      from += DEPTHWISE_PIXELS / s.phases * s.pixel;
+      sums += DEPTHWISE_PIXELS * PANEL_BYTES;
+      row += DEPTHWISE_PIXELS;
+    }
     UNROLLED (rest, DEPTHWISE_PIXELS)
-      if (rest && rest == at->rows - x) depthwise_tile(type, rest, s, p, at, line, x);
+      if (rest && rest == left) depthwise_tile(type, rest, s, from, weights, to, row, sums);
   }
 }
 
-OUTLINED void depthwise_patch(const qf_epilogue *e, const spread_layout *layout, const char *inputs,
-                              const char *weights, const patch *given) {
+/* Constant distances free the registers that addresses would take, so a 3x3 window gets them. */
+INLINE void depthwise_phases(int type, qf_int phases, spread_layout s, const char *inputs,
+                             const char *weights, const target *to, const patch *at) {
+  const qf_int across = type == QF_U8S8 ? 1 : 2;
+  const int dense = s.pixel == PANEL_BYTES && (across == 1 || s.tap_x == PANEL_BYTES);
+  s.phases = phases;
+  if (LANES > 1 && dense && s.taps_x == across && s.taps_y == 3) {
+    s.pixel = s.tap_x = PANEL_BYTES;
+    s.taps_x = across;
+    s.taps_y = 3;
+    depthwise_lines(type, s, inputs, weights, to, at);
+  } else {
+    if (phases == 2) s.pixel = PANEL_BYTES;
+    depthwise_lines(type, s, inputs, weights, to, at);
+  }
+}
+
+INLINE void depthwise_patch(int type, const qf_epilogue *e, const spread_layout *layout,
+                            const char *inputs, const char *weights, const patch *given) {
   spread_layout s = *layout;
   const patch at = *given;
-  gemm_block p;
-  p.rows = inputs;
-  p.weights = weights;
-  p.to->requantizer = requantizer_of(e, &at);
-  starting_sums(e, at.channels, p.to->start);
-  if (e->gemm_type == QF_F32) {
-    depthwise_lines(QF_F32, s, &p, &at);
-  } else if (LANES > 1 && s.pixel == PANEL_BYTES && s.taps_x == 2 && s.taps_y == 3) {
-    /* Constant distances free the registers that addresses would take. */
-    s.pixel = PANEL_BYTES;
-    s.taps_x = 2;
-    s.taps_y = 3;
-    depthwise_lines(QF_S16, s, &p, &at);
-  } else if (LANES > 1 && s.pixel == PANEL_BYTES) {
-    s.pixel = PANEL_BYTES;
-    depthwise_lines(QF_S16, s, &p, &at);
+  target to;
+  to.requantizer = requantizer_of(e, &at);
+  starting_sums(e, at.channels, to.start);
+  if (type == QF_F32) {
+    s.phases = 1;
+    depthwise_lines(type, s, inputs, weights, &to, &at);
+  } else if (LANES > 1 && s.phases == 2) {
+    depthwise_phases(type, 2, s, inputs, weights, &to, &at);
   } else {
-    depthwise_lines(QF_S16, s, &p, &at);
+    depthwise_phases(type, 1, s, inputs, weights, &to, &at);
   }
-  if (!is_open(&p.to->requantizer)) finish(e, given);
+  if (!is_open(&to.requantizer)) finish(e, given);
+}
+
+/* Spreads a region, and computes its patch. */
+OUTLINED void depthwise_region(const qf_depthwise *p, const spread_layout *s, const region *r,
+                               char *inputs, const patch *at) {
+  const qf_epilogue *e = &p->epilogue;
+  const qf_int taps = s->taps_y * s->taps_x * s->phases;
+  const char *weights = (const char *)p->weights + r->channel / PANEL * taps * PANEL_BYTES;
+  (e->gemm_type == QF_F32 ? spread_reals : spread_codes)(p, r, inputs);
+  if (e->gemm_type == QF_F32)
+    depthwise_patch(QF_F32, e, s, inputs, weights, at);
+  else if (e->gemm_type == DEPTHWISE_CODES)
+    depthwise_patch(DEPTHWISE_CODES, e, s, inputs, weights, at);
+  else if (DEPTHWISE_CODES != QF_S16)
+    depthwise_patch(QF_S16, e, s, inputs, weights, at);
 }
 
 INLINE qf_int taps_per_lane(const qf_depthwise *p) {
-  return p->epilogue.gemm_type == QF_F32 ? 1 : 2;
+  return p->epilogue.gemm_type == QF_F32 ? 1 : p->epilogue.gemm_type == QF_S16 ? 2 : 4;
 }
 
 /* All but the distances between lines, which depend on a patch's width. */
 INLINE spread_layout spread_layout_of(const qf_depthwise *p) {
   const qf_window *w = &p->window;
-  return (spread_layout){.pixel = w->stride_x / p->spacing * PANEL_BYTES,
+  return (spread_layout){.pixel = p->phases * w->stride_x / p->spacing * PANEL_BYTES,
                          .tap_x = taps_per_lane(p) * w->dilation_x / p->spacing * PANEL_BYTES,
                          .taps_x = ceil_div(w->kernel_width, taps_per_lane(p)),
-                         .taps_y = w->kernel_height};
+                         .taps_y = w->kernel_height,
+                         .phases = p->phases};
 }
 
 INLINE qf_int spread_line_bytes(const spread_layout *s, qf_int pixels) {
-  return (pixels - 1) * s->pixel + (s->taps_x - 1) * s->tap_x + PANEL_BYTES;
+  return (pixels - 1) / s->phases * s->pixel + (s->taps_x - 1) * s->tap_x + PANEL_BYTES;
 }
 
-INLINE qf_int spread_lines(const qf_window *w, qf_int out_lines) {
+INLINE qf_int lines_under(const qf_window *w, qf_int out_lines) {
   return (out_lines - 1) * w->stride_y + (w->kernel_height - 1) * w->dilation_y + 1;
 }
 
@@ -203,10 +145,10 @@ INLINE qf_int common_divisor(qf_int a, qf_int b) {
 PREPARE qf_prepare_depthwise(void *arguments, qf_team team) {
   qf_depthwise *p = (qf_depthwise *)arguments;
   const qf_window *w = &p->window;
-  p->spacing = common_divisor(w->stride_x, taps_per_lane(p) * w->dilation_x);
-  p->span = block_size(w->out_width, ceil_div(w->out_width, LANES > 1 ? 28 : 8), 1);
+  p->spacing = common_divisor(p->phases * w->stride_x, taps_per_lane(p) * w->dilation_x);
+  p->span = block_size(w->out_width, ceil_div(w->out_width, LANES > 1 ? 28 : 8), LANES > 1 ? 4 : 1);
   const spread_layout s = spread_layout_of(p);
-  const qf_int line_bytes = spread_line_bytes(&s, p->span), halo = spread_lines(w, 1);
+  const qf_int line_bytes = spread_line_bytes(&s, p->span), halo = lines_under(w, 1);
   const qf_int fitting = (DEPTHWISE_PATCH_BYTES / line_bytes - halo) / w->stride_y + 1;
   const qf_int down = ceil_div(w->out_height, LANES > 1 ? max(fitting, halo) : 2);
   const qf_int band = block_size(w->out_height, down > 1 ? round_up(down, team.threads) : 1, 1);
@@ -219,7 +161,7 @@ PREPARE qf_prepare_depthwise(void *arguments, qf_team team) {
                       .row_block = band,
                       .column_block = block_size(w->channels, across, max(PANEL, 64))};
   return (qf_work){.tasks = p->images * blocks_in(&p->grid),
-                   .scratch_bytes = depthwise_sums_bytes(p) + spread_lines(w, band) * line_bytes};
+                   .scratch_bytes = depthwise_sums_bytes(p) + lines_under(w, band) * line_bytes};
 }
 
 static int qf_run_depthwise(const void *arguments, qf_task task) {
@@ -231,7 +173,7 @@ static int qf_run_depthwise(const void *arguments, qf_task task) {
   region r;
   r.image = b.group;
   r.y = b.row * w->stride_y - w->top;
-  r.lines = spread_lines(w, b.rows);
+  r.lines = lines_under(w, b.rows);
   for (qf_int x = 0; x < w->out_width; x += p->span) {
     const qf_int pixels = min(p->span, w->out_width - x);
     const qf_int line_bytes = spread_line_bytes(&s, pixels);
@@ -250,9 +192,7 @@ static int qf_run_depthwise(const void *arguments, qf_task task) {
                         w->out_width,
                         r.channel,
                         r.width};
-      const char *weights = (const char *)p->weights + index * s.taps_y * s.taps_x * PANEL_BYTES;
-      (taps_per_lane(p) == 1 ? spread_reals : spread_codes)(p, &r, inputs);
-      depthwise_patch(&p->epilogue, &s, inputs, weights, &at);
+      depthwise_region(p, &s, &r, inputs, &at);
     }
   }
   return QF_OK;

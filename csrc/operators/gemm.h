@@ -1,7 +1,8 @@
 /* Convolutions, linear layers and matrix products. The grid is output pixels by one group's
  * output channels. With `im2col_bytes`, a task first copies its pixels' windows into rows of
  * that pitch; without, the input's own rows serve. Of 16-bit codes, the rows of a block's high
- * bytes come first, and then those of its low bytes. With `live`, a byte for each row, only the
+ * bytes come first, and then those of its low bytes. With `whole_codes` they are made signed
+ * instead, and multiplied as int16. With `live`, a byte for each row, only the
  * rows where it is set are computed.
  * Scratch: a tile's width of sums for each row, the im2col rows, windows to be converted, then
  * the norms and proofs of spans, or Arm's interleaved rows. */
@@ -15,16 +16,34 @@
 #define FIRST_LEVEL_BYTES (16 * 1024L)
 #define SECOND_LEVEL_BYTES (256 * 1024L)
 
+/* How many rows of the product each output takes. */
+INLINE qf_int gemm_parts(const qf_gemm *p) { return p->whole_codes ? 1 : sums_per_output(&p->x); }
+
 /* Writes the window with the corner (y, x), where it reaches outside the image too. */
 OUTLINED void im2col_edge(const qf_gemm *p, const char *image, qf_int y, qf_int x, char *to) {
-  const qf_window *w = &p->window;
-  const qf_int size = size_of(p->x.type), bytes = w->channels * size;
-  for (qf_int i = 0; i < w->kernel_height; i++, y += w->dilation_y)
-    for (qf_int j = 0, at = x; j < w->kernel_width; j++, at += w->dilation_x, to += bytes)
-      if (y < 0 || y >= w->height || at < 0 || at >= w->width)
-        fill_zeros(to, &p->x, bytes);
-      else
-        copy_bytes(to, image + (y * w->width + at) * p->x.pitch * size, bytes);
+  const qf_window w = p->window;
+  const qf_int size = size_of(p->x.type), bytes = w.channels * size, pixel = p->x.pitch * size;
+  /* The taps from `first` to `end` of each line are inside. */
+  const qf_int first = x < 0 ? min(ceil_div(-x, w.dilation_x), w.kernel_width) : 0;
+  const qf_int end = min(ceil_div(max(w.width - x, 0), w.dilation_x), w.kernel_width);
+  const qf_int together = w.dilation_x * pixel == bytes ? end - first : 1;
+  fill_zeros(to, &p->x, w.kernel_height * w.kernel_width * bytes);
+  for (qf_int i = 0; i < w.kernel_height; i++, y += w.dilation_y, to += w.kernel_width * bytes)
+    for (qf_int j = first; j < end && y >= 0 && y < w.height; j += together)
+      copy_bytes(to + j * bytes, image + (y * w.width + x + j * w.dilation_x) * pixel,
+                 together * bytes);
+}
+
+/* Subtracts 32768 from each code. It writes whole panels. */
+INLINE void make_signed(char *to, const char *codes, qf_int n) {
+  float spare[PANEL];
+  for (qf_int i = 0; i < n; i += PANEL) {
+    const char *from = whole(codes + 2 * i, n - i, 2, spare);
+    vi halves[VECTORS / 2];
+    UNROLLED (v, VECTORS / 2) halves[v] = vi_load(from + v * VECTOR_BYTES);
+    UNROLLED (v, VECTORS / 2)
+      vi_store(to + 2 * i + v * VECTOR_BYTES, vi_xor(halves[v], vi_set(SIGNS_OF_HALVES)));
+  }
 }
 
 INLINE void widen(int16_t *restrict to, const uint8_t *restrict codes, qf_int n, qf_int zero) {
@@ -49,7 +68,9 @@ INLINE qf_int codes_in_row(const qf_gemm *p) {
 /* Writes `n` codes into a block's rows, in the form that the microkernel multiplies. */
 OUTLINED void convert(const qf_gemm *p, const block *b, char *to, const char *codes, qf_int n) {
   const int widened = p->epilogue.gemm_type == QF_S16;
-  if (p->x.type == QF_UINT16)
+  if (LANES > 1 && p->whole_codes)
+    make_signed(to, codes, n);
+  else if (p->x.type == QF_UINT16)
     split_bytes(to, to + b->rows * p->im2col_bytes, (const uint16_t *)codes, n, widened);
   else
     widen((int16_t *)to, (const uint8_t *)codes, n, p->x.zero_point);
@@ -64,18 +85,25 @@ OUTLINED void convert_rows(const qf_gemm *p, const char *input, const block *b, 
     convert(p, b, rows + i * p->im2col_bytes, input + (b->row + i) * pitch, together * n);
 }
 
-#define COPY_RUNS \
-  for (qf_int i = 0; i < count; i++) copy_bytes(to + i * to_pitch, from + i * from_pitch, bytes)
+#define COPY_RUNS(copy, n) \
+  for (qf_int i = 0; i < count; i++) copy(to + i * to_pitch, from + i * from_pitch, n)
 
-/* The branches are alike, but in each the compiler knows how to copy: an image's runs are short. */
+/* An image's runs are short. One move may go past their end, by up to the `room` that later runs
+ * will fill. The other branches are alike, but in each the compiler knows how to copy. */
 INLINE void copy_runs(char *to, qf_int to_pitch, const char *from, qf_int from_pitch, qf_int count,
-                      qf_int bytes) {
-  if (LANES > 1 && bytes >= 8 && bytes < 16)
-    COPY_RUNS;
-  else if (LANES > 1 && bytes >= 16 && bytes <= 32)
-    COPY_RUNS;
+                      qf_int bytes, qf_int room) {
+#if LANES > 1
+  if (bytes <= 16 && bytes + room >= 16)
+    COPY_RUNS(memcpy, 16);
+  else if (bytes <= 32 && bytes + room >= 32)
+    COPY_RUNS(memcpy, 32);
+  else if (bytes >= 8 && bytes < 16)
+    COPY_RUNS(copy_bytes, bytes);
+  else if (bytes >= 16 && bytes <= 32)
+    COPY_RUNS(copy_bytes, bytes);
   else
-    COPY_RUNS;
+#endif
+    COPY_RUNS(copy_bytes, ((void)room, bytes));
 }
 
 #undef COPY_RUNS
@@ -92,7 +120,7 @@ OUTLINED void im2col(const qf_gemm *p, const char *input, const block *b, char *
   const int joined = w.dilation_x == 1 && p->x.pitch == w.channels;
   const qf_int runs = joined ? 1 : w.kernel_width, run = used / w.kernel_height / runs;
   char *const end = rows + b->rows * pitch;
-  char *const stage = rows + sums_per_output(&p->x) * b->rows * pitch;
+  char *const stage = rows + gemm_parts(p) * b->rows * pitch;
   qf_int out_x = b->row % w.out_width, out_y = b->row / w.out_width % w.out_height;
   qf_int image = b->row / w.out_width / w.out_height * w.height * line;
   for (char *row = rows; row != end;) {
@@ -109,7 +137,7 @@ OUTLINED void im2col(const qf_gemm *p, const char *input, const block *b, char *
       for (qf_int i = 0; i < w.kernel_height; i++, from += w.dilation_y * line)
         for (qf_int j = 0; j < runs; j++, to += run)
           copy_runs(to, to_pitch, input + from + j * w.dilation_x * pixel, w.stride_x * pixel,
-                    windows, run);
+                    windows, run, used - (i * runs + j + 1) * run);
     }
     if (staged) convert(p, b, row, stage, windows * codes_in_row(p));
     row += windows * pitch;
@@ -145,12 +173,12 @@ INLINE qf_int panels_at_once(const qf_gemm *p) {
 }
 
 INLINE qf_int gemm_sums_bytes(const qf_gemm *p) {
-  return sums_per_output(&p->x) * p->grid.row_block * panels_at_once(p) * PANEL_BYTES;
+  return gemm_parts(p) * p->grid.row_block * panels_at_once(p) * PANEL_BYTES;
 }
 
 INLINE qf_int gemm_im2col_bytes(const qf_gemm *p) {
-  const qf_int rows = sums_per_output(&p->x) * (p->grid.row_block + staged_windows(p));
-  return round_up(rows * p->im2col_bytes, PANEL_BYTES);
+  const qf_int rows = gemm_parts(p) * (p->grid.row_block + staged_windows(p));
+  return round_up(rows * p->im2col_bytes, PANEL_BYTES) + p->whole_codes * PANEL_BYTES;
 }
 
 /* A thread that goes through the columns meets all rows again and again, so it measures them all
@@ -189,7 +217,7 @@ INLINE void interleave_block(const qf_gemm *p, qf_task task, const block *b, gem
 INLINE qf_grid gemm_grid(const qf_gemm *p, qf_team team) {
   const qf_packing packing = microkernels[p->epilogue.gemm_type].packing;
   const qf_int rows = p->rows, columns = p->columns, row_bytes = 4 * p->k, mr = packing.mr;
-  const qf_int parts = sums_per_output(&p->x);
+  const qf_int parts = gemm_parts(p);
   qf_grid grid = {.rows = rows, .columns = columns};
   if (LANES == 1) { /* A microcontroller has no cache to block for, and little memory. */
     grid.row_block = min(rows, 2 * mr / parts);
@@ -227,7 +255,7 @@ PREPARE qf_prepare_gemm(void *arguments, qf_team team) {
     p->epilogue.gemm_type = QF_U8S8_LANES;
   p->k = ceil_div(terms, microkernels[p->epilogue.gemm_type].packing.kr);
   const int direct = p->direct && 4 * p->k == terms * size_of(p->x.type) && !converts_windows(p);
-  p->epilogue.joined = p->x.type == QF_UINT16;
+  p->epilogue.joined = gemm_parts(p) > 1;
   /* Rows a large power of two apart would share cache sets. */
   p->im2col_bytes = direct ? 0 : 4 * p->k + 64 * (p->k % 128 == 0);
   p->grid = gemm_grid(p, team);
@@ -236,12 +264,19 @@ PREPARE qf_prepare_gemm(void *arguments, qf_team team) {
                                     gemm_spans_bytes(p) + gemm_interleaved_bytes(p)};
 }
 
+/* The microkernel for half a panel, where a type has one. */
+INLINE void (*half_microkernel(qf_int type))(const gemm_block *) {
+  if (VECTORS != 2) return 0;
+  if (microkernels[type].run == gemm_u8s8) return gemm_u8s8_half;
+  return microkernels[type].run == gemm_s16 ? gemm_s16_half : 0;
+}
+
 OUTLINED void multiply_block(const qf_gemm *p, qf_task task, const block b) {
   const qf_epilogue *e = &p->epilogue;
   const qf_int panels = ceil_div(p->grid.columns, PANEL), most = panels_at_once(p);
   const char *input = element(&p->x, b.group * p->group_inputs);
   gemm_block m;
-  m.count = sums_per_output(&p->x) * b.rows;
+  m.count = gemm_parts(p) * b.rows;
   m.step_bytes = 4;
   m.k = p->k;
   if (p->im2col_bytes) {
@@ -256,10 +291,12 @@ OUTLINED void multiply_block(const qf_gemm *p, qf_task task, const block b) {
   }
   if (INT16_SUMS && e->gemm_type == QF_U8S8_SPANS) measure_block(p, task, &b, &m);
   if (reads_interleaved(e->gemm_type)) interleave_block(p, task, &b, &m);
-  for (qf_int first = b.column; first < b.column + b.columns; first += most * PANEL) {
+  for (qf_int first = b.column; first < b.column + b.columns; first += m.panels * PANEL) {
     const qf_int index = b.group * panels + first / PANEL;
     patch at[MAX_PANELS];
-    m.panels = min(most, ceil_div(b.column + b.columns - first, PANEL));
+    const qf_int left = b.column + b.columns - first;
+    void (*const half)(const gemm_block *) = half_microkernel(e->gemm_type);
+    m.panels = min(most, max(ceil_div(half ? left - PANEL / 2 : left, PANEL), 1));
     m.weights = (const char *)p->weights + index * p->k * PANEL_BYTES;
     for (qf_int j = 0, column = first; j < m.panels; j++, column += PANEL) {
       /* The matrices of a batch lie below each other, and all columns share one scale. */
@@ -279,7 +316,7 @@ OUTLINED void multiply_block(const qf_gemm *p, qf_task task, const block b) {
     add_if_cold(&m, p, &e->residual, at);
     m.order = p->order ? (const uint16_t *)p->order + index * (QF_INT16_STEPS + p->k) : 0;
     m.limits = p->limits ? (const char *)p->limits + index * norm_bytes(1, p->k) : 0;
-    microkernels[e->gemm_type].run(&m);
+    (half && left <= PANEL / 2 ? half : microkernels[e->gemm_type].run)(&m);
     for (qf_int j = 0; j < m.panels; j++) {
       if (e->joined) join_sums(&at[j], b.rows * PANEL_BYTES, p->x.zero_point);
       if (!multiplies_bytes(e) || !is_open(&m.to[j].requantizer)) finish(e, &at[j]);

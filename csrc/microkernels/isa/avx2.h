@@ -40,6 +40,7 @@ INLINE vi vi_sub(vi a, vi b) { return _mm256_sub_epi32(a, b); }
 INLINE vi vi_mul(vi a, vi b) { return _mm256_mullo_epi32(a, b); }
 INLINE vi vi_and(vi a, vi b) { return _mm256_and_si256(a, b); }
 INLINE vi vi_or(vi a, vi b) { return _mm256_or_si256(a, b); }
+INLINE vi vi_xor(vi a, vi b) { return _mm256_xor_si256(a, b); }
 INLINE vi vi_left(vi a, int n) { return _mm256_slli_epi32(a, n); }
 INLINE vi vi_right(vi a, int n) { return _mm256_srai_epi32(a, n); }
 
@@ -130,7 +131,23 @@ INLINE void vi_store_two_rows(void *p, void *q, vi a[2][VECTORS], int32_t zero_p
   _mm_storeu_si128(q, _mm256_extracti128_si256(rows, 1));
 }
 
-/* A quicker way to a panel of lanes that each hold two codes as int16, for depthwise.h. */
+#ifdef __AVXVNNI__
+/* For spread.h: two panels of codes side by side, and four as the bytes of each lane. */
+#define ZIPS_CODES
+typedef vi zipped_codes;
+INLINE zipped_codes vi_zip_codes(const void *first, const void *second) {
+  const vi pairs =
+      _mm256_or_si256(_mm256_cvtepu8_epi16(_mm_loadu_si128(first)),
+                      _mm256_slli_epi16(_mm256_cvtepu8_epi16(_mm_loadu_si128(second)), 8));
+  return _mm256_permute4x64_epi64(pairs, 0xD8);
+}
+INLINE void vi_store_quads(char *to, zipped_codes first, zipped_codes last) {
+  vi_store(to, _mm256_unpacklo_epi16(first, last));
+  vi_store(to + sizeof(vi), _mm256_unpackhi_epi16(first, last));
+}
+#endif
+
+/* A quicker way to a panel of lanes that each hold two codes as int16, for spread.h. */
 #define PAIRS_CODES
 INLINE void vi_pair_codes(char *to, const void *first, const void *second) {
   const __m128i a = _mm_loadu_si128(first), b = _mm_loadu_si128(second);

@@ -38,21 +38,48 @@ INLINE vi vi_sub(vi a, vi b) { return _mm512_sub_epi32(a, b); }
 INLINE vi vi_mul(vi a, vi b) { return _mm512_mullo_epi32(a, b); }
 INLINE vi vi_and(vi a, vi b) { return _mm512_and_si512(a, b); }
 INLINE vi vi_or(vi a, vi b) { return _mm512_or_si512(a, b); }
+INLINE vi vi_xor(vi a, vi b) { return _mm512_xor_si512(a, b); }
 INLINE vi vi_left(vi a, int n) { return _mm512_slli_epi32(a, n); }
 INLINE vi vi_right(vi a, int n) { return _mm512_srai_epi32(a, n); }
 INLINE vi vi_dot8(vi sum, vi a, vi b) { return _mm512_dpbusd_epi32(sum, a, b); }
 INLINE vi vi_dot16(vi sum, vi a, vi b) { return _mm512_dpwssd_epi32(sum, a, b); }
 
-INLINE void vi_store_codes(void *p, const vi a[VECTORS], int32_t zero_point) {
+/* Masks make part of a panel as quick to read and write as all of it. */
+#define MASKS
+
+INLINE uint32_t first_columns(int64_t n) { return (uint32_t)((UINT64_C(1) << n) - 1); }
+
+/* The vector `v` of a panel of elements of `size` bytes, of which only the first `n` exist. */
+INLINE vi vi_load_lanes(const void *p, int64_t size, int64_t n, int v) {
+  const __mmask16 mask = (__mmask16)(first_columns(n) >> LANES * v);
+  const char *const from = (const char *)p + LANES * v * size;
+  if (size == 1) return _mm512_cvtepu8_epi32(_mm_maskz_loadu_epi8(mask, from));
+  if (size == 2) return _mm512_cvtepu16_epi32(_mm256_maskz_loadu_epi16(mask, from));
+  return _mm512_maskz_loadu_epi32(mask, from);
+}
+INLINE void vi_store_lanes(void *p, int64_t n, int v, vi a) {
+  _mm512_mask_storeu_epi32((int32_t *)p + LANES * v, (__mmask16)(first_columns(n) >> LANES * v), a);
+}
+
+INLINE __m256i packed_codes(const vi a[VECTORS], int32_t zero_point) {
   const vi halves =
       _mm512_adds_epi16(_mm512_packs_epi32(a[0], a[1]), _mm512_set1_epi16((int16_t)zero_point));
   const vi order = _mm512_setr_epi32(0, 4, 8, 12, 1, 5, 9, 13, 0, 0, 0, 0, 0, 0, 0, 0);
   const vi bytes = _mm512_permutexvar_epi32(order, _mm512_packus_epi16(halves, halves));
-  _mm256_storeu_si256(p, _mm512_castsi512_si256(bytes));
+  return _mm512_castsi512_si256(bytes);
 }
-
-/* Masks make part of a panel as quick to read and write as all of it. */
-#define MASKS
+INLINE void vi_store_codes(void *p, const vi a[VECTORS], int32_t zero_point) {
+  _mm256_storeu_si256(p, packed_codes(a, zero_point));
+}
+/* The first `n` columns of a panel, as vi_store_codes and vi_store_u16 write them. */
+INLINE void vi_store_part(void *p, int64_t n, const vi a[VECTORS], int32_t zero_point) {
+  _mm256_mask_storeu_epi8(p, first_columns(n), packed_codes(a, zero_point));
+}
+INLINE void vi_store_part16(void *p, int64_t n, const vi a[VECTORS]) {
+  const vi order = _mm512_setr_epi32(0, 1, 4, 5, 8, 9, 12, 13, 2, 3, 6, 7, 10, 11, 14, 15);
+  const vi halves = _mm512_permutexvar_epi32(order, _mm512_packus_epi32(a[0], a[1]));
+  _mm512_mask_storeu_epi16(p, first_columns(n), halves);
+}
 
 /* The first `n` bytes, then zeros. */
 INLINE vi vi_load_part(const void *p, int64_t n) {
@@ -67,24 +94,25 @@ INLINE void vi_store_two_parts(void *p, void *q, int64_t n, const vi a[VECTORS],
                                        _mm512_adds_epi16(_mm512_packs_epi32(b[0], b[1]), zero));
   const vi order = _mm512_setr_epi32(0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15);
   const vi rows = _mm512_permutexvar_epi32(order, bytes);
-  const uint32_t mask = UINT32_MAX >> (32 - n);
+  const uint32_t mask = first_columns(n);
   _mm256_mask_storeu_epi8(p, mask, _mm512_castsi512_si256(rows));
   _mm256_mask_storeu_epi8(q, mask, _mm512_extracti64x4_epi64(rows, 1));
 }
 
-/* A quicker way to a panel of lanes that each hold two codes as int16, for depthwise.h. */
-#define PAIRS_CODES
-INLINE void vi_pair_codes(char *to, const void *first, const void *second) {
+/* For spread.h: two panels of codes side by side, and four as the bytes of each lane. */
+#define ZIPS_CODES
+typedef vi zipped_codes;
+INLINE zipped_codes vi_zip_codes(const void *first, const void *second) {
   const vi a = _mm512_castsi256_si512(_mm256_loadu_si256(first));
   const vi b = _mm512_castsi256_si512(_mm256_loadu_si256(second));
-  /* Each 16 bytes get four codes of `a` and four of `b` for the first vector, and for the second.
-   */
+  /* Each 16 bytes get four codes of both for the first vector, and then for the second. */
   const vi order = _mm512_setr_epi32(0, 16, 4, 20, 1, 17, 5, 21, 2, 18, 6, 22, 3, 19, 7, 23);
-  const vi mixed = _mm512_permutex2var_epi32(a, order, b);
-  const vi pairs =
-      _mm512_set4_epi32((int)0x80078003, (int)0x80068002, (int)0x80058001, (int)0x80048000);
-  vi_store(to, _mm512_shuffle_epi8(mixed, pairs));
-  vi_store(to + sizeof(vi), _mm512_shuffle_epi8(mixed, vi_or(pairs, vi_set(0x80008))));
+  const vi pairs = _mm512_set4_epi32(0x0F0B0E0A, 0x0D090C08, 0x07030602, 0x05010400);
+  return _mm512_shuffle_epi8(_mm512_permutex2var_epi32(a, order, b), pairs);
+}
+INLINE void vi_store_quads(char *to, zipped_codes first, zipped_codes last) {
+  vi_store(to, _mm512_unpacklo_epi16(first, last));
+  vi_store(to + sizeof(vi), _mm512_unpackhi_epi16(first, last));
 }
 
 INLINE vi vs_load_u8(const void *p) { return _mm512_cvtepu8_epi16(_mm256_loadu_si256(p)); }

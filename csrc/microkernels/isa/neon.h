@@ -46,6 +46,7 @@ INLINE vi vi_sub(vi a, vi b) { return a - b; }
 INLINE vi vi_mul(vi a, vi b) { return a * b; }
 INLINE vi vi_and(vi a, vi b) { return a & b; }
 INLINE vi vi_or(vi a, vi b) { return a | b; }
+INLINE vi vi_xor(vi a, vi b) { return a ^ b; }
 INLINE vi vi_left(vi a, int n) { return a << n; }
 INLINE vi vi_right(vi a, int n) { return (vi)((int32x4_t)a >> n); }
 
@@ -93,6 +94,22 @@ INLINE void vi_store_codes(void *p, const vi a[VECTORS], int32_t zero_point) {
   const uint8x8_t low = vqmovun_s16(shifted_halves(a[0], a[1], zero_point));
   vst1q_u8(p, vqmovun_high_s16(low, shifted_halves(a[2], a[3], zero_point)));
 }
+
+#ifdef __ARM_FEATURE_DOTPROD
+#define ZIPS_CODES
+typedef uint8x16x2_t zipped_codes;
+INLINE zipped_codes vi_zip_codes(const void *first, const void *second) {
+  const uint8x16_t offset = vdupq_n_u8(CODE_OFFSET);
+  return vzipq_u8(vld1q_u8(first) ^ offset, vld1q_u8(second) ^ offset);
+}
+INLINE void vi_store_quads(char *to, zipped_codes first, zipped_codes last) {
+  for (int half = 0; half < 2; half++) {
+    const uint16x8x2_t quads = vzipq_u16((uint16x8_t)first.val[half], (uint16x8_t)last.val[half]);
+    vi_store(to + 32 * half, (vi)quads.val[0]);
+    vi_store(to + 32 * half + 16, (vi)quads.val[1]);
+  }
+}
+#endif
 
 #define PAIRS_CODES
 INLINE void vi_pair_codes(void *to, const void *first, const void *second) {

@@ -49,6 +49,7 @@ INLINE vi vi_sub(vi a, vi b) { return a - b; }
 INLINE vi vi_mul(vi a, vi b) { return a * b; }
 INLINE vi vi_and(vi a, vi b) { return a & b; }
 INLINE vi vi_or(vi a, vi b) { return a | b; }
+INLINE vi vi_xor(vi a, vi b) { return a ^ b; }
 INLINE vi vi_left(vi a, int n) { return a << n; }
 INLINE vi vi_right(vi a, int n) { return (vi)((int32_t)a >> n); }
 

@@ -164,7 +164,7 @@ def _choose_kernel(p: Planner, c: Convolution) -> PackedWeight:
     groups = p.attrs["groups"]
     # The depthwise kernel's scratch holds the gaps between taps and between windows too.
     close = max(number(c.window[name]) for name in _GAPS) <= _WIDEST_DEPTHWISE_GAP
-    if groups > 1 and c.weight.shape[:2] == (groups, 1) and close and _fits_depthwise(p, c):
+    if groups > 1 and c.weight.shape[:2] == (groups, 1) and close and _sums_whole_codes(p, c):
         return _depthwise(p, c)
     if _winograd_pays(p, c) and p.cached(("bound", c.key), lambda: _winograd_is_exact(c.weight)):
         return _winograd(p, c)
@@ -179,8 +179,12 @@ def _as_product(p: Planner, c: Convolution, groups: int) -> PackedWeight:
     joined = max(n for n in range(1, max(fitting, 1) + 1) if groups % n == 0)
     groups, inputs = groups // joined, inputs * joined
 
+    # Joining the sums of two bytes costs more than a few terms do.
+    whole_codes = c.x.dtype == "uint16" and p.isa.lanes > 1 and _sums_whole_codes(p, c)
+
     def pack() -> PackedWeight:
-        whole = gemm.pack_rows(p, packing.join_groups(c.weight, groups, joined), groups)
+        weight = packing.join_groups(c.weight, groups, joined)
+        whole = gemm.pack_rows(p, weight, groups, widened=whole_codes)
         return replace(whole, unpack=lambda: packing.split_groups(whole.unpack(), groups, joined))
 
     packed = p.cached(("gemm", c.key), pack)
@@ -194,32 +198,44 @@ def _as_product(p: Planner, c: Convolution, groups: int) -> PackedWeight:
         (groups, c.y.shape[0] * count(c.y.shape[2:]), outputs // groups),
         direct=in_place and c.weight.shape[2:] == (1, 1) and c.x.shape[2:] == c.y.shape[2:],
         macs=c.macs,
+        whole_codes=whole_codes,
         group_inputs=inputs,
         group_columns=outputs // groups,
     )
     return packed
 
 
-def _fits_depthwise(p: Planner, c: Convolution) -> bool:
-    """That kernel sums whole codes in one int32, even those of 16 bits."""
+def _sums_whole_codes(p: Planner, c: Convolution) -> bool:
+    """Whether one int32 holds any sum, even of 16-bit codes. The depthwise kernel needs that."""
     if (quant := c.x.quant) is None:
         return True
     return p.cached(("fits", c.key), lambda: largest_sum(c.weight, quant.type) < 2**31)
 
 
 def _depthwise(p: Planner, c: Convolution) -> PackedWeight:
+    w, vectors = c.window, p.isa.lanes > 1
+    # Depthwise weights need not keep the pair limit.
+    quads = c.x.dtype == "uint8" and vectors and not p.isa.gemm["U8S8"].pair_limited
+    gemm_type = "U8S8" if quads else "S16" if c.x.quant else "F32"
+    taps = p.isa.gemm[gemm_type].kr
+    # Where a line's last lane has room for one more tap, two neighbours can share their lanes.
+    shares = vectors and (w["stride_x"], w["dilation_x"]) == (1, 1) and c.weight.shape[3] % taps
+    phases = 2 if shares else 1
+
     def pack() -> PackedWeight:
         channels = gemm.channel_terms(p, c.weight)
-        weights = p.keep(packing.depthwise_panels(c.weight, p.isa.panel))
-        dtype, shape = c.weight.dtype, c.weight.shape
-        unpack = functools.partial(packing.depthwise_weight, weights.array(), dtype, shape)
-        return PackedWeight(weights, channels, "S16" if c.x.quant else "F32", unpack=unpack)
+        weights = p.keep(packing.depthwise_panels(c.weight, p.isa.panel, taps, phases))
+        layout = (weights.array(), taps, phases, c.weight.shape)
+        unpack = functools.partial(packing.depthwise_weight, *layout)
+        return PackedWeight(weights, channels, gemm_type, unpack=unpack)
 
     packed = p.cached(("depthwise", c.key), pack)
     fields = c.fields(p, packed)
-    if c.x.dtype == "uint16":  # The kernel makes these codes signed.
-        fields["epilogue"]["code_bias"] = 2**15 - fields["x"]["zero_point"]
-    p.emit("depthwise", fields, macs=c.macs)
+    if c.x.dtype == "uint16":
+        fields["epilogue"]["code_bias"] = gemm.signed_code_bias(fields["x"])
+    elif quads:
+        fields["epilogue"]["code_bias"] += p.isa.code_offset
+    p.emit("depthwise", {**fields, "phases": phases}, macs=c.macs)
     return packed
 
 

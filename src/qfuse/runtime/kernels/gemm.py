@@ -78,11 +78,17 @@ def weight_of(p: Planner, x: View) -> Array:
 
 
 def pack_weights(
-    p: Planner, rows: Array, groups: int, *, spans: bool = False, matrix: bool = False
+    p: Planner,
+    rows: Array,
+    groups: int,
+    *,
+    spans: bool = False,
+    matrix: bool = False,
+    widened: bool = False,
 ) -> tuple[View, str, View | None]:
     """Panels, their microkernel and their order. Weights that could saturate U8S8 go to S16."""
     gemm_type = "F32" if rows.dtype == np.float32 else "U8S8"
-    if p.isa.gemm[gemm_type].pair_limited and pair_peaks(rows).max() > PAIR_LIMIT:
+    if widened or (p.isa.gemm[gemm_type].pair_limited and pair_peaks(rows).max() > PAIR_LIMIT):
         rows, gemm_type = rows.astype(np.int16), "S16"
     panels = packing.panels(rows, groups, p.isa.panel)
     if gemm_type == "U8S8" and spans and "U8S8_SPANS" in p.isa.gemm:
@@ -107,11 +113,13 @@ def unpack_weights(
     return rows.astype(np.int8) if gemm_type == "S16" else rows
 
 
-def pack_rows(p: Planner, weight: Array, groups: int) -> PackedWeight:
-    """A layer's weights for `gemm`."""
+def pack_rows(p: Planner, weight: Array, groups: int, *, widened: bool = False) -> PackedWeight:
+    """A layer's weights for `gemm`. With `widened`, they become int16."""
     channels, rows = channel_terms(p, weight, groups), as_rows(weight)
     spans = _suits_spans(p.node["x"], len(rows) // groups, rows.shape[1])
-    weights, gemm_type, order = pack_weights(p, rows, groups, spans=spans, matrix=True)
+    weights, gemm_type, order = pack_weights(
+        p, rows, groups, spans=spans, matrix=True, widened=widened
+    )
     limits = p.keep(packing.weight_limits(weights.array())) if gemm_type == "U8S8_SPANS" else None
     shape, matrix = weight.shape, (len(rows), rows.shape[1])
 
@@ -179,6 +187,11 @@ def byte_zero_point(x: Fields) -> int:
     return 0 if x["type"] == code("uint16") else int(x["zero_point"])
 
 
+def signed_code_bias(x: Fields) -> int:
+    """What is left to take from 16-bit codes that a kernel has made signed."""
+    return 2**15 - int(x["zero_point"])
+
+
 def multiply(
     p: Planner,
     x: Fields,
@@ -188,11 +201,14 @@ def multiply(
     shape: Shape,
     *,
     direct: bool,
+    whole_codes: bool = False,
     macs: Dim | None = None,
     **strides: Dim,
 ) -> None:
     """`shape` is groups, rows and columns. With `direct`, the input's rows are the windows."""
-    if p.isa.gemm[packed.gemm_type].kr == 4:
+    if whole_codes:
+        finish["code_bias"] = signed_code_bias(x)
+    elif p.isa.gemm[packed.gemm_type].kr == 4:
         finish["code_bias"] = p.isa.code_offset - byte_zero_point(x)
     fields = {
         "x": x,
@@ -204,6 +220,7 @@ def multiply(
         "epilogue": finish,
         "window": dict(window),
         "direct": direct,
+        "whole_codes": whole_codes,
         **dict(zip(("groups", "rows", "columns"), shape, strict=True)),
         **strides,
     }

@@ -95,18 +95,21 @@ def int16_groups(packed: Array) -> tuple[Array, Array] | None:
     )
 
 
-def depthwise_panels(weight: Array, panel: int) -> Array:
-    """Each line of a kernel is floats, or whole pairs of int16."""
-    taps = weight if weight.dtype == np.float32 else padded(weight.astype(np.int16), 3, 2)
-    return panels(taps.reshape(len(weight), -1), 1, panel)
+def depthwise_panels(weight: Array, panel: int, taps: int, phases: int) -> Array:
+    """Each line of a kernel is whole lanes of `taps` weights. Each lane is followed by its like for
+    the other phases, in which the line starts later."""
+    lines = padded(weight if taps != 2 else weight.astype(np.int16), 3, taps)
+    moved = [np.roll(lines, phase, 3).reshape(len(weight), -1, taps) for phase in range(phases)]
+    return panels(np.stack(moved, 2).reshape(len(weight), -1), 1, panel)
 
 
-def depthwise_weight(packed: Array, dtype: Any, shape: tuple[int, ...]) -> Array:
+def depthwise_weight(packed: Array, taps: int, phases: int, shape: tuple[int, ...]) -> Array:
     """The weight that `depthwise_panels` packed."""
     channels, _, height, width = shape
-    stored, line = (dtype, width) if dtype == np.float32 else (np.int16, round_up(width, 2))
-    taps = unpacked(packed, stored, (channels, height * line))
-    return taps.reshape(channels, 1, height, line)[..., :width].astype(dtype)
+    stored, line = {1: np.float32, 2: np.int16, 4: np.int8}[taps], round_up(width, taps)
+    lines = unpacked(packed[:, :, ::phases], stored, (channels, height * line))
+    weight = lines.reshape(channels, 1, height, line)[..., :width]
+    return weight.astype(np.float32 if taps == 1 else np.int8)
 
 
 def _transform_taps(taps: Array) -> Array:
