@@ -16,6 +16,8 @@ _EXTRAS = {
     "transformers": "hub",
     "PIL": "run",
     "tokenizers": "run",
+    "soundfile": "run",
+    "soxr": "run",
 }
 
 

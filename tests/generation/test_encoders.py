@@ -85,5 +85,5 @@ def test_whisper_keeps_its_own_generate(tmp_path):
     assert torch.equal(q.generate(features, **LENGTH), expected)
     loaded = qfuse.load(tmp_path / "whisper.qf")
     assert torch.equal(loaded.generate(input_features=features, **LENGTH), expected)
-    with pytest.raises(qfuse.QfuseError, match="only from text"):
+    with pytest.raises(qfuse.QfuseError, match="one sample"):
         qfuse.runtime.load(tmp_path / "whisper.qf").generate(features.numpy())

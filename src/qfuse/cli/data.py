@@ -11,15 +11,16 @@ from typing import Any, Literal
 
 import numpy as np
 
-from qfuse.cli import arrays, photos, texts
+from qfuse.cli import arrays, photos, recordings, texts
 from qfuse.cli.arrays import Arrays
 from qfuse.cli.messages import foreign
-from qfuse.cli.preprocessing import image_settings, text_settings
+from qfuse.cli.preprocessing import image_settings, sound_settings, text_settings
 from qfuse.errors import QfuseError
 
 SAMPLES, BATCH_SIZE = 100, 8
-_SUFFIXES = photos.SUFFIXES | arrays.SUFFIXES | texts.SUFFIXES
+_SUFFIXES = photos.SUFFIXES | arrays.SUFFIXES | recordings.SUFFIXES | texts.SUFFIXES
 _TO_CONVERT = {".xlsx": "CSV", ".xls": "CSV", ".ods": "CSV", ".parquet": "CSV", ".heic": "JPEG"}
+_TO_CONVERT |= dict.fromkeys((".m4a", ".aac", ".wma", ".webm", ".mp4"), "WAV")
 
 
 @dataclass(frozen=True)
@@ -43,13 +44,17 @@ class Samples:
 class Data:
     """What can be found out before the model is loaded, so that bad data fails at once."""
 
-    kind: Literal["photos", "texts", "arrays"]
+    kind: Literal["photos", "texts", "arrays", "recordings"]
     items: Sequence[Any]
 
     @staticmethod
     def find(path: Path, columns: Sequence[str] = (), encoding: str | None = None) -> Data:
         suffix = path.suffix.lower()
         if path.is_dir():
+            files = sorted(photos.visible_files(path))
+            sounds = [file for file in files if file.suffix.lower() in recordings.SUFFIXES]
+            if len(sounds) > sum(file.suffix.lower() in photos.SUFFIXES for file in files):
+                return Data("recordings", list(map(recordings.check_recording, sounds)))
             return Data("photos", photos.find_photos(path))
         if not path.exists() and str(path) != "-":
             raise QfuseError(f"{path} does not exist.")
@@ -59,6 +64,8 @@ class Data:
             )
         if suffix in photos.SUFFIXES:
             return Data("photos", [path])
+        if suffix in recordings.SUFFIXES:
+            return Data("recordings", [recordings.check_recording(path)])
         if suffix in arrays.SUFFIXES:
             return Data("arrays", [path])
         return Data("texts", texts.read_texts(path, columns, encoding))
@@ -96,6 +103,8 @@ class Data:
 
             names = [str(path) for path in items]
             return Samples(names, lambda rows: (np.stack([pixels(items[row]) for row in rows]),))
+        if self.kind == "recordings":
+            return _recording_samples(items, metadata)
         return _array_samples(items[0], parameters, rank)
 
 
@@ -111,6 +120,21 @@ def mapped(function: Callable[[np.ndarray], Any], batch: Arrays) -> Any:
     if isinstance(batch, dict):
         return {name: function(array) for name, array in batch.items()}
     return tuple(map(function, batch))
+
+
+def _recording_samples(paths: Sequence[Path], metadata: Mapping[str, Any]) -> Samples:
+    """Each window of each recording is a sample."""
+    sound = sound_settings(metadata)
+    parts = [
+        (f"{path}[{index}]", window)
+        for path in paths
+        for index, window in enumerate(recordings.windows(path, sound.seconds))
+    ]
+
+    def features(rows: Sequence[int]) -> Arrays:
+        return (np.stack([sound.apply(parts[row][1].read(sound.rate)) for row in rows]),)
+
+    return Samples([name for name, _ in parts], features)
 
 
 def _array_samples(path: Path, parameters: Sequence[str], rank: int | None) -> Samples:

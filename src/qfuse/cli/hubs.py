@@ -3,13 +3,14 @@
 import inspect
 import math
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import asdict
 from typing import Any
 
 import numpy as np
 
 from qfuse.cli.messages import foreign
-from qfuse.cli.preprocessing import ImageSettings, TextSettings
+from qfuse.cli.preprocessing import ImageSettings, SoundSettings, TextSettings
 from qfuse.errors import QfuseError, warn
 
 Metadata = dict[str, Any]
@@ -17,6 +18,7 @@ Metadata = dict[str, Any]
 _REMEDY = "Check the name and the network."
 _TOKEN_INPUTS = ("input_ids", "attention_mask", "token_type_ids")
 _LENGTH_IF_UNSTATED = 512
+_GENERATES_FROM = ("input_ids", "input_features")
 
 
 def load_timm(name: str) -> tuple[Any, Metadata]:
@@ -71,7 +73,7 @@ def load_transformer(name: str) -> tuple[Any, Metadata]:
         architecture = (config.architectures or ["AutoModel"])[0]
         is_encoder = architecture.endswith("EncoderModel")
         kind: Any = getattr(transformers, architecture, None)
-        writes = getattr(kind, "main_input_name", "") == "input_ids" and kind.can_generate()
+        writes = getattr(kind, "main_input_name", "") in _GENERATES_FROM and kind.can_generate()
         if config.is_encoder_decoder and not (is_encoder or (writes and not files.modules)):
             raise QfuseError(
                 f"{name} has an encoder and a decoder. Name a package.module:factory that "
@@ -108,7 +110,26 @@ def load_transformer(name: str) -> tuple[Any, Metadata]:
             settings = _processor_settings(processor)
         _compare(settings, lambda photo: processor(photo)["pixel_values"][0])
         metadata["image"] = asdict(settings)
+    elif model.main_input_name == "input_features":
+        metadata |= _sound_format(name)
+        if model.can_generate():
+            metadata["transcript"] = load_tokenizer(name, ["input_ids"])["tokenizer"]
     return model, metadata
+
+
+def _sound_format(name: str) -> Metadata:
+    """Nothing, unless our spectrogram gives what the model's own feature extractor does."""
+    import transformers
+
+    with suppress(AttributeError, OSError, ValueError):
+        own: Any = transformers.AutoFeatureExtractor.from_pretrained(name, trust_remote_code=False)
+        filters = own.mel_filters.T.tolist()
+        settings = SoundSettings(own.sampling_rate, own.n_samples, own.hop_length, filters)
+        noise = np.random.default_rng(0).normal(0, 0.1, own.n_samples // 2).astype(np.float32)
+        theirs = own(noise, sampling_rate=own.sampling_rate)["input_features"][0]
+        if np.allclose(settings.apply(noise), theirs, atol=1e-3):
+            return {"sound": asdict(settings)}
+    return {}
 
 
 def _chat_format(name: str) -> Metadata:

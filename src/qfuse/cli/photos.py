@@ -32,6 +32,22 @@ def find_photos(folder: Path) -> list[Path]:
     """The photos in a folder and below it, sorted. Hidden files are left out."""
     if not folder.is_dir():
         raise QfuseError(f"{folder} is not a folder.")
+    files = visible_files(folder)
+    photos = sorted(path for path in files if path.suffix.lower() in SUFFIXES)
+    strays = ", ".join(sorted({path.suffix.lower() or path.name for path in {*files} - {*photos}}))
+    if not photos:
+        found = f"only {strays} files" if strays else "no files"
+        raise QfuseError(
+            f"{folder} holds no photos ({', '.join(_FORMATS)}): it has {found}. "
+            "Name a folder of photos or recordings, or one file of text or arrays."
+        )
+    if strays:
+        note(f"Skipping {len(files) - len(photos)} file(s) in {folder}, not photos: {strays}.")
+    return photos
+
+
+def visible_files(folder: Path) -> list[Path]:
+    """Those in a folder and below it."""
     files, visited = [], set()
     for parent, folders, names in os.walk(folder, followlinks=True):
         real = os.path.realpath(parent)
@@ -41,17 +57,7 @@ def find_photos(folder: Path) -> list[Path]:
         visited.add(real)
         folders[:] = sorted(filter(_is_visible, folders))
         files += [Path(parent, name) for name in filter(_is_visible, names)]
-    photos = sorted(path for path in files if path.suffix.lower() in SUFFIXES)
-    strays = ", ".join(sorted({path.suffix.lower() or path.name for path in {*files} - {*photos}}))
-    if not photos:
-        found = f"only {strays} files" if strays else "no files"
-        raise QfuseError(
-            f"{folder} holds no photos ({', '.join(_FORMATS)}): it has {found}. "
-            "Name a folder of photos, or one file of text or arrays."
-        )
-    if strays:
-        note(f"Skipping {len(files) - len(photos)} file(s) in {folder}, not photos: {strays}.")
-    return photos
+    return files
 
 
 def read_photo(path: Path) -> Image:

@@ -1,4 +1,4 @@
-"""Turns photos and text into a model's input, without PyTorch. The settings are its metadata."""
+"""Turns photos, text and sound into a model's input, by the settings in its metadata."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 from qfuse.cli.messages import foreign, note
 from qfuse.cli.texts import Text
@@ -127,6 +128,43 @@ class TextSettings:
             direction=self.padding_side, pad_id=self.pad_id, pad_type_id=self.pad_type_id
         )
         return tokenizer
+
+
+@dataclass(frozen=True)
+class SoundSettings:
+    """A log-mel spectrogram of a fixed length, in the range that Whisper's is."""
+
+    rate: int
+    samples: int
+    """How many fill the model's window."""
+    hop: int
+    filters: Sequence[Sequence[float]]
+    """For each mel band, its weight of each frequency."""
+
+    @property
+    def seconds(self) -> float:
+        return self.samples / self.rate
+
+    def apply(self, sound: np.ndarray) -> np.ndarray:
+        """Bands by frames. Silence fills the window."""
+        filters = np.array(self.filters, np.float32)
+        size = 2 * (filters.shape[1] - 1)
+        sound = np.pad(sound[: self.samples], (0, max(self.samples - len(sound), 0)))
+        frames = sliding_window_view(np.pad(sound, size // 2, "reflect"), size)[:: self.hop]
+        taper = np.hanning(size + 1)[:-1].astype(np.float32)
+        power = np.abs(np.fft.rfft(frames[:-1] * taper)) ** 2
+        bels = np.log10(np.maximum(filters @ power.T, 1e-10))
+        return np.asarray(np.maximum(bels, bels.max() - 8) / 4 + 1, np.float32)
+
+
+def sound_settings(metadata: Mapping[str, Any]) -> SoundSettings:
+    if "sound" not in metadata:
+        raise QfuseError(
+            "This model does not say how to preprocess a recording. qfuse knows that for Hugging "
+            "Face models with Whisper's spectrogram. Give others a .npy or .npz file."
+        )
+    with foreign("The model's sound settings are damaged", "Quantize it again."):
+        return SoundSettings(**metadata["sound"])
 
 
 def image_settings(metadata: Mapping[str, Any]) -> ImageSettings:

@@ -44,7 +44,7 @@ def quantize(
         typer.Option(
             "--calibration",
             "-c",
-            help="Typical inputs: a folder of photos, .npy, .npz, .txt, .csv, .tsv or .jsonl.",
+            help="Typical inputs: photos, recordings, .npy, .npz, .txt, .csv, .tsv or .jsonl.",
         ),
     ],
     output: Annotated[Path, typer.Option("--output", "-o", help="The .qf file to write.")],

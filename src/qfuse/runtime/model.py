@@ -70,12 +70,16 @@ class Model:
         top_k: int | None = None,
         top_p: float | None = None,
         seed: int | None = None,
+        language: str | None = None,
     ) -> Iterator[int]:
         """Yields the tokens that follow one prompt, up to and with one that ends the sequence.
 
         It takes the likeliest each time, unless `temperature`, `top_k` or `top_p` asks to sample.
+        A model of speech takes its features for `ids`, and detects the `language` unless given.
         """
-        return generate(self.decoder(), ids, max_new_tokens, temperature, top_k, top_p, seed)
+        return generate(
+            self.decoder(), ids, max_new_tokens, temperature, top_k, top_p, seed, language
+        )
 
     def reset(self) -> None:
         """Goes back to the state that the model had when it was quantized."""

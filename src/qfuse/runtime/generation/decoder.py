@@ -65,6 +65,10 @@ class Decoder:
         found = [source.get(name) for source in sources if isinstance(source, dict)]
         return next((item for item in found if item is not None), None)
 
+    def ends_with(self, token: int) -> bool:
+        ends = self.setting("eos_token_id")
+        return token in (ends if isinstance(ends, list) else [ends])
+
     def check_length(self, length: int) -> None:
         if self.context is not None and length > self.context:
             raise QfuseError(

@@ -9,7 +9,8 @@ import numpy as np
 
 from qfuse.errors import QfuseError
 from qfuse.ir import Array
-from qfuse.runtime.generation.decoder import Cache, Decoder
+from qfuse.runtime.generation.decoder import Cache, Decoder, Sources
+from qfuse.runtime.generation.prompts import language_token, read_prompt, with_task
 
 
 def generate(
@@ -20,6 +21,7 @@ def generate(
     top_k: int | None,
     top_p: float | None,
     seed: int | None,
+    language: str | None,
 ) -> Iterator[int]:
     """Checks the arguments at once, and computes each token when it is asked for."""
     _require("max_new_tokens", max_new_tokens, Integral, "a whole number from 0")
@@ -27,7 +29,8 @@ def generate(
     _require("top_k", top_k or 0, Integral, "a whole number from 0")
     _require("top_p", top_p or 0, Real, "a number from 0 to 1", highest=1)
     _require("seed", seed or 0, Integral, "a whole number from 0")
-    prompt = _prompt(ids, decoder)
+    prompt, sources = read_prompt(ids, decoder)
+    spoken = language_token(decoder, language)
     if temperature is None:
         temperature = float(top_k is not None or top_p is not None)
     random = np.random.default_rng(seed)
@@ -38,7 +41,7 @@ def generate(
         tokens, chances = candidates(logits, temperature, top_k, top_p)
         return int(random.choice(tokens, p=chances))
 
-    return _tokens(decoder, prompt, max_new_tokens, choose)
+    return _tokens(decoder, prompt, sources, spoken, max_new_tokens, choose)
 
 
 def candidates(
@@ -60,42 +63,28 @@ def candidates(
 
 
 def _tokens(
-    decoder: Decoder, ids: Array, count: int, choose: Callable[[Array], int]
+    decoder: Decoder,
+    ids: Array,
+    sources: Sources | None,
+    language: int | None,
+    count: int,
+    choose: Callable[[Array], int],
 ) -> Iterator[int]:
-    cache, ends, sources = Cache(decoder), decoder.setting("eos_token_id"), None
-    if decoder.sources:
-        sources = {"input_ids": ids[None], "attention_mask": np.ones_like(ids)[None]}
-        start = map(decoder.setting, ("decoder_start_token_id", "forced_bos_token_id"))
-        ids = np.array([token for token in start if isinstance(token, int)], np.int64)
+    cache = Cache(decoder)
+    never, not_first = (
+        np.array(decoder.setting(name) or [], np.int64)
+        for name in ("suppress_tokens", "begin_suppress_tokens")
+    )
+    banned = np.append(never, not_first)
+    ids = with_task(ids, decoder, lambda start: cache.logits(start[None], sources)[0], language)
     for _ in range(count):
-        token = choose(cache.logits(ids[None], sources)[0])
+        logits = cache.logits(ids[None], sources)[0]
+        logits[banned[banned < len(logits)]] = -np.inf
+        token = choose(logits)
         yield token
-        if token in (ends if isinstance(ends, list) else [ends]):
+        if decoder.ends_with(token):
             return
-        ids = np.append(ids, token)
-
-
-def _prompt(ids: Any, decoder: Decoder) -> Array:
-    reads_text = any(source.name == "input_ids" for source in decoder.sources)
-    if decoder.sources and not (
-        reads_text and type(decoder.setting("decoder_start_token_id")) is int
-    ):
-        raise QfuseError(
-            "Without PyTorch, a model with an encoder generates only from text, and only if it "
-            "names a decoder_start_token_id. Use qfuse.load(path).generate(...)."
-        )
-    try:
-        prompt = np.asarray(ids)
-    except (TypeError, ValueError):
-        prompt = np.zeros(0)
-    prompt = prompt[0] if prompt.ndim == 2 and len(prompt) == 1 else prompt
-    if prompt.ndim != 1 or prompt.dtype.kind not in "iu" or not prompt.size:
-        raise QfuseError(
-            "The prompt must be one sequence of at least one token id, such as "
-            "tokenizer.encode(text).ids. Call generate once for each prompt."
-        )
-    decoder.check_length(len(prompt))
-    return prompt.astype(np.int64)
+        ids, banned = np.append(ids, token), never
 
 
 def _require(name: str, number: Any, kind: type, form: str, highest: float = math.inf) -> None:
