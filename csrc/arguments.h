@@ -16,6 +16,10 @@ typedef ptrdiff_t qf_int;
 #define QF_SPAN_MR 6 /* See microkernels/overflow_bound.h. */
 #define QF_SEGMENT_STEPS 16
 #define QF_SEGMENT_BOUNDS 16
+#define QF_CACHE_BLOCK 64 /* See operators/cache.h. */
+#define QF_HIDDEN \
+  -1e38f /* A key whose mask is no more than this has a weight of exactly zero ... */
+#define QF_VISIBLE -1e30f /* ... if another key of the row has at least this. */
 
 /* clang-format off */
 #define QF_TYPES(X) X(FLOAT32) X(UINT8) X(UINT16) X(INT8) X(BOOL) X(INT32) X(INT64)
@@ -110,11 +114,30 @@ typedef ptrdiff_t qf_int;
   INT(queries) INT(keys) INT(key_size) INT(value_size) INT(causal) REAL(scale) PART(grid, grid) \
   PTR(live_queries) PTR(live_keys)
 
+/* The first `size` elements of a head are turned in pairs that lie half of that apart. */
+#define QF_FIELDS_rotary(PTR, INT, INTS, REAL, PART) \
+  PTR(cosines) PTR(sines) INT(size) INT(batch_stride) INT(pitch)
+
+#define QF_FIELDS_blocks(PTR, INT, INTS, REAL, PART) \
+  PTR(data) INT(batch_stride) INT(block_stride) INT(heads) INT(key_size) INT(value_size) \
+  INT(value_pitch)
+
+/* Here and below, strides are those of the batch and the head, and then a mask's of the query. */
+#define QF_FIELDS_cache(PTR, INT, INTS, REAL, PART) \
+  PART(tensor, key) PART(tensor, value) INTS(key_strides, 2) INTS(value_strides, 2) \
+  PART(rotary, rotary) PART(blocks, blocks) INT(batch) INT(start) INT(tokens)
+
+#define QF_FIELDS_cached_attention(PTR, INT, INTS, REAL, PART) \
+  PART(tensor, query) PART(tensor, y) PTR(mask) INTS(query_strides, 2) INTS(y_strides, 2) \
+  INTS(mask_strides, 3) PART(rotary, rotary) PART(blocks, blocks) INT(batch) INT(group) \
+  INT(queries) INT(keys) INT(causal) REAL(scale) PART(grid, grid)
+
 #define QF_FIELDS_live(PTR, INT, INTS, REAL, PART) \
   PTR(mask) PTR(y) INT(sequences) INT(rows) INT(tokens) INT(kept)
 
 #define QF_FIELDS_rows(PTR, INT, INTS, REAL, PART) \
-  PART(tensor, x) PART(tensor, y) PTR(weight) PTR(bias) PTR(gain) PTR(shift) PTR(codes) \
+  PART(tensor, x) PART(tensor, factor) PART(tensor, y) \
+  PTR(weight) PTR(bias) PTR(gain) PTR(shift) PTR(codes) \
   PTR(scales) PTR(zero_points) INT(operation) INT(precise) REAL(epsilon) INT(divisor) INT(rows) \
   INT(columns) INT(rotation) PART(grid, grid)
 
@@ -202,11 +225,12 @@ typedef ptrdiff_t qf_int;
   PTR(x) PTR(imaginary) PTR(y) INT(rows) INT(length) INT(bins) PART(grid, grid) INT(size)
 
 #define QF_PARTS(X) X(tensor) X(activation) X(epilogue) X(window) X(pooling) X(sampling) X(grid) X(walk) \
-  X(stage)
+  X(stage) X(rotary) X(blocks)
 
 /* Each is the functions qf_prepare_<name> and qf_run_<name> in operators/<name>.h. */
 #define QF_KERNELS(X) \
-  X(gemm) X(depthwise) X(winograd) X(pack) X(attention) X(rows) X(pool) X(resize) X(map) \
+  X(gemm) X(depthwise) X(winograd) X(pack) X(cache) X(cached_attention) \
+  X(attention) X(rows) X(pool) X(resize) X(map) \
   X(integer) X(copy) X(scan) X(embedding) X(embedding_bag) X(search) X(recurrent) X(positions) \
   X(elementary) X(argsort) X(nonzero) X(scatter) X(nms) X(resample) X(grid_sample) X(roi_align) \
   X(dft) X(live)

@@ -4,6 +4,7 @@
 #include "../microkernels/extremes.h"
 #include "../operators/argsort.h"
 #include "../operators/attention.h"
+#include "../operators/cached_attention.h"
 #include "../operators/copy.h"
 #include "../operators/depthwise.h"
 #include "../operators/dft.h"

@@ -2,9 +2,6 @@
  * first `kept`. The mask is [sequences, rows, tokens], and `y` a byte for each token. */
 #include "tasks.h"
 
-#define HIDDEN -1e38f  /* A key with no more than this has a weight of exactly zero ... */
-#define VISIBLE -1e30f /* ... if another key of the row has at least this. */
-
 PREPARE qf_prepare_live(void *arguments, qf_team team) {
   (void)team;
   return (qf_work){.tasks = ((const qf_live *)arguments)->sequences};
@@ -17,11 +14,8 @@ static int qf_run_live(const void *arguments, qf_task task) {
   for (qf_int i = 0; i < p.tokens; i++) live[i] = i < p.kept;
   for (qf_int row = 0; row < p.rows; row++, mask += p.tokens) {
     int sees_any = 0;
-    for (qf_int i = 0; i < p.tokens; i++) sees_any |= mask[i] >= VISIBLE;
-    for (qf_int i = 0; i < p.tokens; i++) live[i] |= !(sees_any & (mask[i] <= HIDDEN));
+    for (qf_int i = 0; i < p.tokens; i++) sees_any |= mask[i] >= QF_VISIBLE;
+    for (qf_int i = 0; i < p.tokens; i++) live[i] |= !(sees_any & (mask[i] <= QF_HIDDEN));
   }
   return QF_OK;
 }
-
-#undef HIDDEN
-#undef VISIBLE

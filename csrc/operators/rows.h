@@ -1,4 +1,5 @@
 /* Norms, softmax and sums along each row, and quantization of each row by its own range.
+ * `x` is first multiplied by the floats of `factor`, if there is one.
  * `y` and `codes` are each optional. Scratch: two rows of floats, each rounded up to STRANDS. */
 #include "../microkernels/rows.h"
 #include "tasks.h"
@@ -80,6 +81,8 @@ static int qf_run_rows(const void *arguments, qf_task task) {
   for (qf_int r = b.row; r < b.row + b.rows; r++) {
     for (qf_int i = 0; i < n; i += PANEL)
       store_panel(row + i, load_reals(&x, r * x.pitch + i, n - i));
+    if (p->factor.data)
+      rescale_row(row, n, vf_set(1), (const float *)p->factor.data + r * p->factor.pitch, 0);
     if (p->operation == QF_SUM) {
       const float sum = row_sum(p, QF_SUM, row, n) * p->x.scale / (float)p->divisor;
       store_reals(&y, r, 1, panel_of(vf_set(sum)));

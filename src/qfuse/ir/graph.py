@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 import numpy.typing as npt
 
-from qfuse.ir.operator import OPERATORS, RETURN, Operator
+from qfuse.ir.operator import RETURN, Operator, definition
 from qfuse.ir.quant import ChannelQuantParams, QuantParams
 from qfuse.ir.signature import Guard, Signature
 from qfuse.ir.sizes import Shape
@@ -140,7 +140,7 @@ class Node:
     @property
     def operator(self) -> Operator:
         """The definition, which answers every question about what kind of node this is."""
-        return RETURN if self.op == RETURN.name else OPERATORS[self.op]
+        return RETURN if self.op == RETURN.name else definition(self.op)
 
     def operand(self, name: str) -> Value | None:
         """An operand by its declared name; `None` if it is absent or not declared."""

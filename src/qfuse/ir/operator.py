@@ -175,6 +175,13 @@ class Operator:
 
 
 OPERATORS: dict[str, Operator] = {}
+# Those that only the runtime makes. No pass, file or exporter meets them.
+RUNTIME_OPERATORS: dict[str, Operator] = {}
+
+
+def definition(name: str) -> Operator:
+    return OPERATORS.get(name) or RUNTIME_OPERATORS[name]
+
 
 # It closes every block, and stands nowhere else.
 RETURN = Operator(

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from qfuse.ir import Graph, InvalidGraph, Node, QuantParams, Source, Value
+from qfuse.ir.operator import RUNTIME_OPERATORS, definition
 from qfuse.ir.sizes import Dim, Shape
 from qfuse.ir.verify import verify_structure
 from qfuse.ops.codes import quant_of
@@ -27,7 +28,7 @@ def build(
     **attrs: Any,
 ) -> Node:
     """A node that is in no block yet. With `quant`, its output is codes of that scale."""
-    declared = OPERATORS[op]
+    declared = definition(op)
     inputs += (None,) * (_fixed_operands(declared) - len(inputs))
     attrs = {**declared.attrs, **attrs}
     shapes = declared.infer(attrs, _shapes(inputs))
@@ -75,7 +76,7 @@ def verify(graph: Graph) -> None:
     verify_structure(graph.body)
     for node in graph.walk():
         try:
-            require(node.op in OPERATORS, "the operator is unknown")
+            require(node.op in OPERATORS or node.op in RUNTIME_OPERATORS, "the operator is unknown")
             _verify_form(node, node.operator)
             if not node.operator.is_control:
                 _verify_types(node, node.operator)

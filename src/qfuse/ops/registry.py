@@ -59,7 +59,7 @@ def declare(
     OPERATORS[name] = Operator(
         name=name,
         summary=summary,
-        operands=tuple(map(_parse_operand, operands.split())),
+        operands=parse_operands(operands),
         kind=kind,
         axes=axes,
         scales=scales,
@@ -69,6 +69,10 @@ def declare(
         attributes=attrs or {},
         **rest,
     )
+
+
+def parse_operands(words: str) -> tuple[Operand, ...]:
+    return tuple(map(_parse_operand, words.split()))
 
 
 def _parse_operand(word: str) -> Operand:

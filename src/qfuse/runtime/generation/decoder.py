@@ -11,6 +11,7 @@ import numpy as np
 from qfuse.errors import QfuseError
 from qfuse.ir import Array, Graph, Size, Value
 from qfuse.ir.sizes import resolve, symbols_in
+from qfuse.ops.cache import BLOCK
 from qfuse.runtime.executor import Executor
 from qfuse.runtime.generation.step import (
     CAPACITY,
@@ -19,11 +20,13 @@ from qfuse.runtime.generation.step import (
     source_inputs,
     token_input,
 )
-from qfuse.runtime.planning.planner import check_size
+from qfuse.runtime.planning.arena import round_up
+from qfuse.runtime.planning.planner import aligned_bytes, check_size
 
 # The metadata that holds a Hugging Face model's generation settings.
 GENERATION = "qfuse.generation"
-_SMALLEST_CAPACITY = 64
+# Memory that no token has reached yet costs nothing, but moving a cache does.
+_SMALLEST_CAPACITY = 16 * BLOCK
 # So many tokens are run at once, which bounds the memory of a long prompt's activations and mask.
 _CHUNK = 512
 # A step's logits may differ from a whole pass's by this share of their spread.
@@ -80,7 +83,7 @@ class Decoder:
         sizes = {str(self._ids.shape[0]): batch, str(CAPACITY): capacity}
         shapes = [resolve(cache.shape, sizes) for cache in self.step.caches]
         check_size(4 * sum(map(math.prod, shapes)))
-        return [np.zeros(shape, np.float32) for shape in shapes]
+        return [np.ndarray(s, np.float32, aligned_bytes(4 * math.prod(s))) for s in shapes]
 
     def encode(self, sources: Sources, rows: Array) -> list[Array]:
         """The encoder's results for these rows of its inputs, each of which is computed once."""
@@ -131,7 +134,7 @@ class Decoder:
         ids = np.random.default_rng(0).integers(0, highest, (batch, length))
         sizes = dict.fromkeys(symbols_in(tuple(v.shape[1:] for v in self.sources)), length)
         sources = {v.name: np.ones((batch, *resolve(v.shape[1:], sizes))) for v in self.sources}
-        kept = [*self.empty_caches(batch, length), *self.encode(sources, np.arange(batch))]
+        kept = [*self.empty_caches(batch, BLOCK), *self.encode(sources, np.arange(batch))]
         expected = self.run(ids, 0, sources, kept)
         for past, end in itertools.pairwise((0, length // 2, length - 1, length)):
             actual = self.run(ids[:, :end], past, sources, kept)
@@ -211,4 +214,5 @@ class Cache:
 
 
 def _filled(cache: Value, array: Array, tokens: int) -> Array:
+    tokens = round_up(tokens, BLOCK)
     return array[tuple(slice(tokens if size == CAPACITY else None) for size in cache.shape)]

@@ -8,6 +8,7 @@ That needs no knowledge of an architecture, and keeps the quantization and its b
 What an encoder gives does not change from step to step, and becomes a graph of its own.
 """
 
+import itertools
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,17 +17,20 @@ from qfuse.errors import QfuseError
 from qfuse.ir import Block, Dim, Graph, InvalidGraph, Kind, Node, Shape, Size, Value, symbol
 from qfuse.ir.sizes import substitute, symbols_in
 from qfuse.ops import build, rebuild, verify
+from qfuse.ops.cache import token_floats
 from qfuse.ops.graph_builder import GraphBuilder
 from qfuse.ops.registry import ShapeError
+from qfuse.runtime.generation.fusions import fuse_step
 
 NEW, CAPACITY = symbol("new_tokens"), symbol("cache_capacity")
+_BY_TOKEN = ("linear", "layer_norm", "layer_norm_rows", "quantize_rows")
 
 
 class Step(NamedTuple):
     """`graph` gives the last token's logits.
 
     It takes a whole pass's inputs, the new tokens' positions, the `caches`, and the results of
-    `encoder`. It scatters the new keys and values into the caches and returns none, so an executor
+    `encoder`. It writes the new keys and values into the caches and returns none, so an executor
     must do that in place. `copies` pairs values of the whole pass with those of these graphs.
     """
 
@@ -65,6 +69,7 @@ def derive_step(whole: Graph) -> Step:
     graph = whole.copy(copies)
     graph.body.results = [_logits(graph)]
     graph.body.prune()
+    _cache_cross_attention(graph)
     encoded = _encoded(graph)
     encoder, encoder_copies = _split_off(graph, encoded)
     try:
@@ -78,6 +83,7 @@ def derive_step(whole: Graph) -> Step:
         step = Graph.of(Block(params, rewriter.nodes, [logits]))
         step.guards = graph.guards
         step.body.prune()
+        fuse_step(step.body)
         verify(step)
     except (InvalidGraph, ShapeError) as error:
         raise cannot_generate(f"its tokens meet outside attention ({error})") from None
@@ -98,6 +104,41 @@ def _encoded(graph: Graph) -> list[Value]:
                 encoded.update(node.outputs)
     readers = [node for node in graph.body.nodes if changing.intersection(node.outputs)]
     return list(dict.fromkeys(v for node in readers for v in node.operands if v in encoded))
+
+
+def _cache_cross_attention(graph: Graph) -> None:
+    """Has the encoder leave its keys and values as attention reads them."""
+    encoded = set(_encoded(graph))
+    for node in list(graph.body.nodes):
+        attends = node.op == "attention" and not node.attrs["causal"] and _has_fixed_heads(node)
+        if attends and encoded.issuperset(node.operands[1:3]) and node.output not in encoded:
+            _, key, value = node.operands[:3]
+            cache = build("cache", key, value, length=key.shape[2], sources=node.sources)
+            attention = _cached_attention(node, cache, node.operand("mask"))
+            graph.body.insert_before(node, cache, attention)
+            node.output.replace_with(attention.output)
+            graph.body.remove(node)
+
+
+def _has_fixed_heads(attention: Node) -> bool:
+    return all(isinstance(n, int) and n for v in attention.operands[:3] for n in v.shape[1::2])
+
+
+def _cached_attention(node: Node, cache: Node, mask: Value | None) -> Node:
+    quant: Any = node.output.quant
+    return build(
+        "cached_attention",
+        node["query"],
+        cache.output,
+        mask,
+        quant=quant,
+        sources=node.sources,
+        scale=node.attrs["scale"],
+        causal=node.attrs["causal"],
+        heads=cache["key"].shape[1],
+        keys=cache.attrs["length"],
+        value_size=cache["value"].shape[3],
+    )
 
 
 def _split_off(graph: Graph, results: list[Value]) -> tuple[Graph | None, dict[Value, Value]]:
@@ -134,7 +175,11 @@ class _Rewriter(GraphBuilder):
         self.hidden: set[Value] = set()
         self._cached: dict[Value, Value] = {}
         self._cuts: dict[tuple[Value, int, Dim], Value] = {}
-        self._masks: dict[tuple[Value, Dim, Dim], Value] = {}
+        # All attention shares one cache, which gets wider with each.
+        self._past = Value("float32", (self.batch, CAPACITY, 0), name="cache")
+        self._writers: dict[tuple[Value, Value], Node] = {}
+        self._tail: set[Node] = set()
+        self._cut_nodes: dict[tuple[Node, Dim], Node] = {}
 
     def rewrite(self, body: Block) -> Value:
         """Fills `nodes`, and gives the last token's logits."""
@@ -149,6 +194,7 @@ class _Rewriter(GraphBuilder):
         (logits,) = body.results
         if logits not in self.hidden:
             raise cannot_generate("its logits do not come from its tokens")
+        self._tail = set(itertools.takewhile(_keeps_tokens_apart, reversed(self.nodes)))
         return self._last(logits, 1, 1)
 
     def _token_axes(self, shape: Shape) -> list[int]:
@@ -219,11 +265,19 @@ class _Rewriter(GraphBuilder):
         node, size = value.producer, value.shape[axis]
         if size == rows:
             return value
-        if node and node.op == "linear" and (value.rank, axis) == (3, 1) and len(value.users) == 1:
-            operands = [
-                self._last(v, 1, rows) if v and v.shape[1:2] == (size,) else v for v in node.inputs
-            ]
-            return self._again(value, operands, node.attrs)
+        if node in self._tail and node.op in _BY_TOKEN and (node.output.rank, axis) == (3, 1):
+            if (node, rows) not in self._cut_nodes:
+                operands = [
+                    self._last(v, 1, rows) if v and v.shape[1:2] == (size,) else v
+                    for v in node.inputs
+                ]
+                self._again(node.output, operands, node.attrs)
+                self._cut_nodes[node, rows] = self.nodes[-1]
+            return self._cut_nodes[node, rows].outputs[node.outputs.index(value)]
+        if node and node.op == "reshape" and _squeezed(node["x"]) == _squeezed(value):
+            x, shape = node["x"], (*value.shape[:axis], rows, *value.shape[axis + 1 :])
+            if x.shape.count(size) == 1:
+                return self.reshape(self._last(x, x.shape.index(size), rows), shape)
         if node is None or not _is_pointwise(node, axis - value.rank):
             return self.slice(value, axis, size - rows, rows)
         operands = [
@@ -264,51 +318,56 @@ class _Rewriter(GraphBuilder):
         if query not in self.hidden:
             raise cannot_generate(f"the queries of {node.name} do not come from its tokens")
         mask = mask and self._new_rows(mask, among_scores=True)
-        if node.attrs["causal"]:
-            mask = self._causal(mask)
-        batch, heads, queries, size = query.shape
-        keys, values = _unrepeated_heads(key), _unrepeated_heads(value)
-        if not (mask and keys and values and keys.shape[1] == values.shape[1]):
-            key, value = self._with_past(key), self._with_past(value)
+        is_new = all(v in self.hidden and v.shape[::2] == (self.batch, NEW) for v in (key, value))
+        if is_new and query.shape[2] == NEW and _has_fixed_heads(node):
+            result = _cached_attention(node, self._write(key, value, node), mask)
         else:
-            # The heads that share their keys become further queries of one head.
-            shared = keys.shape[1]
-            key, value = (
-                self.reshape(self._with_past(x), (batch, shared, self.length, x.shape[-1]))
-                for x in (keys, values)
-            )
-            query = self.reshape(query, (batch, shared, heads // shared * queries, size))
-            mask = self._grouped(mask, heads, shared)
-        result = rebuild(
-            node, query=query, key=key, value=value, mask=mask, causal=False, sources=node.sources
-        )
+            mask = self._causal(mask) if node.attrs["causal"] else mask
+            past = {"key": self._with_past(key), "value": self._with_past(value)}
+            result = rebuild(node, **past, mask=mask, causal=False, sources=node.sources)
         self.nodes.append(result)
-        attended = self.reshape(result.output, (batch, heads, queries, value.shape[-1]))
-        node.output.replace_with(attended)
+        node.output.replace_with(result.output)
         node.detach()
-        self.hidden.add(attended)
+        self.hidden.add(result.output)
+
+    def _write(self, key: Value, value: Value, attention: Node) -> Node:
+        """The node that adds them to the cache. Heads that the model repeats are kept once."""
+        shared = _unrepeated_heads(key), _unrepeated_heads(value)
+        if shared[0] and shared[1] and shared[0].shape[1] == shared[1].shape[1]:
+            key, value = shared[0], shared[1]
+        if (key, value) not in self._writers:
+            if not self._writers:
+                self.caches.append(self._past)
+            offset = self._past.shape[2]
+            floats = token_floats(key.shape[1], key.shape[3], value.shape[3])
+            self._past.shape = (self.batch, CAPACITY, offset + floats)
+            attrs: Any = {"length": self.length, "offset": offset, "sources": attention.sources}
+            self._writers[key, value] = build("cache", key, value, self._past, **attrs)
+            self.nodes.append(self._writers[key, value])
+        return self._writers[key, value]
 
     def _causal(self, mask: Value | None) -> Value:
         seen = self.op("le", self.op("arange", length=self.length), self.unsqueeze(self.places, 1))
         hidden = self.cast(-np.inf, "float32")
         return self.op("where", mask or self.cast(0, "float32"), hidden, seen)
 
-    def _grouped(self, mask: Value, heads: Dim, shared: Dim) -> Value:
-        if (mask, heads, shared) not in self._masks:
-            batch, own, queries, keys = (1, 1, 1, 1, *mask.shape)[-4:]
-            kept, group = (1, 1) if own == 1 else (shared, heads // shared)
-            split = self.reshape(mask, (batch, kept, group, queries, keys))
-            every = self.expand(split, (batch, kept, heads // shared, NEW, keys))
-            merged = self.reshape(every, (batch, kept, heads // shared * NEW, keys))
-            self._masks[mask, heads, shared] = merged
-        return self._masks[mask, heads, shared]
+
+def _keeps_tokens_apart(node: Node) -> bool:
+    return (
+        node.op not in ("attention", "cached_attention") and node.operator.kind is not Kind.PRODUCT
+    )
+
+
+def _squeezed(value: Value) -> list[Dim]:
+    return [size for size in value.shape if size != 1]
 
 
 def _is_pointwise(node: Node, axis: int) -> bool:
     """Whether a row of its output, along an axis counted from the end, needs only that row."""
     sizes = {v.shape[axis] for v in node.operands if v.rank >= -axis}
     plain = node.operator.keeps_axes and not ({"axis", "padding"} & node.attrs.keys())
-    return (plain or node.op == "expand") and sizes <= {1, node.output.shape[axis]}
+    beside = node.op == "cat" and node.attrs["axis"] != node.output.rank + axis
+    return (plain or beside or node.op == "expand") and sizes <= {1, node.output.shape[axis]}
 
 
 def _repeated(value: Value) -> Value | None:
@@ -320,11 +379,19 @@ def _repeated(value: Value) -> Value | None:
 
 
 def _unrepeated_heads(value: Value) -> Value | None:
-    """The [batch, head, 1, token, size] of which the value has each head several times in a row."""
-    merge, source = value.producer, _repeated(value)
-    if not (merge and source and merge.op == "reshape" and source.rank == 5):
+    """The [batch, head, token, size] of which the value has each head several times in a row."""
+    source = _repeated(value)
+    if source is None or value.producer is None:
         return None
-    batch, heads, one = source.shape[:3]
-    is_direct = merge["x"].producer in source.users and merge["x"].shape[1] == heads
-    fits = (batch, one) == (value.shape[0], 1) and source.shape[3:] == value.shape[2:]
-    return source if is_direct and fits else None
+    if value.producer.op == "reshape":
+        # The copies of a head lie along an axis of their own, which the reshape merges.
+        copies, split = value.producer["x"], source.producer
+        if not (split and split.op == "reshape" and copies.producer in source.users):
+            return None
+        heads, source = source.shape, split["x"]
+        if heads != (*source.shape[:2], 1, *source.shape[2:]) or copies.shape[:2] != heads[:2]:
+            return None
+    elif value.producer.op != "expand":
+        return None
+    fits = source.rank == 4 and source.shape[0] == value.shape[0]
+    return source if fits and source.shape[2:] == value.shape[2:] else None

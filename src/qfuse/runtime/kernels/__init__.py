@@ -1,6 +1,7 @@
 """For each operator, the rule that picks its kernels and packs its weights."""
 
 from qfuse.runtime.kernels import (
+    cache,
     convolution,
     elementwise,
     matrix,
@@ -14,6 +15,6 @@ from qfuse.runtime.kernels import (
 )
 
 __all__ = [
-    "convolution", "elementwise", "matrix", "movement", "pooling", "ragged", "recurrent", "rows",
-    "sampling", "selection",
+    "cache", "convolution", "elementwise", "matrix", "movement", "pooling", "ragged", "recurrent",
+    "rows", "sampling", "selection",
 ]  # fmt: skip

@@ -53,6 +53,13 @@ def quantize_rows(p: Planner, x: View, gain: View | None, shift: View | None) ->
     return list(fields.values())[:3]
 
 
+@plans("gated_rows")
+def gated_rows(p: Planner, x: View, factor: View, gain: Any, shift: Any) -> list[View]:
+    fields = _row_codes(p, 0, gain, shift)
+    along_rows(p, x, None, "cast", factor=reals(*p.rows(factor)), **fields)
+    return list(fields.values())[:3]
+
+
 @plans("layer_norm_rows")
 def layer_norm_rows(
     p: Planner, x: View, weight: Any, bias: Any, gain: Any, shift: Any
