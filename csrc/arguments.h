@@ -275,9 +275,11 @@ typedef struct {
 } qf_team;
 
 /* A step's number of tasks, and the memory that each thread needs for them. With more
- * than one of `rounds`, all tasks run again each time that all have ended. */
+ * than one of `rounds`, all tasks run again each time that all have ended. A `stream` is a
+ * constant that the tasks read once, in order, and that threads fetch while they wait. */
 typedef struct {
-  qf_int tasks, scratch_bytes, rounds;
+  qf_int tasks, scratch_bytes, rounds, stream_bytes;
+  const void *stream;
 } qf_work;
 
 /* Cuts a step into tasks once its sizes are known, and completes its arguments. */

@@ -10,6 +10,7 @@
 /* More than these would slow each other's additions to `finished` by watching it. They watch
  * `released` instead, which only the last to finish writes. */
 #define FEW_THREADS 4
+#define LOOKAHEAD_BYTES (256 * 1024)
 
 /* Each thread owns a range of every step's tasks, so that it tends to read what it wrote in the
  * step before. When that is done it takes from the ends of the others'. A step ends when its tasks
@@ -108,6 +109,37 @@ static void run_tasks(job *j, const turn *t, int thread) {
   }
 }
 
+/* What is left to fetch of a thread's part of the stream of a later `step`. */
+typedef struct {
+  qf_int step;
+  uintptr_t next, end;
+} lookahead;
+
+static void look_ahead(const qf_call *call, const turn *t, int thread, lookahead *ahead) {
+  for (ahead->step = t->step + 1; ahead->step < call->step_count; ahead->step++) {
+    const qf_step *step = &call->steps[ahead->step];
+    if (!step->stream_bytes) continue;
+    const qf_int owners = step->tasks < t->owners ? step->tasks : t->owners;
+    const qf_int first = (step->tasks * thread + owners - 1) / owners;
+    const qf_int part = thread < owners ? step->stream_bytes / owners : 0;
+    ahead->next = (uintptr_t)step->stream + (uintptr_t)(step->stream_bytes / step->tasks * first);
+    ahead->end = ahead->next + (uintptr_t)(part < LOOKAHEAD_BYTES ? part : LOOKAHEAD_BYTES);
+    return;
+  }
+  ahead->next = ahead->end = 0;
+}
+
+/* A core can only draw so much from memory, so one that waits fetches the weights that come next.
+ */
+static void await_round(job *j, const turn *t, int thread, lookahead *ahead) {
+  for (unsigned spins = 0; !is_over(j, t);) {
+    if (ahead->step <= t->step) look_ahead(j->call, t, thread, ahead);
+    if (ahead->next >= ahead->end) qf_relax(&spins);
+    for (int line = 0; line < 8 && ahead->next < ahead->end; line++, ahead->next += 64)
+      __builtin_prefetch((const void *)ahead->next, 0, 2);
+  }
+}
+
 /* A thread gives its seat up only between rounds, so that its successor finds a range untouched. */
 static int run_steps(job *j, int thread, const qf_crew *crew) {
   const qf_call *call = j->call;
@@ -115,6 +147,7 @@ static int run_steps(job *j, int thread, const qf_crew *crew) {
   double started = timed ? qf_seconds() : 0;
   turn t = {.owners = qf_first_seats(crew),
             .progress = call->threads > FEW_THREADS ? &j->released.value : &j->finished.value};
+  lookahead ahead = {.step = 0};
   for (; t.step < call->step_count && !j->failure.value; t.step++) {
     const qf_step *step = &call->steps[t.step];
     t.round = 0;
@@ -122,7 +155,7 @@ static int run_steps(job *j, int thread, const qf_crew *crew) {
       if (!qf_has_seat(crew, thread)) return 0;
       t.due += (uint64_t)step->tasks;
       if (thread < step->tasks && !is_over(j, &t)) run_tasks(j, &t, thread);
-      for (unsigned spins = 0; !is_over(j, &t);) qf_relax(&spins);
+      await_round(j, &t, thread, &ahead);
       t.epoch++;
     } while (++t.round < step->rounds && !j->failure.value);
     if (timed) started += call->seconds[t.step] = qf_seconds() - started;

@@ -19,6 +19,8 @@ typedef struct {
   qf_int tasks, rounds, argument_bytes, relocation_count;
   const qf_relocation *relocations;
   const void *arguments;
+  const void *stream; /* See qf_work. */
+  qf_int stream_bytes;
 } qf_step;
 
 typedef struct {

@@ -8,6 +8,7 @@
  * the norms and proofs of spans, or Arm's interleaved rows. */
 #include "../microkernels/bytes.h"
 #include "../microkernels/table.h"
+#include "gemv.h"
 #include "tasks.h"
 
 #define STAGED_BYTES 2048
@@ -258,6 +259,7 @@ PREPARE qf_prepare_gemm(void *arguments, qf_team team) {
   p->epilogue.joined = gemm_parts(p) > 1;
   /* Rows a large power of two apart would share cache sets. */
   p->im2col_bytes = direct ? 0 : 4 * p->k + 64 * (p->k % 128 == 0);
+  if (is_gemv(p)) return prepare_gemv(p, team);
   p->grid = gemm_grid(p, team);
   return (qf_work){.tasks = p->groups * blocks_in(&p->grid),
                    .scratch_bytes = gemm_sums_bytes(p) + gemm_im2col_bytes(p) +
@@ -343,6 +345,7 @@ OUTLINED void multiply_live_rows(const qf_gemm *p, qf_task task, const block *b)
 
 static int qf_run_gemm(const void *arguments, qf_task task) {
   const qf_gemm *p = (const qf_gemm *)arguments;
+  if (is_gemv(p)) return run_gemv(p, task);
   const block b = block_of(&p->grid, task.index);
   if (p->live)
     multiply_live_rows(p, task, &b);
