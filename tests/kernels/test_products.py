@@ -46,6 +46,13 @@ def test_layers_that_outgrow_the_caches(check, kind, rows, depth, columns):
     check(c, c.weighted("linear", *c.factors(kind, (rows, depth), (columns, depth))))
 
 
+@pytest.mark.parametrize("kind", ["bell", "full", "eighths"])
+def test_few_rows_by_weights_that_are_streamed(check, kind):
+    for rows, c in enumerate(cases(7), 1):
+        depth, columns = c.pick(260, 516), 512 + c.edge()
+        check(c, c.weighted("linear", *c.factors(kind, (rows, depth), (columns, depth))))
+
+
 @pytest.mark.parametrize("kind", ["narrow", "full"])
 def test_rows_with_scales_of_their_own(check, kind):
     for c in cases(15):
