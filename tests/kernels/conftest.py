@@ -72,6 +72,11 @@ class Checker:
         first = Executor(graph, threads=1).run(arrays)
         for actual, expected in zip(first, Interpreter(graph).run(arrays), strict=True):
             assert_near(actual, expected, tolerance)
+        self.gives(graph, arrays, first, kernel)
+        return first
+
+    def gives(self, graph, arrays, results, kernel=None):
+        """Every way of running the graph gives the bits of `results`."""
         for isa in self.isas:
             for threads, isolate, cycles, symbolic in VARIANTS:
                 options = {"isa": isa, "threads": threads, "isolate": isolate}
@@ -80,13 +85,12 @@ class Checker:
                 )
                 with mock.patch.object(plan, "TASK_CYCLES", cycles or plan.TASK_CYCLES):
                     outputs = executor.run(arrays)
-                for actual, expected in zip(outputs, first, strict=True):
+                for actual, expected in zip(outputs, results, strict=True):
                     if actual.tobytes() != expected.tobytes():
                         bits = same_bits(actual), same_bits(expected)
                         np.testing.assert_array_equal(*bits, err_msg=str(options))
             if wanted := kernel(isa) if callable(kernel) else kernel:
                 assert wanted in [step.kernel for step in executor.profile(arrays)], isa.name
-        return first
 
     def refuses(self, case, result, message):
         """The reference and every instruction set raise the same error."""
