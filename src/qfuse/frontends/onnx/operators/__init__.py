@@ -3,6 +3,7 @@
 from qfuse.frontends.onnx.operators import (
     arithmetic,
     attention,
+    blocks,
     control,
     convolution,
     creation,
@@ -21,7 +22,7 @@ from qfuse.frontends.onnx.operators import (
 )
 
 __all__ = [
-    "arithmetic", "attention", "control", "convolution", "creation", "fourier", "fused",
-    "indexing", "matrix", "movement", "normalization", "pooling", "quantized", "recurrent",
-    "reduction", "sampling", "sequences",
+    "arithmetic", "attention", "blocks", "control", "convolution", "creation", "fourier",
+    "fused", "indexing", "matrix", "movement", "normalization", "pooling", "quantized",
+    "recurrent", "reduction", "sampling", "sequences",
 ]  # fmt: skip
