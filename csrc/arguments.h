@@ -91,10 +91,15 @@ typedef ptrdiff_t qf_int;
 #define QF_FIELDS_walk(PTR, INT, INTS, REAL, PART) \
   INT(rank) INTS(shape, QF_RANK) INTS(strides, 4 * QF_RANK) PART(grid, grid)
 
+/* A matrix of 4-bit weights, unless it has no `terms` in a row. See microkernels/nibbles.h. */
+#define QF_FIELDS_nibbles(PTR, INT, INTS, REAL, PART) \
+  PTR(codes) PTR(selectors) PTR(codebooks) INT(terms) INT(strip)
+
 #define QF_FIELDS_gemm(PTR, INT, INTS, REAL, PART) \
   PART(tensor, x) PTR(weights) PART(epilogue, epilogue) PART(window, window) INT(groups) \
   INT(group_inputs) INT(group_rows) INT(group_columns) PTR(order) PTR(limits) INT(rows) \
-  INT(columns) INT(direct) INT(whole_codes) PTR(live) PART(grid, grid) INT(k) INT(im2col_bytes)
+  INT(columns) INT(direct) INT(whole_codes) PTR(live) PART(nibbles, nibbles) \
+  PART(grid, grid) INT(k) INT(im2col_bytes)
 
 #define QF_FIELDS_depthwise(PTR, INT, INTS, REAL, PART) \
   PART(tensor, x) PTR(weights) PART(epilogue, epilogue) PART(window, window) INT(images) \
@@ -169,13 +174,13 @@ typedef ptrdiff_t qf_int;
 
 #define QF_FIELDS_embedding(PTR, INT, INTS, REAL, PART) \
   PART(tensor, table) PTR(scales) PTR(ids) PTR(y) INT(entries) INT(count) INT(width) \
-  PART(grid, grid)
+  PART(nibbles, nibbles) PART(grid, grid)
 
 /* A bag ends at the next offset. The last one does too if `last_offset`, and else at `count`. */
 #define QF_FIELDS_embedding_bag(PTR, INT, INTS, REAL, PART) \
   PART(tensor, table) PTR(scales) PTR(ids) PTR(offsets) PTR(factors) PTR(y) INT(entries) \
   INT(count) INT(width) INT(bags) INT(operation) INT(averages) INT(last_offset) \
-  INT(ignores_spare_ids) INT(padding_id) PART(grid, grid)
+  INT(ignores_spare_ids) INT(padding_id) PART(nibbles, nibbles) PART(grid, grid)
 
 #define QF_FIELDS_search(PTR, INT, INTS, REAL, PART) \
   PART(tensor, boundaries) PART(tensor, x) PTR(y) INT(length) INT(count) INT(right) PART(grid, grid)
@@ -225,7 +230,7 @@ typedef ptrdiff_t qf_int;
   PTR(x) PTR(imaginary) PTR(y) INT(rows) INT(length) INT(bins) PART(grid, grid) INT(size)
 
 #define QF_PARTS(X) X(tensor) X(activation) X(epilogue) X(window) X(pooling) X(sampling) X(grid) X(walk) \
-  X(stage) X(rotary) X(blocks)
+  X(stage) X(rotary) X(blocks) X(nibbles)
 
 /* Each is the functions qf_prepare_<name> and qf_run_<name> in operators/<name>.h. */
 #define QF_KERNELS(X) \

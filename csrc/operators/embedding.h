@@ -1,10 +1,12 @@
-/* Rows of a table, float or int8 with a scale each. The grid is ids by a row's elements. */
+/* Rows of a table, float, or 8 or 4 bits with a scale each. The grid is ids by a row's elements. */
+#include "../microkernels/nibbles.h"
 #include "tasks.h"
 
 PREPARE qf_prepare_embedding(void *arguments, qf_team team) {
   qf_embedding *p = (qf_embedding *)arguments;
   p->grid = split(p->count, p->width, wanted_tasks(team, (double)(p->count * p->width)));
-  return (qf_work){.tasks = blocks_in(&p->grid)};
+  return (qf_work){.tasks = blocks_in(&p->grid),
+                   .scratch_bytes = expanded_row_bytes(&p->nibbles, p->grid.column_block)};
 }
 
 static int qf_run_embedding(const void *arguments, qf_task task) {
@@ -14,7 +16,9 @@ static int qf_run_embedding(const void *arguments, qf_task task) {
     const int64_t id = ((const int64_t *)p.ids)[row];
     if (id < 0 || id >= p.entries) return QF_BAD_INDEX;
     const int8_t *restrict from =
-        (int8_t *)element(&p.table, (qf_int)id * p.table.pitch + b.column);
+        has_nibbles(&p.nibbles)
+            ? expanded_row(&p.nibbles, (qf_int)id, b.column, b.columns, task.scratch)
+            : (int8_t *)element(&p.table, (qf_int)id * p.table.pitch + b.column);
     float *restrict to = (float *)p.y + row * p.grid.columns + b.column;
     if (p.table.type == QF_FLOAT32) {
       copy_bytes(to, from, 4 * b.columns);

@@ -1,4 +1,5 @@
 /* Sums, means or maxima of a table's rows. The grid is bags by a row's elements. */
+#include "../microkernels/nibbles.h"
 #include "tasks.h"
 
 /* A large table is in no cache, so the rows of so many ids ahead are fetched meanwhile. */
@@ -8,13 +9,18 @@ PREPARE qf_prepare_embedding_bag(void *arguments, qf_team team) {
   qf_embedding_bag *p = (qf_embedding_bag *)arguments;
   const double cycles = (double)(p->count + p->bags) * (20 + (double)p->width / 4);
   p->grid = split(p->bags, p->width, wanted_tasks(team, cycles));
-  return (qf_work){.tasks = blocks_in(&p->grid)};
+  return (qf_work){.tasks = blocks_in(&p->grid),
+                   .scratch_bytes = expanded_row_bytes(&p->nibbles, p->grid.column_block)};
 }
 
 INLINE void fetch_table_row(const qf_embedding_bag *p, const block *b, uint64_t id) {
   if (id >= (uint64_t)p->entries) return;
-  const char *row = element(&p->table, (qf_int)id * p->table.pitch + b->column);
-  for (qf_int i = 0; i < b->columns * size_of(p->table.type); i += 64) PREFETCH(row + i);
+  if (has_nibbles(&p->nibbles)) {
+    fetch_nibbles(&p->nibbles, (qf_int)id, b->column, b->columns);
+  } else {
+    const char *row = element(&p->table, (qf_int)id * p->table.pitch + b->column);
+    for (qf_int i = 0; i < b->columns * size_of(p->table.type); i += 64) PREFETCH(row + i);
+  }
   if (p->scales) PREFETCH((const float *)p->scales + id);
 }
 
@@ -27,10 +33,10 @@ INLINE panel load_table_panel(const qf_tensor *table, qf_int index, qf_int n) {
   return row;
 }
 
-INLINE void join_bag(const qf_embedding_bag *p, qf_int from, float factor, int is_first, float *y,
-                     qf_int n) {
+INLINE void join_bag(const qf_embedding_bag *p, const qf_tensor *from, float factor, int is_first,
+                     float *y, qf_int n) {
   for (qf_int i = 0; i < n; i += PANEL) {
-    panel row = load_table_panel(&p->table, from + i, n - i);
+    panel row = load_table_panel(from, i, n - i);
     EACH_VECTOR (v) row.v[v] = vf_mul(row.v[v], vf_set(factor));
     if (!is_first) {
       const panel held = load_floats(y + i, n - i);
@@ -59,7 +65,12 @@ static int qf_run_embedding_bag(const void *arguments, qf_task task) {
       if (ids[i] == p.padding_id) continue;
       float factor = p.factors ? ((const float *)p.factors)[i] : 1;
       if (p.scales) factor *= ((const float *)p.scales)[ids[i]];
-      join_bag(&p, (qf_int)ids[i] * p.table.pitch + b.column, factor, !members, y, b.columns);
+      qf_tensor row = p.table;
+      if (has_nibbles(&p.nibbles))
+        row.data = expanded_row(&p.nibbles, (qf_int)ids[i], b.column, b.columns, task.scratch);
+      else
+        row.data = element(&p.table, (qf_int)ids[i] * p.table.pitch + b.column);
+      join_bag(&p, &row, factor, !members, y, b.columns);
       members++;
     }
     if (!members) fill_bytes(y, 0, 4 * b.columns);

@@ -5,8 +5,10 @@
  * instead, and multiplied as int16. With `live`, a byte for each row, only the
  * rows where it is set are computed.
  * Scratch: a tile's width of sums for each row, the im2col rows, windows to be converted, then
- * the norms and proofs of spans, or Arm's interleaved rows. */
+ * the norms and proofs of spans, or Arm's interleaved rows. 4-bit weights are expanded into
+ * panels that follow the sums. */
 #include "../microkernels/bytes.h"
+#include "../microkernels/gemm_nibbles.h"
 #include "../microkernels/table.h"
 #include "gemv.h"
 #include "tasks.h"
@@ -173,8 +175,14 @@ INLINE qf_int panels_at_once(const qf_gemm *p) {
   return e->gemm_type == QF_U8S8_SPANS && e->bounded && p->k <= 128 ? MAX_PANELS : TILE_PANELS;
 }
 
+INLINE qf_int gemm_expanded_bytes(const qf_gemm *p) {
+  if (!has_nibbles(&p->nibbles)) return 0;
+  return panels_at_once(p) * p->k * PANEL_BYTES + EXPANSION_SLACK;
+}
+
 INLINE qf_int gemm_sums_bytes(const qf_gemm *p) {
-  return gemm_parts(p) * p->grid.row_block * panels_at_once(p) * PANEL_BYTES;
+  return gemm_parts(p) * p->grid.row_block * panels_at_once(p) * PANEL_BYTES +
+         gemm_expanded_bytes(p);
 }
 
 INLINE qf_int gemm_im2col_bytes(const qf_gemm *p) {
@@ -225,7 +233,7 @@ INLINE qf_grid gemm_grid(const qf_gemm *p, qf_team team) {
     grid.column_block = round_up(columns, PANEL);
     return grid;
   }
-  const qf_int fitting = columns * row_bytes <= SECOND_LEVEL_BYTES
+  const qf_int fitting = columns * row_bytes <= SECOND_LEVEL_BYTES && !has_nibbles(&p->nibbles)
                              ? min(max(60, FIRST_LEVEL_BYTES / (row_bytes + columns)),
                                    FIRST_LEVEL_BYTES / (parts * row_bytes))
                              : min(200, SECOND_LEVEL_BYTES / (parts * row_bytes));
@@ -273,6 +281,14 @@ INLINE void (*half_microkernel(qf_int type))(const gemm_block *) {
   return microkernels[type].run == gemm_s16 ? gemm_s16_half : 0;
 }
 
+/* `count` panels from `index` on, as the microkernel reads them. */
+INLINE const char *panels_from(const qf_gemm *p, qf_task task, qf_int index, qf_int count) {
+  if (!has_nibbles(&p->nibbles)) return (const char *)p->weights + index * p->k * PANEL_BYTES;
+  char *const expanded = task.scratch + gemm_sums_bytes(p) - gemm_expanded_bytes(p);
+  expand_panels(&p->nibbles, index * PANEL, count, expanded);
+  return expanded;
+}
+
 OUTLINED void multiply_block(const qf_gemm *p, qf_task task, const block b) {
   const qf_epilogue *e = &p->epilogue;
   const qf_int panels = ceil_div(p->grid.columns, PANEL), most = panels_at_once(p);
@@ -299,7 +315,7 @@ OUTLINED void multiply_block(const qf_gemm *p, qf_task task, const block b) {
     const qf_int left = b.column + b.columns - first;
     void (*const half)(const gemm_block *) = half_microkernel(e->gemm_type);
     m.panels = min(most, max(ceil_div(half ? left - PANEL / 2 : left, PANEL), 1));
-    m.weights = (const char *)p->weights + index * p->k * PANEL_BYTES;
+    m.weights = panels_from(p, task, index, m.panels);
     for (qf_int j = 0, column = first; j < m.panels; j++, column += PANEL) {
       /* The matrices of a batch lie below each other, and all columns share one scale. */
       at[j] = (patch){task.scratch + j * m.count * PANEL_BYTES,

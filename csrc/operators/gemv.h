@@ -5,6 +5,7 @@
 #define QF_GEMV_H
 
 #include "../microkernels/epilogue.h"
+#include "../microkernels/gemm_nibbles.h"
 #include "../microkernels/table.h"
 #include "tasks.h"
 
@@ -19,13 +20,20 @@ INLINE void fetch_ahead(const char *from, qf_int bytes) {
 }
 
 /* The bytes of one packed panel of weights. */
-INLINE qf_int packed_panel_bytes(const qf_gemm *p) { return p->k * PANEL_BYTES; }
+INLINE qf_int packed_panel_bytes(const qf_gemm *p) {
+  if (has_nibbles(&p->nibbles)) return PANEL * blocks_in_row(&p->nibbles) * BLOCK_BYTES;
+  return p->k * PANEL_BYTES;
+}
 
 INLINE int is_gemv(const qf_gemm *p) {
   const qf_int type = p->epilogue.gemm_type;
   const int plain = type == QF_U8S8 || type == QF_U8S8_INT16 || type == QF_F32;
+  /* `gemm` would have to expand 4-bit weights, however few they are. */
+  const int pays = has_nibbles(&p->nibbles)
+                       ? NIBBLE_MR > 0
+                       : p->columns * packed_panel_bytes(p) >= STREAMED_BYTES * PANEL;
   return LANES > 1 && plain && p->rows <= MR && p->groups == 1 && !p->group_rows && !p->live &&
-         !p->im2col_bytes && p->columns * packed_panel_bytes(p) >= STREAMED_BYTES * PANEL;
+         !p->im2col_bytes && pays;
 }
 
 INLINE qf_work prepare_gemv(qf_gemm *p, qf_team team) {
@@ -82,6 +90,7 @@ OUTLINED void panel_sums(const qf_gemm *p, qf_int index, const vi start[VECTORS]
 OUTLINED int run_gemv(const qf_gemm *p, qf_task task) {
   const qf_epilogue *e = &p->epilogue;
   const qf_int first = task.index * p->grid.column_block;
+  if (has_nibbles(&p->nibbles) && task.previous < 0) fetch_codebooks(&p->nibbles);
   for (qf_int index = first; index < min(first + p->grid.column_block, p->grid.columns); index++) {
     const patch at = {.sums = task.scratch,
                       .channels = channels_of(e, index),
@@ -94,7 +103,10 @@ OUTLINED int run_gemv(const qf_gemm *p, qf_task task) {
     vi start[VECTORS];
     EACH_VECTOR (v) start[v] = vi_set(0);
     if (e->code_bias) starting_sums(e, at.channels, start);
-    panel_sums(p, index, start, at.sums);
+    if (has_nibbles(&p->nibbles))
+      multiply_nibbles(&p->nibbles, at.column, &p->x, p->rows, start, at.sums);
+    else
+      panel_sums(p, index, start, at.sums);
     finish(e, &at);
   }
   return QF_OK;

@@ -51,6 +51,11 @@ def per_token(s):
     return s("layer_norm", y)
 
 
+def four_bits(s):
+    x, *rows = s("quantize_rows", s.input(N, 4, 72))
+    return s("linear", x, s.four_bits(20, 72), s.floats(20), None, None, *rows)
+
+
 def dead_channel(s):
     y = conv(s, quant=SIGNED)
     y.producer.operands[1].quant.scales[0] = 1e-20
@@ -87,6 +92,8 @@ LAYERS = {
     "linear on tokens": (lambda s: layer(s, "linear", s.activation(N, T, 32), 32), 70),
     "linear of fixed size": (lambda s: layer(s, "linear", s.activation(2, 5, 32), 32), 70),
     "per token": (per_token, 55),
+    "4 bits": (lambda s: s("linear", s.activation(N, 70), s.four_bits(16, 70), s.floats(16)), 70),
+    "4 bits per token": (four_bits, 55),
 }
 
 
@@ -104,6 +111,11 @@ def test_onnx_runtime_fuses(name, tmp_path):
     assert found & {"QLinearConv", "QGemm", "MatMulIntegerToFloat"}, found
     assert not found & FLOAT_KERNELS
     assert_agrees(graph, arrays, run(session(model), arrays), min_db)
+
+
+def test_4_bit_weights_take_little_more_than_4_bits():
+    graph = sketched(lambda s: s("linear", s.activation(N, 512), s.four_bits(512, 512)))
+    assert len(checked(graph)) < 0.6 * 512 * 512
 
 
 @pytest.mark.slow

@@ -13,6 +13,7 @@ from qfuse.ir import (
     Block,
     ChannelQuantParams,
     Graph,
+    GroupQuantParams,
     Node,
     QuantParams,
     Source,
@@ -74,6 +75,16 @@ class Sketch:
         if self.codes:
             return constant(codes, ChannelQuantParams(scales))
         return constant(codes * scales.reshape(-1, *[1] * (len(shape) - 1)))
+
+    def four_bits(self, rows, columns, limit=64):
+        """Random positions in random codebooks, by default within the pair limit."""
+        group, count = map(int, (self.rng.choice([32, 32, 64, 160]), self.rng.choice([1, 7, 256])))
+        codebooks = self.rng.integers(-limit, limit, (count, 16), np.int8)
+        selectors = self.rng.integers(0, count, (rows, -(-columns // group)), np.uint8)
+        positions = self.rng.integers(0, 16, (rows, columns))
+        codes = codebooks[selectors[:, np.arange(columns) // group], positions]
+        scales = self.rng.uniform(0.5, 1.5, rows) / (0.7 * limit * np.sqrt(columns))
+        return constant(codes, GroupQuantParams(np.float32(scales), codebooks, selectors, group))
 
     def __call__(self, op, *inputs, **attrs):
         sources = [Source(op, f"layer{len(self.nodes)}")]
@@ -247,6 +258,17 @@ def bags(s):
         s("embedding_bag", table, ids, offsets, mode="max", padding_id=1),
         s("search_sorted", offsets, ids, right=True),
     ]
+
+
+@specimen("int8")
+def four_bits(s):
+    """The first table is tied to a layer."""
+    ids, table = s.input(N, T, dtype="int64"), s.four_bits(21, 72)
+    x, *rows = s("quantize_rows", s("embedding", table, ids))
+    logits = s("linear", x, table, s.floats(21), None, None, *rows)
+    y = s("linear", s.activation(N, 64), s.four_bits(35, 64), s.floats(35), quant=s.q(), clamp=RELU)
+    bags = s.four_bits(5, 40), s.input(7, dtype="int64"), constant(np.array([0, 2, 2]))
+    return [logits, s("linear", y, s.four_bits(9, 35)), s("embedding_bag", *bags, mode="sum")]
 
 
 @specimen("int8", "float")

@@ -155,6 +155,23 @@ INLINE void vi_pair_codes(char *to, const void *first, const void *second) {
   vi_store(to + sizeof(vi), _mm256_cvtepu8_epi16(_mm_unpackhi_epi8(a, b)));
 }
 
+/* For 4-bit weights: see gemm_nibbles.h. */
+#define QUADS
+INLINE vi vi_pick_quads(const void *table, const uint8_t *selectors) {
+  const __m128i *quads = table;
+  return _mm256_loadu2_m128i(quads + selectors[1], quads + selectors[0]);
+}
+INLINE vi vi_splat_quad(const void *p) { return _mm256_broadcastsi128_si256(_mm_loadu_si128(p)); }
+INLINE vi vi_look_up(vi tables, vi positions) { return _mm256_shuffle_epi8(tables, positions); }
+INLINE void vi_transpose_quads(vi a[4]) {
+  const vi low[2] = {_mm256_unpacklo_epi32(a[0], a[1]), _mm256_unpacklo_epi32(a[2], a[3])};
+  const vi high[2] = {_mm256_unpackhi_epi32(a[0], a[1]), _mm256_unpackhi_epi32(a[2], a[3])};
+  a[0] = _mm256_unpacklo_epi64(low[0], low[1]);
+  a[1] = _mm256_unpackhi_epi64(low[0], low[1]);
+  a[2] = _mm256_unpacklo_epi64(high[0], high[1]);
+  a[3] = _mm256_unpackhi_epi64(high[0], high[1]);
+}
+
 /* A vector as twice as many int16, which wrap. */
 INLINE vi vs_load_u8(const void *p) { return _mm256_cvtepu8_epi16(_mm_loadu_si128(p)); }
 INLINE vi vs_add(vi a, vi b) { return _mm256_add_epi16(a, b); }

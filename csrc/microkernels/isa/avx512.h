@@ -115,6 +115,26 @@ INLINE void vi_store_quads(char *to, zipped_codes first, zipped_codes last) {
   vi_store(to + sizeof(vi), _mm512_unpackhi_epi16(first, last));
 }
 
+/* For 4-bit weights: see gemm_nibbles.h. */
+#define QUADS
+INLINE __m256i two_quads(const __m128i *table, const uint8_t *selectors) {
+  return _mm256_loadu2_m128i(table + selectors[1], table + selectors[0]);
+}
+INLINE vi vi_pick_quads(const void *table, const uint8_t *selectors) {
+  const vi low = _mm512_castsi256_si512(two_quads(table, selectors));
+  return _mm512_inserti64x4(low, two_quads(table, selectors + 2), 1);
+}
+INLINE vi vi_splat_quad(const void *p) { return _mm512_broadcast_i32x4(_mm_loadu_si128(p)); }
+INLINE vi vi_look_up(vi tables, vi positions) { return _mm512_shuffle_epi8(tables, positions); }
+INLINE void vi_transpose_quads(vi a[4]) {
+  const vi low[2] = {_mm512_unpacklo_epi32(a[0], a[1]), _mm512_unpacklo_epi32(a[2], a[3])};
+  const vi high[2] = {_mm512_unpackhi_epi32(a[0], a[1]), _mm512_unpackhi_epi32(a[2], a[3])};
+  a[0] = _mm512_unpacklo_epi64(low[0], low[1]);
+  a[1] = _mm512_unpackhi_epi64(low[0], low[1]);
+  a[2] = _mm512_unpacklo_epi64(high[0], high[1]);
+  a[3] = _mm512_unpackhi_epi64(high[0], high[1]);
+}
+
 INLINE vi vs_load_u8(const void *p) { return _mm512_cvtepu8_epi16(_mm256_loadu_si256(p)); }
 INLINE vi vs_add(vi a, vi b) { return _mm512_add_epi16(a, b); }
 INLINE vi vs_sub(vi a, vi b) { return _mm512_sub_epi16(a, b); }

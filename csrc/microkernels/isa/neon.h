@@ -150,3 +150,20 @@ INLINE void vf_transpose(vf square[LANES]) {
   square[2] = vzip1q_f32(b, d);
   square[3] = vzip2q_f32(b, d);
 }
+
+/* For 4-bit weights: see gemm_nibbles.h. */
+#define QUADS
+INLINE vi vi_pick_quads(const void *table, const uint8_t *selectors) {
+  return vi_load((const char *)table + 16 * selectors[0]);
+}
+INLINE vi vi_splat_quad(const void *p) {
+  return (vi)veorq_u8(vld1q_u8(p), vdupq_n_u8(CODE_OFFSET));
+}
+INLINE vi vi_look_up(vi tables, vi positions) {
+  return (vi)vqtbl1q_u8((uint8x16_t)tables, (uint8x16_t)positions);
+}
+INLINE void vi_transpose_quads(vi a[4]) {
+  vf square[4] = {(vf)a[0], (vf)a[1], (vf)a[2], (vf)a[3]};
+  vf_transpose(square);
+  for (int i = 0; i < 4; i++) a[i] = (vi)square[i];
+}

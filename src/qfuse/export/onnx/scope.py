@@ -13,8 +13,10 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from qfuse.ir import Array, Dim, QuantParams, Size, Value
+from qfuse.ir import Array, Dim, GroupQuantParams, QuantParams, Size, Value
+from qfuse.ir.quant import LEVELS
 from qfuse.ir.sizes import Application
+from qfuse.ops.nibbles import block_selectors, to_nibbles
 
 _COMPARISONS = {"eq": "Equal", "lt": "Less", "le": "LessOrEqual"}
 Operand: TypeAlias = "Tensor | Array | np.floating[Any] | float"
@@ -163,7 +165,25 @@ class Scope:
 
     def stored(self, value: Value) -> Tensor:
         """A value as it is held, which may be as codes."""
-        return self.values[value] if value.data is None else self.constant(value.data)
+        if (data := value.data) is None:
+            return self.values[value]
+        if isinstance(value.quant, GroupQuantParams):
+            return self.expanded(data, value.quant)
+        return self.constant(data)
+
+    def expanded(self, weight: Array, quant: GroupQuantParams, transposed: bool = False) -> Tensor:
+        """The int8 of a weight that is stored in 4 bits. Runtimes fold this as they load it.
+
+        ONNX's own 4-bit types have evenly spaced levels, and so cannot hold a codebook's.
+        """
+        rows, width = weight.shape
+        pairs = self.constant(to_nibbles(weight, quant)).cast("int32")
+        positions = (pairs % LEVELS).apply("Concat", pairs / LEVELS, axis=2)
+        selectors = self.constant(block_selectors(quant, width)[..., None]).cast("int32")
+        places = (selectors * LEVELS + positions).apply("Reshape", self.sizes([rows, -1]))
+        places = places.apply("Slice", self.sizes([0, 0]), self.sizes([rows, width]))
+        places = places.apply("Transpose", perm=[1, 0]) if transposed else places
+        return self.constant(quant.codebooks.ravel()).apply("Gather", places)
 
     def real(self, value: Value) -> Tensor:
         """The numbers that a value stands for."""

@@ -13,7 +13,7 @@ from qfuse.export.onnx.elementwise import ROW_CODES
 from qfuse.export.onnx.movement import pad_sizes, padded, reshaped
 from qfuse.export.onnx.registry import translates
 from qfuse.export.onnx.scope import Scope, Tensor
-from qfuse.ir import Array, ChannelQuantParams, Node, QuantParams, Value
+from qfuse.ir import Array, ChannelQuantParams, GroupQuantParams, Node, QuantParams, Value
 from qfuse.ir.quant import ACTIVATION_TYPES
 from qfuse.ir.sizes import count, symbols_in
 from qfuse.ops import quant_of
@@ -30,10 +30,11 @@ class Weights:
     codes: Array
     scales: Array
     bias: Array | None
+    groups: GroupQuantParams | None = None
 
     def times(self, gain: Array) -> "Weights":
         bias = None if self.bias is None else self.bias * gain
-        return Weights(self.codes, self.scales * gain, bias)
+        return replace(self, scales=self.scales * gain, bias=bias)
 
     def with_room_for_bias(self, quant: QuantParams) -> "Weights":
         """Coarser codes in those nearly dead channels whose bias would overflow an int32."""
@@ -42,7 +43,9 @@ class Weights:
         needed = np.maximum(np.abs(self.bias) / LARGEST_BIAS, 1e-37) / quant.scale
         scales = np.maximum(self.scales, needed).astype(np.float32)
         shrink = (self.scales / scales).reshape(-1, *[1] * (self.codes.ndim - 1))
-        return replace(self, codes=np.rint(self.codes * shrink).astype(np.int8), scales=scales)
+        if (shrink == 1).all():
+            return self
+        return Weights(np.rint(self.codes * shrink).astype(np.int8), scales, self.bias)
 
     def write(self, scope: Scope, transposed: bool = False) -> Tensor:
         """Without VNNI, runtimes add neighbouring u8 * s8 products in a saturating int16.
@@ -51,8 +54,11 @@ class Weights:
         zero: Array = np.zeros(len(codes), np.int8)
         if codes.shape[1] > 1 and _largest_pair(codes) > PAIR_LIMIT:
             codes, zero = (array.view(np.uint8) ^ np.uint8(128) for array in (codes, zero))
-        codes = codes.swapaxes(0, 1) if transposed else codes
-        return scope.emit("DequantizeLinear", codes, self.scales, zero, axis=int(transposed))
+        if self.groups and codes is self.codes:
+            stored = scope.expanded(codes, self.groups, transposed)
+        else:
+            stored = scope.constant(codes.swapaxes(0, 1) if transposed else codes)
+        return scope.emit("DequantizeLinear", stored, self.scales, zero, axis=int(transposed))
 
     def write_bias(self, scope: Scope, quant: QuantParams) -> Tensor | None:
         if self.bias is None:
@@ -93,7 +99,8 @@ def weighted(scope: Scope, node: Node) -> Tensor:
     weights = None
     if isinstance(weight.quant, ChannelQuantParams):
         assert weight.data is not None
-        weights = Weights(weight.data, weight.quant.scales, _data(node, "bias"))
+        groups = weight.quant if isinstance(weight.quant, GroupQuantParams) else None
+        weights = Weights(weight.data, weight.quant.scales, _data(node, "bias"), groups)
     residual = _read(scope, node, "residual")
     is_plain = residual is None and node.attrs["activation"] is None
     if (

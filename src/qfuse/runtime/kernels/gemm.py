@@ -6,13 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from qfuse.ir import Array, Dim, Node, Shape, Value
+from qfuse.ir import Array, Dim, GroupQuantParams, Node, Shape, Value
 from qfuse.ir.sizes import count
 from qfuse.ops import operand, quant_of
 from qfuse.ops.matrix import output_gain, sum_scales
 from qfuse.ops.registry import require
 from qfuse.ops.weights import PAIR_LIMIT, as_rows, from_rows, largest_sum, pair_peaks
 from qfuse.runtime.kernels import packing
+from qfuse.runtime.kernels.nibbles import pack_nibbles
 from qfuse.runtime.planning.planner import Planner, activation, reals, written
 from qfuse.runtime.planning.steps import Fields, code
 from qfuse.runtime.planning.views import Ints, View, constant_view
@@ -25,7 +26,7 @@ class Packed:
     """A node's weights for one kernel. `gemm_type` names the microkernel that reads them.
 
     `order` and `limits` are for the two kinds of int16 accumulation: see `gemm_int16.h` and
-    `gemm_spans.h` in `csrc/microkernels`.
+    `gemm_spans.h` in `csrc/microkernels`. With `nibbles`, the weights have 4 bits.
     """
 
     weights: View
@@ -33,6 +34,7 @@ class Packed:
     gemm_type: str
     order: View | None = None
     limits: View | None = None
+    nibbles: Fields | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -77,6 +79,10 @@ def weight_of(p: Planner, x: View) -> Array:
     return data
 
 
+def _saturates(p: Planner, rows: Array) -> bool:
+    return p.isa.gemm["U8S8"].pair_limited and bool(pair_peaks(rows).max() > PAIR_LIMIT)
+
+
 def pack_weights(
     p: Planner,
     rows: Array,
@@ -88,7 +94,7 @@ def pack_weights(
 ) -> tuple[View, str, View | None]:
     """Panels, their microkernel and their order. Weights that could saturate U8S8 go to S16."""
     gemm_type = "F32" if rows.dtype == np.float32 else "U8S8"
-    if widened or (p.isa.gemm[gemm_type].pair_limited and pair_peaks(rows).max() > PAIR_LIMIT):
+    if widened or (gemm_type == "U8S8" and _saturates(p, rows)):
         rows, gemm_type = rows.astype(np.int16), "S16"
     panels = packing.panels(rows, groups, p.isa.panel)
     if gemm_type == "U8S8" and spans and "U8S8_SPANS" in p.isa.gemm:
@@ -116,6 +122,10 @@ def unpack_weights(
 def pack_rows(p: Planner, weight: Array, groups: int, *, widened: bool = False) -> PackedWeight:
     """A layer's weights for `gemm`. With `widened`, they become int16."""
     channels, rows = channel_terms(p, weight, groups), as_rows(weight)
+    quant = p.node["weight"].quant
+    if isinstance(quant, GroupQuantParams) and rows.size and not _saturates(p, rows):
+        fields, restore = pack_nibbles(p, weight, quant, by_row=False)
+        return PackedWeight(fields["codes"], channels, "U8S8", nibbles=fields, unpack=restore)
     spans = _suits_spans(p.node["x"], len(rows) // groups, rows.shape[1])
     weights, gemm_type, order = pack_weights(
         p, rows, groups, spans=spans, matrix=True, widened=widened
@@ -213,6 +223,7 @@ def multiply(
     fields = {
         "x": x,
         "weights": packed.weights,
+        "nibbles": packed.nibbles,
         "order": packed.order,
         "limits": packed.limits,
         # Spans measure all rows at once.
@@ -225,5 +236,5 @@ def multiply(
         **strides,
     }
     terms = window["kernel_height"] * window["kernel_width"] * window["channels"]
-    product = packed.gemm_type.removesuffix("_MATRIX").lower()
+    product = "u8s4" if packed.nibbles else packed.gemm_type.removesuffix("_MATRIX").lower()
     p.emit("gemm", fields, f"gemm {product}", macs or count(shape) * terms)

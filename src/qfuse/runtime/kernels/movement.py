@@ -5,12 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from qfuse.ir import ChannelQuantParams, Dim, Shape
+from qfuse.ir import ChannelQuantParams, Dim, GroupQuantParams, Shape
 from qfuse.ir.assumptions import agree
 from qfuse.ir.sizes import call
 from qfuse.ops.codes import store
 from qfuse.ops.registry import broadcast, require
 from qfuse.runtime.kernels.elementwise import integer_op, map_into
+from qfuse.runtime.kernels.nibbles import pack_nibbles
 from qfuse.runtime.kernels.pooling import sampling
 from qfuse.runtime.planning.planner import Planner, plans, tensor
 from qfuse.runtime.planning.steps import Fields, code
@@ -147,8 +148,18 @@ def table_fields(p: Planner, table: View, ids: View) -> dict[str, Any]:
     scales = constant_view(quant.scales) if isinstance(quant, ChannelQuantParams) else None
     require(scales or table.dtype == "float32", "the table is neither float32 nor int8")
     require(ids.dtype == "int64", "ids must be int64")
+    if isinstance(quant, GroupQuantParams) and quant.selectors.size:
+        # An embedding is packed as a linear layer is, so that one which is tied to it shares it.
+        by_row, weight = p.node.op == "embedding_bag", p.node["weight"]
+        packed = p.cached(
+            "table", lambda: pack_nibbles(p, np.asarray(weight.data), quant, by_row=by_row)
+        )
+        p.release("weight", packed.unpack)
+        stored = {"table": {"type": code("int8")}, "nibbles": packed.fields}
+    else:
+        stored = {"table": tensor(*p.rows(table))}
     return {
-        "table": tensor(*p.rows(table)),
+        **stored,
         "scales": scales,
         "ids": p.dense(ids),
         "entries": table.shape[0],

@@ -1,0 +1,145 @@
+/* Products with the 4-bit weights of nibbles.h. A few rows meet each block while it is in
+ * registers. For more, panels are first expanded to the int8 that the other microkernels read.
+ *
+ * With QUADS, an instruction set has these operations on the 128-bit parts of its vectors:
+ *   vi_pick_quads(table, selectors)  quad `i` is the 16 bytes at `table + 16 * selectors[i]`
+ *   vi_splat_quad(codes)             16 codes in every quad, less CODE_OFFSET
+ *   vi_look_up(tables, positions)    for each byte from 0 to 15, that byte of its quad's table
+ *   vi_transpose_quads(a)            transposes each square that the quads of four vectors form */
+#ifndef QF_GEMM_NIBBLES_H
+#define QF_GEMM_NIBBLES_H
+
+#include "gemm.h"
+#include "nibbles.h"
+
+#ifdef QUADS
+/* Each row takes four registers. */
+#define NIBBLE_MR (LANES == 8 ? 2 : 4)
+#define NIBBLES_AHEAD 2048
+
+/* Where a strip's next blocks are. */
+typedef struct {
+  const char *codes, *codebooks;
+  const uint8_t *selectors;
+} strip_cursor;
+
+INLINE strip_cursor strip_at(const qf_nibbles *w, qf_int column) {
+  const qf_int index = column * blocks_in_row(w);
+  return (strip_cursor){.codes = (const char *)w->codes + index * BLOCK_BYTES,
+                        .codebooks = (const char *)w->codebooks,
+                        .selectors = (const uint8_t *)w->selectors + index};
+}
+
+INLINE void next_blocks(strip_cursor *c) {
+  UNROLLED (line, LANES / 4) PREFETCH((uintptr_t)c->codes + NIBBLES_AHEAD + 64 * line);
+  PREFETCH((uintptr_t)c->selectors + NIBBLES_AHEAD / BLOCK_BYTES);
+  c->codes += LANES * BLOCK_BYTES;
+  c->selectors += LANES;
+}
+
+/* The int8 of the first and second halves of the blocks in vector `j`. */
+INLINE void look_up_blocks(const strip_cursor *c, int j, vi *first, vi *second) {
+  const vi levels = vi_pick_quads(c->codebooks, c->selectors + j * (LANES / 4));
+  const vi codes = vi_load(c->codes + j * VECTOR_BYTES);
+  const vi low = vi_set(0x0F0F0F0F);
+  *first = vi_look_up(levels, vi_and(codes, low));
+  *second = vi_look_up(levels, vi_and(vi_right(codes, 4), low));
+}
+
+INLINE void add_blocks(const strip_cursor *c, const char *x, qf_int pitch, int rows,
+                       vi sums[NIBBLE_MR][4]) {
+  UNROLLED (j, 4) {
+    vi first, second;
+    look_up_blocks(c, j, &first, &second);
+    UNROLLED (r, rows) {
+      sums[r][j] = vi_dot8(sums[r][j], vi_splat_quad(x + r * pitch), first);
+      sums[r][j] = vi_dot8(sums[r][j], vi_splat_quad(x + r * pitch + BLOCK_BYTES), second);
+    }
+  }
+}
+
+/* A row's last codes, followed by what adds nothing to a sum. */
+INLINE void pad_last_block(const char *row, qf_int terms, char padded[BLOCK_WEIGHTS]) {
+  fill_bytes(padded, CODE_OFFSET, BLOCK_WEIGHTS);
+  copy_bytes(padded, row + terms - terms % BLOCK_WEIGHTS, terms % BLOCK_WEIGHTS);
+}
+
+/* Stores one vector of sums for each row, a panel apart. */
+INLINE void multiply_strip(const qf_nibbles *w, qf_int column, const char *x, qf_int pitch,
+                           int rows, vi start, char *to) {
+  const qf_int terms = w->terms;
+  strip_cursor c = strip_at(w, column);
+  vi sums[NIBBLE_MR][4];
+  UNROLLED (r, rows)
+    UNROLLED (j, 4) sums[r][j] = vi_set(0);
+  for (qf_int i = 0; i + BLOCK_WEIGHTS <= terms; i += BLOCK_WEIGHTS, next_blocks(&c))
+    add_blocks(&c, x + i, pitch, rows, sums);
+  if (terms % BLOCK_WEIGHTS) {
+    char last[NIBBLE_MR][BLOCK_WEIGHTS];
+    UNROLLED (r, rows) pad_last_block(x + r * pitch, terms, last[r]);
+    add_blocks(&c, last[0], BLOCK_WEIGHTS, rows, sums);
+  }
+  UNROLLED (r, rows) {
+    vi *s = sums[r];
+    vi_transpose_quads(s);
+    vi_store(to + r * PANEL_BYTES, vi_add(start, vi_add(vi_add(s[0], s[1]), vi_add(s[2], s[3]))));
+  }
+}
+
+/* A panel of sums for each of `count` rows of codes, with the weights from `column` on. */
+OUTLINED void multiply_nibbles(const qf_nibbles *w, qf_int column, const qf_tensor *x, qf_int count,
+                               const vi start[VECTORS], char *sums) {
+  for (qf_int v = 0; v < VECTORS; v++)
+    for (qf_int first = 0; first < count; first += NIBBLE_MR) {
+      const char *const row = (const char *)x->data + first * x->pitch;
+      char *const to = sums + first * PANEL_BYTES + v * VECTOR_BYTES;
+      UNROLLED (r, NIBBLE_MR)
+        if (r + 1 == min(NIBBLE_MR, count - first))
+          multiply_strip(w, column + v * LANES, row, x->pitch, r + 1, start[v], to);
+    }
+}
+
+/* Each panel's last block is written whole, and so may reach this far past the panel. */
+#define EXPANSION_SLACK (BLOCK_WEIGHTS / 4 * PANEL_BYTES)
+
+/* Writes `count` panels from `column` on, as `gemm_u8s8` reads them. */
+OUTLINED void expand_panels(const qf_nibbles *w, qf_int column, qf_int count, char *to) {
+  const qf_int terms = w->terms, k = ceil_div(terms, 4);
+  const vi used = vi_set((int32_t)(UINT32_MAX >> 8 * (4 * k - terms)));
+  strip_cursor c = strip_at(w, column);
+  for (qf_int strip = 0; strip < count * VECTORS; strip++) {
+    char *const start = to + strip / VECTORS * k * PANEL_BYTES + strip % VECTORS * VECTOR_BYTES;
+    for (qf_int step = 0; step < k; step += 8, next_blocks(&c)) {
+      vi steps[8];
+      UNROLLED (j, 4) look_up_blocks(&c, j, &steps[j], &steps[4 + j]);
+      vi_transpose_quads(steps);
+      vi_transpose_quads(steps + 4);
+      UNROLLED (i, 8) vi_store(start + (step + i) * PANEL_BYTES, steps[i]);
+    }
+    char *const last = start + (k - 1) * PANEL_BYTES;
+    vi_store(last, vi_and(vi_load(last), used));
+  }
+}
+
+#else
+#define NIBBLE_MR 0
+#define EXPANSION_SLACK 0
+#define multiply_nibbles(w, column, x, count, start, sums) (void)0
+
+OUTLINED void expand_panels(const qf_nibbles *w, qf_int column, qf_int count, char *to) {
+  const qf_int terms = w->terms, k = ceil_div(terms, 4);
+  for (qf_int j = 0; j < count * PANEL; j++) {
+    char *step = to + j / PANEL * k * PANEL_BYTES + j % PANEL * 4;
+    qf_int index = first_block(w, column + j);
+    for (qf_int first = 0; first < terms; first += BLOCK_WEIGHTS, index += w->strip) {
+      int8_t weights[BLOCK_WEIGHTS];
+      expand_block(w, index, weights);
+      for (qf_int i = terms - first; i < BLOCK_WEIGHTS; i++) weights[i] = 0;
+      for (qf_int i = 0; i < min(BLOCK_WEIGHTS, terms - first); i += 4, step += PANEL_BYTES)
+        copy_bytes(step, weights + i, 4);
+    }
+  }
+}
+#endif
+
+#endif
