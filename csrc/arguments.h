@@ -20,6 +20,7 @@ typedef ptrdiff_t qf_int;
 #define QF_HIDDEN \
   -1e38f /* A key whose mask is no more than this has a weight of exactly zero ... */
 #define QF_VISIBLE -1e30f /* ... if another key of the row has at least this. */
+#define QF_CHAIN_STAGES 16
 
 /* clang-format off */
 #define QF_TYPES(X) X(FLOAT32) X(UINT8) X(UINT16) X(INT8) X(BOOL) X(INT32) X(INT64)
@@ -229,8 +230,26 @@ typedef ptrdiff_t qf_int;
 #define QF_FIELDS_dft(PTR, INT, INTS, REAL, PART) \
   PTR(x) PTR(imaginary) PTR(y) INT(rows) INT(length) INT(bins) PART(grid, grid) INT(size)
 
+/* How a stage of a chain reaches a map, through the pointer `field` bytes into its arguments. If
+ * earlier stages make the map, `sources` has a bit for each, and `window` counts, from 1, to the
+ * first stage that writes there. */
+#define QF_FIELDS_access(PTR, INT, INTS, REAL, PART) \
+  INT(used) INT(field) INT(line_bytes) INT(image_bytes) INT(window) INT(sources)
+
+/* Comes before each stage's arguments. Line i of `y` takes the `reach` lines of `a` from
+ * i * stride - top on, and line i of `b` and `c`. With `whole`, all of `y` is needed after the
+ * chain, and what is written to a window is copied to `map`. */
+#define QF_FIELDS_link(PTR, INT, INTS, REAL, PART) \
+  INT(kernel) INT(argument_bytes) INT(lines) INT(input_lines) INT(stride) INT(reach) INT(top) \
+  PART(access, y) PART(access, a) PART(access, b) PART(access, c) INT(whole) PTR(map) \
+  INT(channel_bytes) INT(pixel_bytes) INT(window_offset)
+
+/* A link and a kernel's arguments follow for each stage. A band has `band_lines` of the last. */
+#define QF_FIELDS_chain(PTR, INT, INTS, REAL, PART) \
+  INT(stages) INT(images) INT(band_lines) INT(lines) INT(bands) INT(scratch_offset)
+
 #define QF_PARTS(X) X(tensor) X(activation) X(epilogue) X(window) X(pooling) X(sampling) X(grid) X(walk) \
-  X(stage) X(rotary) X(blocks) X(nibbles)
+  X(stage) X(rotary) X(blocks) X(nibbles) X(access) X(link)
 
 /* Each is the functions qf_prepare_<name> and qf_run_<name> in operators/<name>.h. */
 #define QF_KERNELS(X) \
@@ -238,7 +257,7 @@ typedef ptrdiff_t qf_int;
   X(attention) X(rows) X(pool) X(resize) X(map) \
   X(integer) X(copy) X(scan) X(embedding) X(embedding_bag) X(search) X(recurrent) X(positions) \
   X(elementary) X(argsort) X(nonzero) X(scatter) X(nms) X(resample) X(grid_sample) X(roi_align) \
-  X(dft) X(live)
+  X(dft) X(live) X(chain)
 
 #define QF_ENUMERATOR(name) QF_##name,
 enum { QF_TYPES(QF_ENUMERATOR) QF_TYPE_COUNT };
@@ -260,10 +279,11 @@ QF_KERNELS(QF_STRUCT)
 /* clang-format on */
 
 /* `scratch` is the thread's own memory, as the thread's `previous` task of this `round` of the step
- * left it. That is -1 if there was none. */
+ * left it. That is -1 if there was none. If there are `stage_seconds`, a chain adds to them. */
 typedef struct {
   qf_int index, previous, round;
   char *scratch;
+  double *stage_seconds;
 } qf_task;
 
 /* A GEMM microkernel computes `mr` rows by `nr` columns at a time. Each column of its packed

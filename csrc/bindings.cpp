@@ -194,6 +194,13 @@ public:
     return arena_bytes + (threads - 1) * scratch_pitch() + scratch_bytes;
   }
 
+  // Of each step.
+  std::vector<qf_int> tasks() const {
+    std::vector<qf_int> counts;
+    for (const qf_step &step : steps) counts.push_back(step.tasks);
+    return counts;
+  }
+
   // The first slot is the workspace. `seconds` is None or an array of doubles.
   qf_int run(const nb::list &arrays, nb::handle seconds) const {
     require(arrays.size() == program->slot_count);
@@ -211,8 +218,8 @@ public:
     call.beside_torch = beside_torch;
     if (!seconds.is_none()) {
       const Py_buffer &view = borrowed.add(seconds);
-      require(size_t(view.len) == steps.size() * sizeof(double));
-      call.seconds = static_cast<double *>(view.buf);
+      require(size_t(view.len) == steps.size() * sizeof(qf_seconds_taken));
+      call.seconds = static_cast<qf_seconds_taken *>(view.buf);
     }
     qf_int status;
     {
@@ -332,7 +339,7 @@ nb::dict constants() {
   QF_TYPES(CONSTANT) QF_GEMM_TYPES(CONSTANT) QF_FUNCTIONS(CONSTANT) QF_OPERATIONS(CONSTANT);
   QF_STATUSES(CONSTANT) QF_CELLS(CONSTANT);
   QF_KERNELS(KERNEL) CONSTANT(STATUS_COUNT) CONSTANT(RANK) CONSTANT(MAX_THREADS);
-  CONSTANT(CACHE_BLOCK)
+  CONSTANT(CACHE_BLOCK) CONSTANT(CHAIN_STAGES);
   CONSTANT(INT16_STEPS) CONSTANT(SEGMENT_STEPS) CONSTANT(SEGMENT_BOUNDS) QF_FORMULAS(FORMULA);
   return all;
 }
@@ -369,6 +376,7 @@ NB_MODULE(_native, module) {
       .def(nb::init<std::shared_ptr<Program>, nb::bytes, qf_int, const std::string &, int, qf_int,
                     bool>())
       .def_prop_ro("workspace_bytes", &Plan::workspace_bytes)
+      .def_prop_ro("tasks", &Plan::tasks)
       .def("run", &Plan::run, nb::arg("slots"), nb::arg("seconds").none());
   module.def("prepare", prepare).def("extremes", extremes).def("address", address);
   module.def("isas", isas).def("cpus", cpus).def("hardware", hardware);

@@ -5,6 +5,7 @@
 #include "../operators/argsort.h"
 #include "../operators/attention.h"
 #include "../operators/cached_attention.h"
+#include "../operators/chain.h"
 #include "../operators/copy.h"
 #include "../operators/depthwise.h"
 #include "../operators/dft.h"

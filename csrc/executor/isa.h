@@ -7,6 +7,11 @@
 #define QF_KERNEL_NUMBER(name) QF_KERNEL_##name,
 enum { QF_KERNELS(QF_KERNEL_NUMBER) QF_KERNEL_COUNT };
 
+#define QF_ARGUMENTS_MEMBER(name) qf_##name name;
+typedef union {
+  QF_KERNELS(QF_ARGUMENTS_MEMBER)
+} qf_stage_arguments;
+
 typedef struct {
   const char *name;
   unsigned features;

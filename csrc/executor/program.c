@@ -86,7 +86,8 @@ static void run_tasks(job *j, const turn *t, int thread) {
   qf_task task = {.index = -1,
                   .previous = -1,
                   .round = t->round,
-                  .scratch = call->scratch + thread * call->scratch_bytes};
+                  .scratch = call->scratch + thread * call->scratch_bytes,
+                  .stage_seconds = !thread && call->seconds ? call->seconds[t->step].stages : 0};
   qf_arguments arguments;
   relocate(step, call->slots, &arguments);
   for (int i = 0; i < owners && !is_over(j, t); i++) {
@@ -158,7 +159,7 @@ static int run_steps(job *j, int thread, const qf_crew *crew) {
       await_round(j, &t, thread, &ahead);
       t.epoch++;
     } while (++t.round < step->rounds && !j->failure.value);
-    if (timed) started += call->seconds[t.step] = qf_seconds() - started;
+    if (timed) started += call->seconds[t.step].step = qf_seconds() - started;
   }
   return 1;
 }

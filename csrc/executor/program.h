@@ -4,10 +4,19 @@
 
 #include "isa.h"
 
-#define QF_ARGUMENTS_MEMBER(name) qf_##name name;
-typedef union {
-  QF_KERNELS(QF_ARGUMENTS_MEMBER)
+/* Room for any step's arguments. */
+typedef struct {
+  qf_chain chain;
+  struct {
+    qf_link link;
+    qf_stage_arguments arguments;
+  } stages[QF_CHAIN_STAGES];
 } qf_arguments;
+
+/* A step's time, and then the calling thread's time in each stage, if the step is a chain. */
+typedef struct {
+  double step, stages[QF_CHAIN_STAGES];
+} qf_seconds_taken;
 
 /* The pointer `field` bytes into a step's arguments holds an offset into the call's `slot`. */
 typedef struct {
@@ -30,7 +39,7 @@ typedef struct {
   char *scratch; /* `scratch_bytes` for each thread */
   qf_int scratch_bytes;
   int threads, beside_torch;
-  double *seconds; /* If given, receives each step's time. */
+  qf_seconds_taken *seconds; /* If given, one for each step, filled with zeros. */
   /* If given, the calling thread asks this every so often whether to give up. */
   int (*interrupted)(void *context);
   void *context;

@@ -50,7 +50,7 @@ INLINE void gemm_step(const gemm_block *p, int type, tile_width w, int rows, con
                       const char *b, vi sums[][MR][VECTORS]) {
   vi weights[TILE_PANELS][VECTORS];
   UNROLLED (j, w.panels)
-    UNROLLED (v, w.vectors) weights[j][v] = vi_load(b + j * p->k * PANEL_BYTES + v * VECTOR_BYTES);
+    EACH_VECTOR (v) weights[j][v] = vi_load(b + j * p->k * PANEL_BYTES + v * VECTOR_BYTES);
   UNROLLED (r, rows) {
     const char *from = a + r * p->pitch_bytes;
     const vi x = type == QF_U8S8 ? vi_splat_codes(from) : vi_splat(from);

@@ -14,6 +14,7 @@ from qfuse.ir import Array, Dim
 from qfuse.ir.sizes import evaluate, substitute
 from qfuse.runtime.inputs import memory_order
 from qfuse.runtime.plan import Plan, Program
+from qfuse.runtime.planning.chains import chained
 from qfuse.runtime.planning.partition import Partition, Schedule
 from qfuse.runtime.planning.planner import Target
 from qfuse.runtime.planning.views import Ints, NeedsNumbers
@@ -80,6 +81,7 @@ class Binder:
             shapes = [substitute(value.shape, fixed) for value in self.partition.inputs]
             layouts = list(zip(shapes, orders, strict=True))
             schedule = self.partition.schedule(self._target, layouts, fixed, values, typical)
+            schedule = chained(schedule, self._target, values, typical)
             return _Tried(schedule.choices, self._make(schedule, self._target, typical))
         return _Tried((), None)
 
@@ -92,6 +94,7 @@ class Binder:
             with self._target.scheduling():
                 if not (program := self._fixed.get(key)):
                     schedule = self.partition.schedule(self._target, layouts, values)
+                    schedule = chained(schedule, self._target, {}, {})
                     program = self._make(schedule, self._target, {})
                     remember(self._fixed, key, program, KEPT_FIXED_SCHEDULES)
         plan = program.bind([size for array in inputs for size in array.shape])

@@ -18,7 +18,7 @@ from qfuse.runtime.planning.arena import stack
 from qfuse.runtime.planning.formulas import Formulas
 from qfuse.runtime.planning.partition import Schedule
 from qfuse.runtime.planning.planner import CACHE_LINE, Target, aligned_bytes, check_size
-from qfuse.runtime.planning.steps import LAYOUTS, Arguments, Step, code
+from qfuse.runtime.planning.steps import Arguments, Step, code
 from qfuse.runtime.planning.views import ITEM_SIZES, Buffer, Ints, View, row_major
 
 # The least work for a task of its own. Handing one to another core costs about a tenth of this.
@@ -108,7 +108,7 @@ def _encode(
     step: Step, arguments: Arguments, places: Mapping[Buffer, tuple[int, int]], formulas: Formulas
 ) -> tuple[Any, ...]:
     """The kernel, its arguments, the fields that formulas give, and those that point into slots."""
-    layout, values, relocations = LAYOUTS[step.kernel], list(arguments.values), []
+    layout, values, relocations = step.layout, list(arguments.values), []
     open_fields = {i: formulas.of(value) for i, value in enumerate(values) if type(value) is Size}
     for index, view in arguments.pointers:
         if view.buffer.data is None:
@@ -170,7 +170,8 @@ class Plan:
         slots = [workspace, *inputs, *outputs]
         if self._isolated:
             slots += [np.empty(size, np.uint8) for size in self._isolated]
-        seconds = None if timings is None else np.zeros(len(self._program.schedule.steps))
+        steps = self._program.schedule.steps
+        seconds = None if timings is None else np.zeros((len(steps), 1 + code("chain_stages")))
         failure = self._native.run(slots, seconds)
         workspaces.append(workspace)
         if failure:
@@ -178,13 +179,9 @@ class Plan:
         if timings is not None and seconds is not None:
             symbols = dict(zip(self._program.symbols, self._sizes, strict=False))
             timings += [
-                Timing(
-                    step.node,
-                    step.variant or step.kernel,
-                    float(time),
-                    evaluate(step.macs, symbols),
-                )
-                for step, time in zip(self._program.schedule.steps, seconds, strict=True)
+                Timing(step.node, step.variant or step.kernel, time, evaluate(step.macs, symbols))
+                for pair in zip(steps, seconds.tolist(), strict=True)
+                for step, time in _shares(*pair)
             ]
         return outputs
 
@@ -194,6 +191,16 @@ class Plan:
         if status == code("bad_index"):
             return index_error(name)
         return QfuseError(f"{name} divides an integer by zero. Check the inputs.")
+
+
+def _shares(step: Step, seconds: list[float]) -> list[tuple[Step, float]]:
+    """A chain's time is shared among its stages as the calling thread's was, if it took part."""
+    total, *own = seconds
+    if not step.stages:
+        return [(step, total)]
+    own = own if any(own) else [1.0] * len(step.stages)
+    pairs = zip(step.stages, own, strict=False)
+    return [(stage, total * time / sum(own)) for (_, stage), time in pairs]
 
 
 def _ordered(shape: Sequence[int], dtype: Any, order: Ints) -> Array:

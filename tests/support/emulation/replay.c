@@ -60,7 +60,7 @@ static void serve(const qf_isa *isa) {
   const qf_int threads = number(), task_cycles = number();
   const qf_team team = {.threads = threads, .task_cycles = task_cycles};
   qf_step steps[step_count + 1];
-  step_data data[step_count + 1];
+  step_data *data = calloc((size_t)step_count + 1, sizeof *data);
   allocation allocations[slot_count], scratch;
   char *slots[slot_count];
   qf_int scratch_bytes = 0;
@@ -85,6 +85,7 @@ static void serve(const qf_isa *isa) {
     munmap(allocations[i].mapping, allocations[i].mapped);
   }
   munmap(scratch.mapping, scratch.mapped);
+  free(data);
 }
 
 /* As JSON. Each list starts with a null, so that every item can follow a comma. */

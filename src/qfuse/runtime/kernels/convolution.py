@@ -18,7 +18,7 @@ from qfuse.runtime.kernels import gemm, packing
 from qfuse.runtime.kernels.gemm import Packed, PackedWeight, Unpack
 from qfuse.runtime.kernels.volumes import Axis, planes, stack_planes, unstacker
 from qfuse.runtime.planning.arena import round_up
-from qfuse.runtime.planning.planner import Planner, plans, reals
+from qfuse.runtime.planning.planner import BATCH, Planner, plans, reals
 from qfuse.runtime.planning.views import (
     Ints,
     View,
@@ -39,7 +39,6 @@ _LARGEST_SETTING = 2**20
 _WINOGRAD_LIMIT = 2**25
 _BYTES_PER_CYCLE = 4  # From the last cache or from memory, for one core.
 _WIDEST_DEPTHWISE_GAP = 64
-_BATCH = 4  # From so many images on, a call may get a schedule of its own.
 
 
 @dataclass(frozen=True)
@@ -258,7 +257,7 @@ def _winograd_pays(p: Planner, c: Convolution) -> bool:
         return bool(1.5 * cost < p.isa.cycles("U8S8", images * lines * pixels * c.weight.size))
 
     # On a small map only a batch uses each of the larger weights often enough.
-    return pays_for(1) or (pays_for(_BATCH) and p.choose("le", _BATCH, c.y.shape[0]))
+    return pays_for(1) or (pays_for(BATCH) and p.choose("le", BATCH, c.y.shape[0]))
 
 
 def _winograd_is_exact(weight: Array) -> bool:

@@ -14,7 +14,7 @@ from qfuse.ops.interpreter import misfit, resolved
 from qfuse.ops.registry import ShapeError, require
 from qfuse.runtime.planning.padding import find_padding
 from qfuse.runtime.planning.planner import RULES, Planner, Target, check_size
-from qfuse.runtime.planning.steps import LAYOUTS, Arguments, Step
+from qfuse.runtime.planning.steps import Arguments, Step
 from qfuse.runtime.planning.views import (
     Buffer,
     Ints,
@@ -101,10 +101,10 @@ class Partition:
         except ShapeError as error:
             raise misfit(planner.node, error) from None
         steps = planner.steps
-        arguments = [LAYOUTS[step.kernel].flatten(step.fields) for step in steps]
-        lifetimes = _lifetimes(arguments, external)
+        arguments = [step.flatten() for step in steps]
+        lives = lifetimes(arguments, external)
         return Schedule(
-            steps, arguments, inputs, outputs, lifetimes, [*planner.choices], [*assumptions]
+            steps, arguments, inputs, outputs, lives, [*planner.choices], [*assumptions]
         )
 
     def _attributes(self, node: Node, fixed: Mapping[str, int]) -> Mapping[str, Any]:
@@ -181,7 +181,7 @@ def _export(planner: Planner, value: Value, view: View, external: set[Buffer]) -
     return own
 
 
-def _lifetimes(arguments: Sequence[Arguments], external: set[Buffer]) -> dict[Buffer, range]:
+def lifetimes(arguments: Sequence[Arguments], external: set[Buffer]) -> dict[Buffer, range]:
     first: dict[Buffer, int] = {}
     final: dict[Buffer, int] = {}
     for index, step in enumerate(arguments):

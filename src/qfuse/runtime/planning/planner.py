@@ -35,6 +35,7 @@ from qfuse.runtime.planning.walks import walk
 
 T = TypeVar("T")
 CACHE_LINE = 64
+BATCH = 4  # From so many images on, a call may get a schedule of its own.
 _LARGEST_SLAB = 64 << 20
 _SAMPLED = 61  # Elements that tell nearly all different constants apart.
 

@@ -1,7 +1,8 @@
 """A kernel call, and its arguments as the bytes of the struct that `arguments.h` declares."""
 
+import functools
 import struct
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
@@ -21,13 +22,24 @@ def code(name: str) -> int:
 
 @dataclass(frozen=True, slots=True)
 class Step:
-    """`variant` names the kernel in profiles."""
+    """`variant` names the kernel in profiles. A chain has `stages`, each after its link."""
 
     node: Node
     kernel: str
     fields: Fields
     variant: str = ""
     macs: Dim = 0
+    stages: tuple[tuple[Fields, "Step"], ...] = ()
+
+    @property
+    def layout(self) -> "Layout":
+        if not self.stages:
+            return LAYOUTS[self.kernel]
+        return _chain_layout(*[name for _, step in self.stages for name in ("link", step.kernel)])
+
+    def flatten(self) -> "Arguments":
+        following = [fields for link, step in self.stages for fields in (link, step.fields)]
+        return self.layout.flatten(self.fields, *following)
 
 
 class Arguments(NamedTuple):
@@ -38,22 +50,36 @@ class Arguments(NamedTuple):
 
 
 class Layout:
-    """One kernel's struct, flattened."""
+    """One kernel's struct, and any that follow it, flattened."""
 
-    def __init__(self, kernel: str) -> None:
+    def __init__(self, kernel: str, *following: str) -> None:
         self.offsets: list[int] = []
-        self._format = "="
-        self._places = self._describe(kernel, 0)
+        self._format, self._end = ["="], 0
+        self._places = []
+        for name in (kernel, *following):
+            start = self._end
+            self._places.append(self._describe(name, start))
+            self._add("", start + _native.STRUCTS[name][0], 0)
         self.number = _native.CONSTANTS[f"KERNEL_{kernel}"]
-        self.struct = struct.Struct(self._padded_to(_native.STRUCTS[kernel][0]))
+        self.struct = struct.Struct("".join(self._format))
 
-    def flatten(self, fields: Fields) -> Arguments:
+    def flatten(self, *structs: Fields) -> Arguments:
         arguments = Arguments([0] * len(self.offsets), [])
-        _fill(self._places, fields, *arguments)
+        for places, fields in zip(self._places, structs, strict=True):
+            _fill(places, fields, *arguments)
         return arguments
 
-    def _padded_to(self, offset: int) -> str:
-        return self._format + "x" * (offset - struct.calcsize(self._format))
+    def offset_of(self, path: Sequence[str]) -> int:
+        """In bytes, of a field inside the kernel's nested structs."""
+        place: Any = self._places[0]
+        for name in path:
+            place = place[name]
+        offset: int = self.offsets[place]
+        return offset
+
+    def _add(self, letters: str, offset: int, size: int) -> None:
+        self._format.append("x" * (offset - self._end) + letters)
+        self._end = offset + size
 
     def _describe(self, name: str, start: int) -> dict[str, Any]:
         places: dict[str, Any] = {}
@@ -61,12 +87,16 @@ class Layout:
             if kind in _native.STRUCTS:
                 places[field] = self._describe(kind, start + offset)
                 continue
+            letter, size = ("f", 4) if kind == "float" else ("q", 8)
             places[field] = len(self.offsets)
-            self.offsets += range(start + offset, start + offset + 8 * count, 8)
-            self._format = (
-                self._padded_to(start + offset) + ("f" if kind == "float" else "q") * count
-            )
+            self.offsets += range(start + offset, start + offset + size * count, size)
+            self._add(letter * count, start + offset, size * count)
         return places
+
+
+@functools.lru_cache(maxsize=64)
+def _chain_layout(*following: str) -> Layout:
+    return Layout("chain", *following)
 
 
 def _fill(
