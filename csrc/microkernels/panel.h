@@ -58,6 +58,14 @@ INLINE char *element(const qf_tensor *t, qf_int index) {
   return (char *)t->data + index * size_of(t->type);
 }
 
+/* These ask for memory that will soon be used, and may name some that does not exist. */
+INLINE void fetch_bytes(uintptr_t from, qf_int bytes) {
+  for (qf_int i = 0; i < bytes; i += 64) PREFETCH(from + (uintptr_t)i);
+}
+INLINE void fetch_elements(const qf_tensor *t, qf_int index, qf_int n) {
+  fetch_bytes((uintptr_t)t->data + (uintptr_t)(index * size_of(t->type)), n * size_of(t->type));
+}
+
 INLINE vf vf_load(const void *p) { return vf_from_bits(vi_load(p)); }
 INLINE void vf_store(void *p, vf a) { vi_store(p, vf_bits(a)); }
 /* The larger, or NaN if either is. */

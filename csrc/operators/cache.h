@@ -43,6 +43,8 @@ static int qf_run_cache(const void *arguments, qf_task task) {
     const qf_int token = place - before;
     const qf_int key_at = sequence * p->key_strides[0] + head * p->key_strides[1];
     const qf_int value_at = sequence * p->value_strides[0] + head * p->value_strides[1];
+    fetch_elements(&p->key, key_at + (token + 2) * p->key.pitch, c.key_size);
+    fetch_elements(&p->value, value_at + (token + 2) * p->value.pitch, c.value_size);
     load_turned(&p->key, key_at + token * p->key.pitch, c.key_size, &p->rotary, sequence, token,
                 key);
     for (qf_int i = 0; i < c.key_size; i++) keys[i * QF_CACHE_BLOCK + place] = key[i];

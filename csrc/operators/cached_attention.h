@@ -2,53 +2,9 @@
  * attention.h, and so gives its bits. The grid's rows are the queries of the heads that share one
  * head of keys, token by token. With `causal`, the queries are those of the last keys.
  * Scratch: a tile's queries, a spare one, and its scores and results. */
+#include "../microkernels/cache_products.h"
 #include "../microkernels/functions.h"
 #include "cache.h"
-
-#define TILE_WIDTH (TILE_PANELS * PANEL)
-
-/* `c` = `a` times `b`, or with `adds`, plus itself. `ahead` is fetched as `b` is read. */
-typedef struct {
-  const float *a, *b, *ahead;
-  float *c;
-  qf_int a_pitch, b_pitch, c_pitch, k, adds;
-} product;
-
-INLINE void product_tile(const product m, int rows, int panels) {
-  vf sums[MR][TILE_PANELS * VECTORS];
-  UNROLLED (r, rows)
-    UNROLLED (v, panels * VECTORS)
-      sums[r][v] = m.adds ? vf_load(m.c + r * m.c_pitch + v * LANES) : vf_set(0);
-  for (qf_int i = 0; i < m.k; i++) {
-    vf b[TILE_PANELS * VECTORS];
-    UNROLLED (v, panels * VECTORS) {
-      if (v * LANES % 16 == 0) PREFETCH(m.ahead + i * m.b_pitch + v * LANES);
-      b[v] = vf_load(m.b + i * m.b_pitch + v * LANES);
-    }
-    UNROLLED (r, rows) {
-      const vf a = vf_set(m.a[r * m.a_pitch + i]);
-      UNROLLED (v, panels * VECTORS) sums[r][v] = vf_fma(a, b[v], sums[r][v]);
-    }
-  }
-  UNROLLED (r, rows)
-    UNROLLED (v, panels * VECTORS) vf_store(m.c + r * m.c_pitch + v * LANES, sums[r][v]);
-}
-
-/* Computes whole panels, as many as hold `columns`. */
-OUTLINED void product_rows(product m, qf_int rows, qf_int columns) {
-  while (columns > 0) {
-    const int wide = columns > TILE_WIDTH - PANEL;
-    const qf_int width = wide ? TILE_WIDTH : PANEL;
-    UNROLLED (r, MR) {
-      if (r + 1 == rows && wide) product_tile(m, r + 1, TILE_PANELS);
-      if (r + 1 == rows && !wide) product_tile(m, r + 1, 1);
-    }
-    m.b += width;
-    m.ahead += width;
-    m.c += width;
-    columns -= width;
-  }
-}
 
 typedef struct {
   qf_int first, end;
@@ -66,9 +22,11 @@ INLINE key_range visible_keys(const float *mask, qf_int end) {
   if (!mask || !end) return all;
   key_range seen = all;
   qf_int last = (end - 1) / PANEL * PANEL;
-  if (last && hides_all(mask + last, end - last))
-    for (seen.end = last; seen.end > PANEL && hides_all(mask + seen.end - PANEL, PANEL);)
-      seen.end -= PANEL;
+  if (last && hides_all(mask + last, end - last)) {
+    for (seen.end = last; seen.end > 64 && hides_all(mask + seen.end - 64, 64);) seen.end -= 64;
+    while (seen.end > PANEL && hides_all(mask + seen.end - PANEL, PANEL)) seen.end -= PANEL;
+  }
+  while (seen.first + 64 < seen.end && hides_all(mask + seen.first, 64)) seen.first += 64;
   while (seen.first + PANEL < seen.end && hides_all(mask + seen.first, PANEL)) seen.first += PANEL;
   for (last = seen.end - 1; last >= seen.first; last--)
     if (mask[last] >= QF_VISIBLE) return seen;
@@ -150,6 +108,8 @@ OUTLINED void attend_tile(const qf_cached_attention *p, qf_int sequence, qf_int 
     load_turned(&p->query, at + token * p->query.pitch, c.key_size, &p->rotary, sequence, token,
                 queries + r * query_pitch(p));
     outputs[r] = sequence * p->y_strides[0] + h * p->y_strides[1] + token * p->y.pitch;
+    fetch_elements(&p->y, outputs[r], c.value_size);
+    fetch_elements(&p->query, at + (token + ceil_div(MR, p->group)) * p->query.pitch, c.key_size);
     masks[r] = (const float *)p->mask;
     if (p->mask)
       masks[r] +=
@@ -169,7 +129,10 @@ OUTLINED void attend_tile(const qf_cached_attention *p, qf_int sequence, qf_int 
                        .c = scores + i * QF_CACHE_BLOCK,
                        .c_pitch = pitch,
                        .k = c.key_size,
-                       .ahead = cached_values(&c, sequence, head, i)};
+                       .ahead_pitch = 4 * QF_CACHE_BLOCK / AHEAD_STREAMS * c.key_size,
+                       .ahead =
+                           (uintptr_t)(i + 1 < end ? cached_keys(&c, sequence, head, i + 1)
+                                                   : cached_values(&c, sequence, head, first))};
     product_rows(m, rows, min(QF_CACHE_BLOCK, tile.end - i * QF_CACHE_BLOCK));
   }
 
@@ -179,19 +142,22 @@ OUTLINED void attend_tile(const qf_cached_attention *p, qf_int sequence, qf_int 
   for (qf_int key = tile.first; key < tile.end; key++)
     UNROLLED (r, MR) totals[r] += scores[min(r, rows - 1) * pitch + key];
 
+  const uintptr_t next_head =
+      (uintptr_t)(cached_values(&c, sequence, head, first) + QF_CACHE_BLOCK * c.value_pitch);
   fill_bytes(results, 0, 4 * rows * c.value_pitch);
   for (qf_int i = first; i < end; i++) {
     const qf_int from = max(tile.first, i * QF_CACHE_BLOCK);
-    const product m = {.a = scores + from,
-                       .a_pitch = pitch,
-                       .b = cached_values(&c, sequence, head, i) +
-                            from % QF_CACHE_BLOCK * c.value_pitch,
-                       .b_pitch = c.value_pitch,
-                       .c = results,
-                       .c_pitch = c.value_pitch,
-                       .k = min(tile.end, (i + 1) * QF_CACHE_BLOCK) - from,
-                       .adds = 1,
-                       .ahead = cached_values(&c, sequence, head, min(i + 1, end - 1))};
+    const product m = {
+        .a = scores + from,
+        .a_pitch = pitch,
+        .b = cached_values(&c, sequence, head, i) + from % QF_CACHE_BLOCK * c.value_pitch,
+        .b_pitch = c.value_pitch,
+        .c = results,
+        .c_pitch = c.value_pitch,
+        .k = min(tile.end, (i + 1) * QF_CACHE_BLOCK) - from,
+        .adds = 1,
+        .ahead_pitch = 4 * QF_CACHE_BLOCK / AHEAD_STREAMS * c.value_pitch,
+        .ahead = i + 1 < end ? (uintptr_t)cached_values(&c, sequence, head, i + 1) : next_head};
     product_rows(m, rows, c.value_size);
   }
 
@@ -213,5 +179,3 @@ static int qf_run_cached_attention(const void *arguments, qf_task task) {
                 min(MR, b.row + b.rows - row), (float *)task.scratch);
   return QF_OK;
 }
-
-#undef TILE_WIDTH

@@ -1,6 +1,7 @@
 /* `gemm` for so few rows that its time is that of reading the weights. A core reads memory fastest
- * as one stream that is fetched a little ahead, so each thread takes its panels one after the
- * other. The grid's columns are panels. Scratch: a panel of sums for each row. */
+ * as several long streams at once. So the panels are laid out in a grid, whose rows are the
+ * streams, and a task goes along some of its columns. Scratch: a panel of sums for each row and
+ * stream. */
 #ifndef QF_GEMV_H
 #define QF_GEMV_H
 
@@ -9,15 +10,13 @@
 #include "../microkernels/table.h"
 #include "tasks.h"
 
+/* For one row. More rows leave registers for only one. */
+#define STREAMS 3
 /* What a core has on its way from memory at any time. */
-#define STREAM_AHEAD_BYTES 2048
+#define STREAM_AHEAD_BYTES 1536
 /* Fewer weights than this tend to be in the core's own cache. */
 #define STREAMED_BYTES (128 * 1024)
 #define STREAM_TASK_BYTES (16 * 1024)
-
-INLINE void fetch_ahead(const char *from, qf_int bytes) {
-  for (qf_int i = 0; i < bytes; i += 64) PREFETCH((uintptr_t)from + STREAM_AHEAD_BYTES + i);
-}
 
 /* The bytes of one packed panel of weights. */
 INLINE qf_int packed_panel_bytes(const qf_gemm *p) {
@@ -37,77 +36,100 @@ INLINE int is_gemv(const qf_gemm *p) {
 }
 
 INLINE qf_work prepare_gemv(qf_gemm *p, qf_team team) {
-  const qf_int panels = ceil_div(p->columns, PANEL), bytes = panels * packed_panel_bytes(p);
-  const qf_int tasks = min(bytes / STREAM_TASK_BYTES, team.threads * TASKS_PER_THREAD);
-  p->grid = (qf_grid){
-      .rows = 1, .columns = panels, .row_block = 1, .column_block = block_size(panels, tasks, 1)};
+  const qf_int panels = ceil_div(p->columns, PANEL), bytes = packed_panel_bytes(p);
+  const qf_int streams = p->rows == 1 && !has_nibbles(&p->nibbles) ? STREAMS : 1;
+  const qf_int length = ceil_div(panels, streams);
+  const qf_int tasks = min(panels * bytes / STREAM_TASK_BYTES, team.threads * TASKS_PER_THREAD);
+  p->grid = (qf_grid){.rows = streams,
+                      .columns = length,
+                      .row_block = streams,
+                      .column_block = block_size(length, tasks, 1)};
   return (qf_work){.tasks = blocks_in(&p->grid),
-                   .scratch_bytes = p->rows * PANEL_BYTES,
+                   .scratch_bytes = streams * p->rows * PANEL_BYTES,
                    .stream = p->weights,
-                   .stream_bytes = bytes};
+                   .stream_bytes = length * bytes};
 }
 
-/* With an `order`, the panel's steps belong to those steps of K. */
-INLINE void stream_panel(const qf_gemm *p, int type, int rows, const char *weights,
-                         const uint16_t *order, const vi start[VECTORS], char *to) {
-  const char *const x = (const char *)p->x.data;
+INLINE void first_sums(const qf_epilogue *e, qf_int index, vi start[VECTORS]) {
+  EACH_VECTOR (v) start[v] = vi_set(0);
+  if (e->code_bias) starting_sums(e, channels_of(e, index), start);
+}
+
+/* If they are `ordered`, a panel's steps belong to the steps of K that its order gives. */
+INLINE void stream_panels(const qf_gemm *p, int type, int ordered, int streams, int rows,
+                          qf_int column, char *to) {
+  const char *const x = (const char *)p->x.data, *weights[STREAMS];
+  const uint16_t *orders[STREAMS];
   const qf_int k = p->k, pitch = p->x.pitch * (type == QF_F32 ? 4 : 1);
-  vi sums[MR][VECTORS];
-  UNROLLED (r, rows)
-    EACH_VECTOR (v) sums[r][v] = start[v];
-  for (qf_int step = 0; step < k; step++, weights += PANEL_BYTES) {
-    const char *const a = x + 4 * (order ? order[step] : step);
-    vi b[VECTORS];
-    fetch_ahead(weights, PANEL_BYTES);
-    EACH_VECTOR (v) b[v] = vi_load(weights + v * VECTOR_BYTES);
-    UNROLLED (r, rows) {
-      const vi word = type == QF_U8S8 ? vi_splat_codes(a + r * pitch) : vi_splat(a + r * pitch);
-      EACH_VECTOR (v) sums[r][v] = multiply_add(type, sums[r][v], word, b[v]);
-    }
+  vi sums[STREAMS][MR][VECTORS];
+  UNROLLED (s, streams) {
+    /* A stream that has ended repeats the last panel. */
+    const qf_int index = min(s * p->grid.columns + column, (p->columns - 1) / PANEL);
+    weights[s] = (const char *)p->weights + index * k * PANEL_BYTES;
+    orders[s] = ordered ? (const uint16_t *)p->order + index * (QF_INT16_STEPS + k) : 0;
+    if (ordered) fetch_bytes((uintptr_t)(orders[s] + QF_INT16_STEPS + k), 2 * k + 64);
+    UNROLLED (r, rows) first_sums(&p->epilogue, index, sums[s][r]);
   }
-  UNROLLED (r, rows)
-    EACH_VECTOR (v) vi_store(to + r * PANEL_BYTES + v * VECTOR_BYTES, sums[r][v]);
+  for (qf_int step = 0; step < k; step++)
+    UNROLLED (s, streams) {
+      const char *const a = x + 4 * (ordered ? orders[s][QF_INT16_STEPS + step] : step);
+      const char *const from = weights[s] + step * PANEL_BYTES;
+      vi b[VECTORS];
+      fetch_bytes((uintptr_t)from + STREAM_AHEAD_BYTES / streams, PANEL_BYTES);
+      EACH_VECTOR (v) b[v] = vi_load(from + v * VECTOR_BYTES);
+      UNROLLED (r, rows) {
+        const vi word = type == QF_U8S8 ? vi_splat_codes(a + r * pitch) : vi_splat(a + r * pitch);
+        EACH_VECTOR (v) sums[s][r][v] = multiply_add(type, sums[s][r][v], word, b[v]);
+      }
+    }
+  UNROLLED (s, streams) store_tile(to + s * rows * PANEL_BYTES, rows, sums[s]);
 }
 
-/* Leaves each row's sums with the panel `index` at `to`. */
-OUTLINED void panel_sums(const qf_gemm *p, qf_int index, const vi start[VECTORS], char *to) {
-  const char *const weights = (const char *)p->weights + index * packed_panel_bytes(p);
+/* Leaves the sums with the panels in one column of the grid at `to`. */
+OUTLINED void column_sums(const qf_gemm *p, qf_int column, char *to) {
+  if (has_nibbles(&p->nibbles)) {
+    vi start[VECTORS];
+    first_sums(&p->epilogue, column, start);
+    multiply_nibbles(&p->nibbles, column * PANEL, &p->x, p->rows, start, to);
+    return;
+  }
   UNROLLED (r, MR) {
     if (r + 1 != p->rows) continue;
-    if (p->epilogue.gemm_type == QF_F32) {
-      stream_panel(p, QF_F32, r + 1, weights, 0, start, to);
-    } else if (INT16_SUMS && p->order) {
-      const uint16_t *const order = (const uint16_t *)p->order + index * (QF_INT16_STEPS + p->k);
-      for (qf_int i = 0; i < QF_INT16_STEPS + p->k; i += 32)
-        PREFETCH((uintptr_t)order + 2 * (QF_INT16_STEPS + p->k + i));
-      stream_panel(p, QF_U8S8, r + 1, weights, order + QF_INT16_STEPS, start, to);
-    } else {
-      stream_panel(p, QF_U8S8, r + 1, weights, 0, start, to);
-    }
+    const int streams = r ? 1 : STREAMS;
+    if (p->epilogue.gemm_type == QF_F32)
+      stream_panels(p, QF_F32, 0, streams, r + 1, column, to);
+    else if (INT16_SUMS && p->order)
+      stream_panels(p, QF_U8S8, 1, streams, r + 1, column, to);
+    else
+      stream_panels(p, QF_U8S8, 0, streams, r + 1, column, to);
   }
+}
+
+/* The streams would run dry while the epilogue waited for these. */
+INLINE void fetch_for_epilogue(const qf_epilogue *e, qf_int index) {
+  fetch_bytes((uintptr_t)channels_of(e, index), 2 * CHANNEL_PANELS * PANEL_BYTES);
+  fetch_elements(&e->y, index * PANEL, 2 * PANEL);
+  if (e->residual.data) fetch_elements(&e->residual, index * PANEL, PANEL);
 }
 
 OUTLINED int run_gemv(const qf_gemm *p, qf_task task) {
   const qf_epilogue *e = &p->epilogue;
-  const qf_int first = task.index * p->grid.column_block;
+  const qf_int first = task.index * p->grid.column_block, length = p->grid.columns;
+  const qf_int panels = ceil_div(p->columns, PANEL);
   if (has_nibbles(&p->nibbles) && task.previous < 0) fetch_codebooks(&p->nibbles);
-  for (qf_int index = first; index < min(first + p->grid.column_block, p->grid.columns); index++) {
-    const patch at = {.sums = task.scratch,
-                      .channels = channels_of(e, index),
-                      .rows = p->rows,
-                      .lines = 1,
-                      .column = index * PANEL,
-                      .width = min(PANEL, p->columns - index * PANEL)};
-    for (qf_int i = 0; i < 2 * CHANNEL_PANELS * PANEL_BYTES; i += 64)
-      PREFETCH((uintptr_t)at.channels + i);
-    vi start[VECTORS];
-    EACH_VECTOR (v) start[v] = vi_set(0);
-    if (e->code_bias) starting_sums(e, at.channels, start);
-    if (has_nibbles(&p->nibbles))
-      multiply_nibbles(&p->nibbles, at.column, &p->x, p->rows, start, at.sums);
-    else
-      panel_sums(p, index, start, at.sums);
-    finish(e, &at);
+  for (qf_int column = first; column < min(first + p->grid.column_block, length); column++) {
+    for (qf_int index = column; index < panels; index += length) fetch_for_epilogue(e, index);
+    column_sums(p, column, task.scratch);
+    char *sums = task.scratch;
+    for (qf_int index = column; index < panels; index += length, sums += p->rows * PANEL_BYTES) {
+      const patch at = {.sums = sums,
+                        .channels = channels_of(e, index),
+                        .rows = p->rows,
+                        .lines = 1,
+                        .column = index * PANEL,
+                        .width = min(PANEL, p->columns - index * PANEL)};
+      finish(e, &at);
+    }
   }
   return QF_OK;
 }
