@@ -23,7 +23,7 @@ def edited(edit, name="residual_int8"):
     document, tensors = encode([specimens.build(name)], {})
     document = json.loads(json.dumps(document))
     edit(document, document["graphs"][0])
-    return container.pack(document, tensors)
+    return b"".join(container.pack(document, tensors))
 
 
 def test_a_file_cut_anywhere_is_refused():

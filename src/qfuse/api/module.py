@@ -191,7 +191,7 @@ class QuantizedModule(CpuModule):
 
     def save(self, path: Path) -> None:
         """Writes a `.qf` file, whole or not at all."""
-        file.write_atomically(path, self._to_bytes())
+        file.write(path, [self.graph])
         if custom := self._custom_operators():
             warn(
                 f"The model calls {', '.join(custom)}, which a file may not name on its own. "

@@ -24,6 +24,10 @@ Contents: TypeAlias = tuple[list[Graph], dict[str, Any]]
 
 def to_bytes(graphs: Sequence[Graph], extra: Mapping[str, Any] | None = None) -> bytes:
     """The file's bytes: always the same for the same graphs."""
+    return b"".join(_parts(graphs, extra))
+
+
+def _parts(graphs: Sequence[Graph], extra: Mapping[str, Any] | None) -> list[bytes | memoryview]:
     try:
         document, tensors = encode(graphs, extra or {})
         # Whatever the reader would refuse is refused now, while the user still has the model.
@@ -35,7 +39,7 @@ def to_bytes(graphs: Sequence[Graph], extra: Mapping[str, Any] | None = None) ->
 
 def write(path: Path, graphs: Sequence[Graph], extra: Mapping[str, Any] | None = None) -> None:
     """Saves graphs, and plain data beside them. A failure leaves an earlier file as it was."""
-    write_atomically(path, to_bytes(graphs, extra))
+    write_atomically(path, *_parts(graphs, extra))
 
 
 def from_bytes(data: bytes, *, custom_operators: bool = False) -> Contents:

@@ -7,7 +7,7 @@ import stat
 from qfuse.errors import QfuseError
 
 
-def write_atomically(path: str | os.PathLike[str], data: bytes) -> None:
+def write_atomically(path: str | os.PathLike[str], *data: bytes | memoryview) -> None:
     """Readers, and whoever looks after a crash, see the old file or the new one, never a part."""
     if not isinstance(path, str | os.PathLike):
         raise QfuseError(f"Expected the path of a file, but got {type(path).__name__}.")
@@ -20,7 +20,7 @@ def write_atomically(path: str | os.PathLike[str], data: bytes) -> None:
         with open(partial, "xb") as stream:
             with contextlib.suppress(OSError):
                 os.chmod(partial, stat.S_IMODE(os.stat(target).st_mode))
-            stream.write(data)
+            stream.writelines(data)
             stream.flush()
             os.fsync(stream.fileno())
         os.replace(partial, target)

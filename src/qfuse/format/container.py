@@ -1,10 +1,9 @@
 """A JSON document and numbered tensors, as a checksummed safetensors file.
 
-The safetensors library writes it. Its reader maps the file and then copies, which doubles the
-peak of memory and kills the process if the file shrinks, so tensors are read here, once each.
+The safetensors library copies every tensor as it reads or writes, which doubles the peak of memory,
+and its reader kills the process if the file shrinks. So both are done here.
 """
 
-import io
 import json
 import math
 import mmap
@@ -42,18 +41,30 @@ class _Entry(NamedTuple):
     shape: tuple[int, ...]
 
 
-def pack(document: dict[str, Any], tensors: Sequence[Array]) -> bytes:
-    from safetensors.numpy import save
-
-    # One key only: the library writes several in an order that changes from run to run.
-    metadata = {KEY: json.dumps(document, separators=(",", ":"), allow_nan=False)}
-    limit(len(metadata[KEY]), rules.MAX_HEADER_BYTES, "bytes of graphs and metadata")
-    named = {str(index): tensor for index, tensor in enumerate(tensors)}
-    data = memoryview(save({**named, CHECKSUM: np.zeros(4, np.uint8)}, metadata))
-    head, header = _read_header(io.BytesIO(data.obj), len(data))
-    start, stop = (len(head) + offset for offset in header[CHECKSUM]["data_offsets"])
-    checksum = zlib.crc32(data[stop:], zlib.crc32(data[:start]))
-    return b"".join([data[:start], checksum.to_bytes(4, "little"), data[stop:]])
+def pack(document: dict[str, Any], tensors: Sequence[Array]) -> list[bytes | memoryview]:
+    """The file in parts, which share the tensors' memory."""
+    text = json.dumps(document, separators=(",", ":"), allow_nan=False)
+    limit(len(text), rules.MAX_HEADER_BYTES, "bytes of graphs and metadata")
+    checksum = np.zeros(4, np.uint8)
+    named = {CHECKSUM: checksum} | {str(index): tensor for index, tensor in enumerate(tensors)}
+    # The widest types come first, so that each tensor is aligned.
+    names = sorted(named, key=lambda name: -named[name].itemsize)
+    header: dict[str, Any] = {"__metadata__": {KEY: text}}
+    codes, offset = {dtype: code for code, dtype in DTYPES.items()}, 0
+    for name in names:
+        tensor, start = named[name], offset
+        offset += tensor.nbytes
+        kind = codes[tensor.dtype.name]
+        header[name] = {"dtype": kind, "shape": tensor.shape, "data_offsets": [start, offset]}
+    head = json.dumps(header, separators=(",", ":")).encode()
+    head += b" " * (-len(head) % _PREFIX)
+    head = len(head).to_bytes(_PREFIX, "little") + head
+    raw = {name: named[name].reshape(-1).view(np.uint8).data for name in names}
+    total = zlib.crc32(head)
+    for name in names:
+        total = total if name == CHECKSUM else zlib.crc32(raw[name], total)
+    checksum[:] = list(total.to_bytes(4, "little"))
+    return [head, *raw.values()]
 
 
 def unpack(stream: BinaryIO, size: int) -> tuple[dict[str, Any], list[Array]]:
