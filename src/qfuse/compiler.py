@@ -3,6 +3,7 @@
 A float graph is fused, calibrated, given quantize and dequantize nodes, and lowered.
 """
 
+import mmap
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TypeAlias
@@ -14,14 +15,16 @@ from qfuse.errors import QfuseError
 from qfuse.ir import Array, Graph
 from qfuse.ops import bind_inputs
 from qfuse.passes import journal
+from qfuse.quantization.calibration.plan import CalibrationPlan
 from qfuse.quantization.calibrator import Calibrator, Conversion
 from qfuse.quantization.diagnosis import warn_of_shortcomings
+from qfuse.quantization.language import LanguageCalibrator, is_language_model
 from qfuse.quantization.regions import mask_inputs
 from qfuse.quantization.weights import note_ungroupable
 from qfuse.recipe import Recipe
 from qfuse.runtime.input_ranges import RangeObserver
 from qfuse.runtime.stream import Stream
-from qfuse.spill import spill
+from qfuse.spill import is_large, spill
 
 # The graph at each of the early stages, and under "lowered".
 StageGraphs: TypeAlias = dict[str, Graph]
@@ -44,7 +47,9 @@ class Compilation:
     ) -> None:
         self.captured, self.recipe = captured, recipe
         self.fused = passes.fuse(captured, recipe)
-        self.calibrator = Calibrator(self.fused, recipe, threads=threads)
+        plan = CalibrationPlan(self.fused, recipe)
+        kind = LanguageCalibrator if is_language_model(plan) else Calibrator
+        self.calibrator = kind(plan, threads=threads)
         self.sizes: dict[str, int] = {}
         self.batches = 0
         self.on_stage: Callable[[str], None] = lambda title: None
@@ -57,12 +62,15 @@ class Compilation:
     def observe(self, arrays: Sequence[Array]) -> list[Array]:
         """The float graph's flat outputs. Its state carries over from batch to batch."""
         outputs = self.stream.run(arrays)
+        self._count(arrays)
+        return outputs
+
+    def _count(self, arrays: Sequence[Array]) -> None:
         if not arrays or any(array.size for array in arrays):
             self.sizes = self.sizes or bind_inputs(self.captured, self.stream.arguments(arrays))
             self.batches += 1
         if self._ranges:
             self._ranges.observe(zip(self._names, arrays, strict=False))
-        return outputs
 
     def convert(self) -> StageGraphs:
         conversion = self.conversion = self.calibrator.convert(self.on_stage)
@@ -86,14 +94,15 @@ class Compilation:
 class ModelCompilation(Compilation):
     """The compilation of a whole model, which checks the user's batches and warns of the result.
 
-    `notes` are sentences for the report.
+    `notes` are sentences for the report. If it `borrows`, the graph's constants are arrays of the
+    user's, which the result must not hold.
     """
 
     def __init__(self, captured: Graph, recipe: Recipe, threads: int | None = None) -> None:
         recipe.check_matches(captured.walk())
         super().__init__(captured, recipe, threads, user_inputs=True)
         self.notes: list[str] = []
-        self.calls = 0
+        self.calls, self.borrows = 0, False
         self._output_ranges: dict[int, tuple[float, float]] = {}
 
     def observe(self, arrays: Sequence[Array]) -> list[Array]:
@@ -110,6 +119,17 @@ class ModelCompilation(Compilation):
                 )
         return outputs
 
+    def feed(self, arrays: Sequence[Array]) -> None:
+        """Observes a batch whose result nobody needs, which spares a large model the run."""
+        if not (isinstance(self.calibrator, LanguageCalibrator) and is_large(self.captured)):
+            self.observe(arrays)
+            return
+        batch, self.calls = self.calls, self.calls + 1
+        refuse_non_finite(zip(self._names, arrays, strict=False), batch, self._masks)
+        with in_batch(batch):
+            self.calibrator.add(arrays)
+            self._count(arrays)
+
     def convert(self) -> StageGraphs:
         if not self.batches:
             raise QfuseError(NO_CALIBRATION)
@@ -118,7 +138,10 @@ class ModelCompilation(Compilation):
         for text in self.notes:
             journal.note(stages["lowered"], text)
         warn_of_shortcomings([stages["lowered"]])
-        return _spill_early_stages(stages)
+        stages = _spill_early_stages(stages)
+        if self.borrows:
+            _own_floats(stages.values())
+        return stages
 
 
 def quantize_graph(
@@ -130,7 +153,7 @@ def quantize_graph(
     """The whole job. Each batch has one array for each of the graph's inputs."""
     compilation = ModelCompilation(captured, recipe or Recipe(), threads)
     for arrays in batches:
-        compilation.observe(arrays)
+        compilation.feed(arrays)
     return compilation.convert()
 
 
@@ -162,6 +185,17 @@ def _spill_early_stages(stages: StageGraphs) -> StageGraphs:
     """They hold the float weights, which a quantized model does not need."""
     kept = spill(stages[name] for name in EARLY_STAGES)
     return {name: kept.get(graph, graph) for name, graph in stages.items()}
+
+
+def _own_floats(graphs: Iterable[Graph]) -> None:
+    """Copies the float constants that are views of memory which is not NumPy's own."""
+    copies: dict[int, tuple[Array, Array]] = {}
+    for value in {value for graph in graphs for node in graph.walk() for value in node.operands}:
+        data = value.data
+        if data is not None and value.is_float and not isinstance(data.base, mmap.mmap | None):
+            if id(data) not in copies:
+                copies[id(data)] = data, data.copy()
+            value.data = copies[id(data)][1]
 
 
 @contextmanager

@@ -6,7 +6,7 @@ from qfuse.api.module import CpuModule, QuantizedModule
 from qfuse.api.tensors import flat_inputs, structured_outputs
 from qfuse.compiler import Compilation, ModelCompilation, in_batch
 from qfuse.errors import QfuseError
-from qfuse.ir import Graph
+from qfuse.ir import Array, Graph
 from qfuse.recipe import Recipe
 
 
@@ -30,10 +30,16 @@ class PreparedModule(CpuModule):
         return [self.compilation]
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        captured = self.compilation.captured
+        outputs = self.compilation.observe(self._arrays(args, kwargs))
+        return structured_outputs(self.compilation.captured, outputs)
+
+    def feed(self, *args: Any, **kwargs: Any) -> None:
+        """Observes, and gives no result."""
+        self.compilation.feed(self._arrays(args, kwargs))
+
+    def _arrays(self, args: Any, kwargs: Any) -> list[Array]:
         with in_batch(self.compilation.calls):
-            arrays = flat_inputs(captured, args, kwargs)
-        return structured_outputs(captured, self.compilation.observe(arrays))
+            return flat_inputs(self.compilation.captured, args, kwargs)
 
     def reset(self) -> None:
         """Starts a new stream, as between two recordings. What was observed is kept."""

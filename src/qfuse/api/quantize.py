@@ -13,9 +13,12 @@ from qfuse.api.module import CpuModule, QuantizedModule
 from qfuse.api.prepared import PreparedModule
 from qfuse.api.progress import Stages, stages
 from qfuse.api.standing_in import config_of, record_attributes
+from qfuse.api.tensors import flat_inputs
 from qfuse.errors import QfuseError, warn
-from qfuse.frontends.torch import NotExportable, as_module, capture
+from qfuse.frontends.torch import NotExportable, as_module, capture, capture_borrowing
 from qfuse.frontends.torch.errors import HiddenState
+from qfuse.ir import Graph
+from qfuse.ops import bind_inputs
 from qfuse.recipe import Recipe
 from qfuse.runtime.machine import check_threads
 
@@ -101,8 +104,9 @@ def calibrate(
     shown.begin("Capturing")
     prepared = _prepare(model, feeder.fullest(first), recipe or Recipe(), threads, first)
     shown.begin("Calibrating", _length(batches))
+    feed = prepared.feed if isinstance(prepared, PreparedModule) else prepared
     for args, kwargs in itertools.chain(first, calls):
-        prepared(*args, **kwargs)
+        feed(*args, **kwargs)
         shown.advance()
     prepared.notes += feeder.notes
     return prepared
@@ -139,7 +143,9 @@ def _prepare(
     model: Any, call: Call, recipe: Recipe, threads: int | None, others: Sequence[Call] = ()
 ) -> Any:
     try:
-        captured = capture(model, *call)
+        # Only a job of one call can count on the weights staying as they are.
+        borrowed = _borrowed(model, call, others) if others else None
+        captured = borrowed or capture(model, *call)
         for other in others:
             refuse_other_arguments(captured, call, other)
     except NotExportable as error:
@@ -149,7 +155,22 @@ def _prepare(
             warn(f"The model's Python goes on running. {error}")
         return LazyPreparedModule(model, call, recipe, threads, error)
     record_attributes(captured, model)
-    return PreparedModule(captured, recipe, threads, config_of(model))
+    prepared = PreparedModule(captured, recipe, threads, config_of(model))
+    prepared.compilation.borrows = borrowed is not None
+    return prepared
+
+
+def _borrowed(model: Any, call: Call, calls: Sequence[Call]) -> Graph | None:
+    """A graph from a few tokens, if that serves the whole batches too."""
+    graph = capture_borrowing(model, *call)
+    if graph is None or graph.state:
+        return None
+    try:
+        for args, kwargs in calls:
+            bind_inputs(graph, flat_inputs(graph, args, kwargs))
+    except QfuseError:
+        return None
+    return graph
 
 
 def _length(batches: Any) -> int | None:

@@ -1,20 +1,23 @@
 """Merges the query, key and value projections into one linear layer, whose output is sliced."""
 
 from collections import defaultdict
+from collections.abc import Callable
 
 import numpy as np
 
-from qfuse.ir import Block, Graph, Node, Value
+from qfuse.ir import Array, Block, Graph, Node, Value, constant
 from qfuse.ops import build
 from qfuse.passes.flow import Flow
 from qfuse.passes.rules.common import all_constant, data, floats, has_epilogue
 from qfuse.recipe import Recipe, Settings
+from qfuse.spill import Spill, is_large
 
 
 def merge_projections(graph: Graph, recipe: Recipe) -> None:
     """Layers are merged if they read one value, feed attention and have the same settings."""
     attended = [v for node in graph.walk() if node.op == "attention" for v in node.operands[:3]]
     projected = Flow(graph).before(attended)
+    keep = Spill().keep if is_large(graph) else np.asarray
     for block in graph.body.blocks():
         groups: dict[tuple[Value, Settings], list[Node]] = defaultdict(list)
         for node in block.nodes:
@@ -22,7 +25,7 @@ def merge_projections(graph: Graph, recipe: Recipe) -> None:
                 groups[node.operands[0], recipe.settings(node)].append(node)
         for layers in groups.values():
             if len(layers) > 1:
-                _merge(block, layers)
+                _merge(block, layers, keep)
 
 
 def _is_plain(layer: Node) -> bool:
@@ -30,7 +33,7 @@ def _is_plain(layer: Node) -> bool:
     return bare and all_constant(*layer.inputs[1:])
 
 
-def _merge(block: Block, layers: list[Node]) -> None:
+def _merge(block: Block, layers: list[Node], keep: Callable[[Array], Array]) -> None:
     first = layers[0]
     weights = [data(layer.operands[1], 0) for layer in layers]
     biases = [layer.operand("bias") for layer in layers]
@@ -38,7 +41,7 @@ def _merge(block: Block, layers: list[Node]) -> None:
     merged = build(
         "linear",
         first.operands[0],
-        floats(np.concatenate(weights), first.operands[1]),
+        constant(keep(np.concatenate(weights)), name=first.operands[1].name),
         floats(np.concatenate(filled)) if any(biases) else None,
         sources=[source for layer in layers for source in layer.sources],
     )

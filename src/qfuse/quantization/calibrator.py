@@ -17,9 +17,9 @@ from qfuse.quantization.accuracy.evaluator import Evaluator
 from qfuse.quantization.accuracy.search import Search
 from qfuse.quantization.calibration import ranges
 from qfuse.quantization.calibration.plan import CalibrationPlan
-from qfuse.quantization.calibration.sample import Sample
+from qfuse.quantization.calibration.sample import Piece, Sample
 from qfuse.quantization.calibration.statistics import Key, Statistics
-from qfuse.recipe import Recipe, Rule
+from qfuse.recipe import Rule
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class Conversion:
     snrs_db: list[float]
     notes: dict[str, Any]
     _candidate: Candidate
-    _evaluator: Evaluator
+    _evaluator: Callable[[], Evaluator]
 
     @property
     def layers(self) -> list[Node]:
@@ -43,15 +43,16 @@ class Conversion:
     def error(self, rules: Sequence[Rule]) -> float:
         """The outputs' relative squared error, were further rules to keep layers in float."""
         recipe = replace(self._candidate.recipe, rules=[*self._candidate.recipe.rules, *rules])
-        return self._evaluator.score(self._candidate.qdq(recipe)).total
+        return self._evaluator().score(self._candidate.qdq(recipe)).total
 
 
 class Calibrator:
     """`graph` is the fused graph with its observers, and `count` the batches it has seen."""
 
-    def __init__(self, fused: Graph, recipe: Recipe, *, threads: int | None = None) -> None:
-        self._plan, self._threads = CalibrationPlan(fused, recipe), threads
-        self._stream = Statistics(fused, self._plan.axes, threads)
+    def __init__(self, plan: CalibrationPlan, *, threads: int | None = None) -> None:
+        self.plan, self._threads = plan, threads
+        fused, recipe = plan.graph, plan.recipe
+        self._stream = Statistics(fused, self.plan.axes, threads)
         self._sample = Sample(fused, self._stream.run, recipe.samples, recipe.seed)
         self.graph = self._stream.graph
         self.count = 0
@@ -65,11 +66,8 @@ class Calibrator:
 
     def convert(self, progress: Callable[[str], None] = lambda stage: None) -> Conversion:
         """May be called again after more batches."""
-        threads = self._threads
-        fitted, held_out = self._sample.split()
-        if not fitted:
-            raise QfuseError("Calibration saw no samples. Run the model on some before converting.")
-        plan, everything = condition_inputs(self._plan, self._stream.observers)
+        threads, (fitted, held_out) = self._threads, self._pieces()
+        plan, everything = condition_inputs(self.plan, self._stream.observers)
         progress("Measuring the layers' inputs")
         # The ranges before residuals are for exporters, and play no part in the trials.
         axes: dict[Key, int | None] = {k: a for k, a in plan.axes.items() if isinstance(k, Value)}
@@ -96,7 +94,13 @@ class Calibrator:
         notes = asdict(methods) | {"trials": search.log}
         qdq.metadata["qfuse.methods"] = notes
         snrs_db = evaluator.snrs_db(search.score(candidate))
-        return Conversion(qdq, snrs_db, notes, candidate, evaluator)
+        return Conversion(qdq, snrs_db, notes, candidate, lambda: evaluator)
+
+    def _pieces(self) -> tuple[list[Piece], list[Piece]]:
+        fitted, held_out = self._sample.split()
+        if not fitted:
+            raise QfuseError("Calibration saw no samples. Run the model on some before converting.")
+        return fitted, held_out
 
 
 def _record(candidate: Candidate, converter: Converter) -> None:

@@ -7,6 +7,7 @@ from qfuse.ir import Graph, Node
 from qfuse.ops import quant_of
 from qfuse.passes import journal
 from qfuse.quantization.placement import KEPT
+from qfuse.quantization.qdq import TIED
 from qfuse.quantization.steps import maker_of, readers_of, reason, source_ops, steps
 
 # No useful activation has a narrower range, or a wider one.
@@ -95,7 +96,8 @@ def _could_be_int8(node: Node) -> bool:
     """Float by exception. Norms, softmax and the residual stream are float by design."""
     if node.op == "torch":
         return any(value.is_float for value in node.outputs)
-    return reason(node) is not None and (node.operator.is_layer or node.reason == KEPT)
+    avoidable = reason(node) not in (None, TIED)
+    return avoidable and (node.operator.is_layer or node.reason == KEPT)
 
 
 def _touches_int8(start: Node, neighbours: Callable[[Node], list[Node]]) -> bool:

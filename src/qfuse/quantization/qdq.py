@@ -6,15 +6,18 @@ from typing import Any
 
 import numpy as np
 
-from qfuse.ir import Array, Block, Graph, Kind, Node, QuantParams, Value, constant
+from qfuse.ir import Array, Block, Graph, Kind, Node, QuantParams, Source, Value, constant
 from qfuse.ir.quant import ACTIVATION_TYPES
 from qfuse.ops import build
 from qfuse.ops.codes import quantize
+from qfuse.ops.graph_builder import GraphBuilder
+from qfuse.ops.quantization import rotate
 from qfuse.quantization.placement import Placement, place
 from qfuse.quantization.weights import quantize_weight
 from qfuse.recipe import Recipe
 
 NEVER_REACHED = "calibration never reached this branch"
+TIED = "it restores the rows of a table that is stored once, as another layer's weight"
 
 
 @dataclass(frozen=True)
@@ -23,6 +26,7 @@ class Choices:
 
     In `quants`, a node stands for its result before the residual. `row_factors` has the gain and
     the shift for `quantize_rows`. What has no range or no weight stays float, for its `reasons`.
+    A table that is `tied` to a layer takes that layer's codes.
     """
 
     quants: Mapping[Any, QuantParams]
@@ -30,6 +34,8 @@ class Choices:
     biases: Mapping[Node, Array] = field(default_factory=dict)
     row_factors: Mapping[Value, tuple[Array | None, Array | None]] = field(default_factory=dict)
     reasons: Mapping[Any, str] = field(default_factory=dict)
+    rotations: Mapping[Value, int] = field(default_factory=dict)
+    tied: Mapping[Node, Node] = field(default_factory=dict)
 
 
 def insert_qdq(
@@ -101,6 +107,8 @@ class _Inserter:
             if node in self.placement.integer:
                 self._quantize_constant_factors(copy)
             self.nodes.append(copy)
+            if node in self.placement.modes and node in self.choices.tied:
+                self._restore_rows(copy, self.choices.tied[node]["x"])
             for output in node.outputs:
                 self._quantize(output)
         self.block.nodes = self.nodes
@@ -118,7 +126,7 @@ class _Inserter:
                 self.copies[node].set_input(index, real)
 
     def _quantize_layer(self, node: Node, copy: Node) -> None:
-        codes = self.choices.weights[node]
+        codes = self.choices.weights[self.choices.tied.get(node, node)]
         # A value of its own, so that the chosen one does not collect the users of every candidate.
         weight = constant(np.asarray(codes.data), codes.quant, codes.name)
         copy["weight"] = self._emit("dequantize", weight).output
@@ -134,10 +142,30 @@ class _Inserter:
             if x not in self.rows:
                 factors = self.choices.row_factors.get(x, (None, None))
                 operands = [None if f is None else constant(np.float32(f)) for f in factors]
-                rows = self._emit("quantize_rows", copy["x"], *operands)
+                rows = self._emit(
+                    "quantize_rows", copy["x"], *operands, rotation=self.choices.rotations.get(x, 1)
+                )
                 rows.output.name = x.name
                 self.rows[x] = self._emit("dequantize_rows", *rows.outputs).output
             copy["x"] = self.rows[x]
+
+    def _restore_rows(self, lookup: Node, x: Value) -> None:
+        """The table's rows are weights that undo the gain and the rotation of `x`."""
+        gain = self.choices.row_factors.get(x, (None, None))[0]
+        if gain is None:
+            return
+        result, block = lookup.output, self.choices.rotations.get(x, 1)
+        rows = result.like()
+        lookup.outputs, rows.producer, b = (rows,), lookup, GraphBuilder()
+        if block > 1:
+            hadamard = constant(rotate(np.eye(block, dtype=np.float32), block))
+            blocks = b.reshape(rows, (*rows.shape[:-1], len(gain) // block, block))
+            rows = b.reshape(b.op("linear", blocks, hadamard), result.shape)
+        b.op("mul", rows, constant(gain))
+        b.nodes[-1].outputs, result.producer = (result,), b.nodes[-1]
+        for node in b.nodes:
+            node.sources, node.reason = (Source(node.op, lookup.module),), TIED
+        self.nodes += b.nodes
 
     def _quantize_constant_factors(self, node: Node) -> None:
         """A constant that stands where an activation would is quantized by its own range."""

@@ -2,10 +2,10 @@
 
 from qfuse.frontends.torch.builder import Builder, Translation
 from qfuse.frontends.torch.errors import NotExportable, Unsupported
-from qfuse.frontends.torch.models import as_module, capture
+from qfuse.frontends.torch.models import as_module, capture, capture_borrowing
 from qfuse.frontends.torch.translator import translate
 
 __all__ = [
     "Builder", "NotExportable", "Translation", "Unsupported", "as_module", "capture",
-    "translate",
+    "capture_borrowing", "translate",
 ]  # fmt: skip

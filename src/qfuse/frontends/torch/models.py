@@ -11,8 +11,9 @@ from torch.export import ExportedProgram
 from qfuse.errors import QfuseError, warn
 from qfuse.frontends.torch import trees
 from qfuse.frontends.torch.arguments import without_unread_keys, zero_defaults
+from qfuse.frontends.torch.borrowing import borrowing_copy, few_tokens
 from qfuse.frontends.torch.copying import PARALLEL, evaluation_copy
-from qfuse.frontends.torch.errors import summary
+from qfuse.frontends.torch.errors import NotExportable, summary
 from qfuse.frontends.torch.export.dynamic_shapes import capture_free, reproduces
 from qfuse.frontends.torch.export.exporting import FlatModel
 from qfuse.frontends.torch.export.programs import ProgramModule
@@ -31,29 +32,51 @@ def capture(model: Any, args: Sequence[Any], kwargs: Mapping[str, Any] | None = 
     Raises `NotExportable` if the model runs, but only define-by-run can capture it.
     """
     with isolated():
-        module = runnable_copy(as_module(model))
-        call = trees.bind(signature_of(module), args, kwargs or {})
-        unread = without_unread_keys(module, call)
-        args, kwargs = (call.args, call.kwargs) if unread else (args, kwargs or {})
-        flat = FlatModel(module, args, kwargs, call.signature)
-        expected = _float_result(flat)
-        refuse_hidden_state(flat, expected)
-        graph = capture_free(flat, export_with_state)
-        if graph.state:
-            record_restarts(graph, flat)
-        if unread:
-            graph.metadata[UNREAD_KEYS] = unread
-        if zeros := list(zero_defaults(module, call, graph)):
-            graph.metadata[ZERO_DEFAULTS] = zeros
-        _record_wider_outputs(graph, flat)
-        _record_changed_defaults(graph, flat)
-        if not reproduces(graph, flat, expected) and all(t.isfinite().all() for t in flat.examples):
-            warn(
-                "On the first batch, the captured graph does not give the float model's result. "
-                f"{_likely_cause(module, flat.examples)} Compare the quantized model with it "
-                "before you rely on it."
-            )
-        return graph
+        return _capture(runnable_copy(as_module(model)), args, kwargs)
+
+
+def capture_borrowing(
+    model: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> Graph | None:
+    """The same for a large model of tokens, in little memory. `None` for any other model.
+
+    The graph's constants are the model's own weights, so it serves only while they stay the same.
+    """
+    few = few_tokens(model, (args, kwargs))
+    with isolated():
+        if few is None or (module := borrowing_copy(model, *few)) is None:
+            return None
+        try:
+            return _capture(module, *few, borrows=True)
+        except (NotExportable, QfuseError):
+            return None
+
+
+def _capture(
+    module: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any] | None, borrows: bool = False
+) -> Graph:
+    call = trees.bind(signature_of(module), args, kwargs or {})
+    unread = without_unread_keys(module, call)
+    args, kwargs = (call.args, call.kwargs) if unread else (args, kwargs or {})
+    flat = FlatModel(module, args, kwargs, call.signature, borrows)
+    expected = _float_result(flat)
+    refuse_hidden_state(flat, expected)
+    graph = capture_free(flat, export_with_state)
+    if graph.state:
+        record_restarts(graph, flat)
+    if unread:
+        graph.metadata[UNREAD_KEYS] = unread
+    if zeros := list(zero_defaults(module, call, graph)):
+        graph.metadata[ZERO_DEFAULTS] = zeros
+    _record_wider_outputs(graph, flat)
+    _record_changed_defaults(graph, flat)
+    if not reproduces(graph, flat, expected) and all(t.isfinite().all() for t in flat.examples):
+        warn(
+            "On the first batch, the captured graph does not give the float model's result. "
+            f"{_likely_cause(module, flat.examples)} Compare the quantized model with it "
+            "before you rely on it."
+        )
+    return graph
 
 
 def as_module(model: Any) -> nn.Module:

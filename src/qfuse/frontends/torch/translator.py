@@ -25,6 +25,7 @@ from qfuse.frontends.torch.simplify import simplify
 from qfuse.frontends.torch.symbols import Symbols, Unbound
 from qfuse.frontends.torch.tensors import dtype_name, to_array
 from qfuse.ir import Block, Graph, Node, Size, Source, Value, constant
+from qfuse.spill import Spill
 from qfuse.torch_internals import HigherOrderOperator, tree_leaves, tree_map, tree_map_only
 
 # Python's arithmetic on floats that come from sizes or from `item()`.
@@ -51,12 +52,14 @@ def translate(
     module_name: Callable[[fx.Node], str] = innermost_module,
     input_names: Sequence[str] = (),
     copy: bool = True,
+    spill: Spill | None = None,
 ) -> Graph:
     """The graph of a program, or of a functional ATen graph whose nodes have `meta["val"]`.
 
     It takes the tensor placeholders that are not among `constants`, and gives one output for
     each tensor or symbolic number returned. `translations`, keyed like "aten.add", come before
     ours and before constant folding. Without `copy`, constants share the weights' memory.
+    Those that must be converted to float32 go to the `spill`.
     """
     outputs = None
     if isinstance(program, ExportedProgram):
@@ -64,7 +67,7 @@ def translate(
         constants = {**_state(program, copy), **(constants or {})}
         outputs = [s.kind is OutputKind.USER_OUTPUT for s in program.graph_signature.output_specs]
     module = program.graph_module if isinstance(program, ExportedProgram) else program
-    translator = _Translator(translations or {}, module_name, copy)
+    translator = _Translator(translations or {}, module_name, copy, spill)
     with torch.no_grad():
         try:
             return translator.graph(module, constants or {}, input_names, outputs)
@@ -104,10 +107,11 @@ class _Translator:
         translations: Mapping[str, Translation],
         module_name: Callable[[fx.Node], str],
         copy: bool,
+        spill: Spill | None,
     ) -> None:
         self.translations = translations
         self.module_name = module_name
-        self.copy = copy
+        self.copy, self.spill = copy, spill
         self.symbols = Symbols()
         self.nodes: list[Node] = []
         self.depth = 0
@@ -166,7 +170,10 @@ class _Translator:
         if not isinstance(item, torch.Tensor):
             return item
         if id(item) not in self.constants:
-            self.constants[id(item)] = item, constant(to_array(item, copy=self.copy), name=name)
+            array = to_array(item, copy=self.copy)
+            if self.spill and array.itemsize != item.itemsize:
+                array = self.spill.keep(array)
+            self.constants[id(item)] = item, constant(array, name=name)
         return self.constants[id(item)][1]
 
     def tensor(self, item: Any, traced: Any) -> Value:

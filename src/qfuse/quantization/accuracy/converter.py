@@ -50,6 +50,7 @@ class Candidate:
 
     The numbers are kept by the original graph's values and nodes; `value_map` leads to `graph`'s.
     `wide` has the 16-bit scales of the groups that may be given them.
+    `tied` has the tables that take the codes of a layer.
     """
 
     graph: Graph
@@ -64,6 +65,8 @@ class Candidate:
     smoothing: dict[Value, tuple[Array, Array]] = field(default_factory=dict)
     ranges: dict[ObserverGroup, dict[Value, Observer]] = field(default_factory=dict)
     wide: dict[ObserverGroup, QuantParams] = field(default_factory=dict)
+    rotations: dict[Value, int] = field(default_factory=dict)
+    tied: dict[Node, Node] = field(default_factory=dict)
 
     @cached_property
     def factors(self) -> dict[Key, Array]:
@@ -94,7 +97,9 @@ class Candidate:
 
     def qdq(self, recipe: Recipe | None = None, only: Collection[Source] | None = None) -> Graph:
         """The Q/DQ graph. Another `recipe` may keep more in float. `only` those are rounded."""
+        tied = {t: self.mapped(n) for t, n in self.tied.items() if {t, n} <= self.weights.keys()}
         tables: Any = (self.quants, self.weights, self.biases, self.smoothing, self.reasons)
+        tables += (self.rotations, tied)
         moved: Any = [{self.mapped(key): item for key, item in t.items()} for t in tables]
         rounded = {
             self.mapped(key)
@@ -128,6 +133,12 @@ class Converter:
         self._smooth(candidate, methods, placement)
         for node, mode in placement.modes.items():
             self._quantize_layer(candidate, methods, node, mode == "per_token")
+        for table, layer in plan.tied.items():
+            own, other = (candidate.mapped(node)["weight"].data for node in (table, layer))
+            bits = {weight_group(node, plan.settings[node]) for node in (table, layer)}
+            ignored = layer["x"] in candidate.smoothing and placement.modes[layer] == "static"
+            if own is other and len(bits) == 1 and not ignored:
+                candidate.tied[table] = layer
         self._choose_ranges(candidate, methods, placement, observers)
         return candidate
 

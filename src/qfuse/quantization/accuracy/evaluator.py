@@ -87,7 +87,7 @@ class Evaluator:
             errors.append(
                 np.reshape([_errors(*part, piece.size) for part in parts], (-1, piece.size))
             )
-            softmax += np.reshape([_softmax_sums(*part) for part in parts], (-1, 2))
+            softmax += np.reshape([softmax_sums(*part) for part in parts], (-1, 2))
         seen = np.concatenate(errors, 1)
         shares = seen * (self.samples / seen.shape[1]) / self._signals.reshape(-1, 1)
         return Score(shares, self.width, softmax[:, 0] / np.maximum(softmax[:, 1], 1e-30))
@@ -172,7 +172,7 @@ def _errors(expected: Array, actual: Array, logits: bool, size: int) -> Array:
 
 
 @np.errstate(invalid="ignore")
-def _softmax_sums(expected: Array, actual: Array, logits: bool) -> tuple[float, float]:
+def softmax_sums(expected: Array, actual: Array, logits: bool) -> tuple[float, float]:
     """The squared error of the probabilities, and their energy."""
     if not logits or expected.shape != actual.shape:
         return np.inf, 1

@@ -133,11 +133,14 @@ def smoothing_factors(readers: Sequence[Node], moments: Moments) -> tuple[Array,
     """A gain and a shift that centre each channel, and share its spread out with the weights."""
     if moments.count < FEWEST_ROWS:
         return None
-    mean, spread = moments.mean[0], _floored(np.sqrt(moments.variance[0]))
+    gain = smoothing_gain(readers, np.sqrt(moments.variance[0]))
+    return gain, (-moments.mean[0] * gain).astype(np.float32)
+
+
+def smoothing_gain(readers: Sequence[Node], spread: Array) -> Array:
     weight = _floored(np.sqrt(sum(column_energy(node) for node in readers)))
-    gain = np.sqrt(weight / spread)
-    gain /= np.median(gain)
-    return gain.astype(np.float32), (-mean * gain).astype(np.float32)
+    gain = np.sqrt(weight / _floored(spread))
+    return np.asarray(gain / np.median(gain), np.float32)
 
 
 def _floored(sizes: Array) -> Array:

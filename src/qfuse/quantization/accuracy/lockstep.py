@@ -2,26 +2,38 @@
 
 from collections.abc import Sequence
 
+import numpy as np
+
 from qfuse.ir import Array, Block, Graph, Node, Value
 from qfuse.runtime.executor import Executor
+from qfuse.spill import Spill, forget_spilled
 
 
 class Lockstep:
-    """`known` has, for each set of inputs, the values that are made and will still be read."""
+    """`known` has, for each set of inputs, the values that are made and will still be read.
+
+    If it `spills`, the large ones among them are in a temporary file.
+    """
 
     def __init__(
-        self, graph: Graph, inputs: Sequence[Sequence[Array]], threads: int | None
+        self,
+        graph: Graph,
+        inputs: Sequence[Sequence[Array]],
+        threads: int | None,
+        spills: bool = False,
     ) -> None:
-        self._params, self._nodes, self._threads = graph.body.params, graph.body.nodes, threads
+        self._params, self._body, self._threads = graph.body.params, graph.body, threads
+        self._keep = Spill().keep if spills else np.asarray
         self._done = 0
         self.known = [dict(zip(self._params, arrays, strict=True)) for arrays in inputs]
 
     def run_up_to(self, node: Node, *, inclusive: bool = False) -> None:
-        stop = self._nodes.index(node) + inclusive
-        nodes, self._done = self._nodes[self._done : stop], stop
+        every = self._body.nodes
+        stop = every.index(node) + inclusive
+        nodes, self._done = every[self._done : stop], stop
         if not nodes:
             return
-        later = {value for other in self._nodes[stop:] for value in other.operands}
+        later = {value for other in every[stop:] for value in other.operands}
         later.update((*node.operands, *node.outputs))
         # The graph's own parameters come along, since they bind its sizes.
         read = [value for other in nodes for value in other.operands if value in self.known[0]]
@@ -29,7 +41,9 @@ class Lockstep:
         results = [value for other in nodes for value in other.outputs if value in later]
         executor = Executor(_subgraph(params, nodes, results), threads=self._threads)
         for known in self.known:
-            known.update(zip(results, executor.run([known[v] for v in params]), strict=True))
+            arrays = map(self._keep, executor.run([known[v] for v in params]))
+            known.update(zip(results, arrays, strict=True))
+            forget_spilled()
             for value in known.keys() - later - set(self._params):
                 del known[value]
 

@@ -90,6 +90,31 @@ def round_layer(
     return Rounded(given or as_constant(node, codes, scales), offset, correction)
 
 
+class MatrixRounder:
+    """Rounds a linear layer's rows, given the `hessian` that says how their errors add up."""
+
+    def __init__(self, hessian: Array, group: int | None, feedback: bool) -> None:
+        self._group, self._energy = group, np.diagonal(hessian).copy()
+        self._feedback: Feedback | None = None
+        if feedback:
+            self._feedback = _ordered_feedback(np.arange(len(hessian)), hessian, group)
+
+    def round(self, rows: Array) -> tuple[Array, ChannelQuantParams]:
+        feedback = self._feedback
+        if self._group:
+            rounder = GroupRounder(rows, choose_scales(rows, False), self._group, self._energy)
+            if feedback:
+                return rounder.round_with_feedback(iter([feedback])), rounder.quant
+            return rounder.round_nearest(), rounder.quant
+        scales = choose_scales(rows, True, self._energy)
+        steps = rows / scales[:, None]
+        # Feedback could take the sums of a very long row past an int32.
+        if feedback and rows.shape[1] <= 2**16:
+            codes = _round_block(np.ascontiguousarray(steps.T)[None], feedback.shares[None], True)
+            return codes[0].T, ChannelQuantParams(scales)
+        return round_nearest(steps, True), ChannelQuantParams(scales)
+
+
 def _certainty(mean: Array, variance: Array, samples: int) -> float:
     """The share of a measured mean that is not the luck of the samples."""
     if samples < 2 or not mean.any():
@@ -112,9 +137,15 @@ def _group_feedback(
 ) -> Iterator[Feedback]:
     for index, block in enumerate(moments.blocks):
         (hessian,) = _hessian(moments, index, factors, mean)
-        order = rounding_order(block, np.diagonal(hessian), group)
-        (shares,), (costs,) = _shares(hessian[np.ix_(order, order)][None])
-        yield Feedback(block[order], shares, np.asarray(costs / costs.max(), np.float32))
+        yield _ordered_feedback(block, hessian, group)
+
+
+def _ordered_feedback(columns: Array, hessian: Array, group: int | None) -> Feedback:
+    if group:
+        order = rounding_order(columns, np.diagonal(hessian), group)
+        columns, hessian = columns[order], hessian[np.ix_(order, order)]
+    (shares,), (costs,) = _shares(hessian[None])
+    return Feedback(columns, shares, np.asarray(costs / costs.max(), np.float32))
 
 
 def _hessian(moments: Moments, index: int, factors: Array, mean: Array) -> Array:

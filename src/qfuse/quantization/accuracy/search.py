@@ -75,6 +75,7 @@ class Search:
             node
             for node in plan.layers
             if node not in plan.shared
+            and node not in candidate.tied.values()
             and all(methods.resolve(name, plan.settings[node]) for name in needs)
         ]
         if not layers or (decibels(old.shares) >= GOOD_DB).all():

@@ -22,6 +22,7 @@ class CalibrationPlan:
 
     `per_token` is the recipe that gives more layers per-token scales, if that is open to judging.
     `raw` has the layers' inputs that no int8 operator makes, each with the layers that read it.
+    `tied` has the tables that are also a linear layer's weight, each with that layer.
     """
 
     def __init__(self, graph: Graph, recipe: Recipe) -> None:
@@ -34,6 +35,12 @@ class CalibrationPlan:
             for node in self.placement.modes
             if node.operator.is_layer and has_constant_parameters(node)
         ]
+        linears = {id(n["weight"].data): n for n in self.layers if n.op == "linear"}
+        self.tied = {
+            node: linears[id(node["weight"].data)]
+            for node in self.placement.modes
+            if node.op == "embedding" and id(node["weight"].data) in linears
+        }
         self.channels = self._channels()
         self.per_token: Recipe | None = None
         self.raw = self._raw()

@@ -39,15 +39,16 @@ class Sample:
         self._heap: list[tuple[float, int, Piece]] = []
         self._offered = 0
 
-    def add(self, arrays: Sequence[Array], outputs: Sequence[Array]) -> None:
-        """Offers a batch, of which `outputs` is the float result."""
+    def add(self, arrays: Sequence[Array], outputs: Sequence[Array] | None) -> None:
+        """Offers a batch, of which `outputs` is the float result. Without that, it is trusted."""
         sizes = [len(a) for a, batched in zip(arrays, self._batched, strict=True) if batched]
         size = sizes[0] if sizes else 1
         if size == 0:
             return
         step = min(-(-size // MAX_PIECE), MAX_PIECE)
         if size > 1 and self._separable is None:
-            self._separable = self._gives_alone(self._cut(arrays, 0, step), outputs, step)
+            first = self._cut(arrays, 0, step)
+            self._separable = outputs is None or self._gives_alone(first, outputs, step)
         if step < size and not (self._separable and self._fits(self._cut(arrays, 0, step))):
             step = size
         # A shorter last piece is left out, since a guard might refuse its size.

@@ -13,7 +13,7 @@ from qfuse.frontends.torch.isolation import one_tracer, own_random_numbers
 from qfuse.frontends.torch.tensors import same, to_array
 from qfuse.ir import Graph
 from qfuse.ir.sizes import resolve
-from qfuse.ops.interpreter import bind_sizes
+from qfuse.ops.interpreter import Interpreter, bind_sizes
 from qfuse.runtime import preconditions
 from qfuse.runtime.executor import Executor
 from qfuse.runtime.stream import Stream
@@ -75,7 +75,7 @@ def calls_of(graph: Graph) -> int:
     return _CALLS if graph.state else 1
 
 
-def agrees(executor: Executor, tensors: Tensors, expected: Any, tolerance: float) -> bool:
+def agrees(executor: Interpreter, tensors: Tensors, expected: Any, tolerance: float) -> bool:
     stream = Stream(executor.graph, executor.run)
     try:
         for _ in range(calls_of(executor.graph)):

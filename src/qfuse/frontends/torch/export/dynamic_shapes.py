@@ -32,7 +32,6 @@ from qfuse.frontends.torch.tensors import to_array
 from qfuse.ir import Graph, Guard, symbol
 from qfuse.ir.sizes import call, count, holds, resolve, symbols_in
 from qfuse.ops import bind_inputs
-from qfuse.runtime.executor import Executor
 from qfuse.runtime.stream import initial_state
 
 Exporter: TypeAlias = Callable[[FlatModel, Tensors, set[Axis]], Graph]
@@ -138,7 +137,7 @@ def _check_size_one(graph: Graph, flat: FlatModel, tensors: Tensors) -> None:
                 break
         else:
             continue
-        executor = executor or Executor(dataclasses.replace(graph, guards=()))
+        executor = executor or flat.executor(dataclasses.replace(graph, guards=()))
         if agrees(executor, small, expected[0], flat.tolerance()):
             relaxed = (_relax(guard) if guard in broken else guard for guard in graph.guards)
             graph.guards = tuple(filter(None, relaxed))
@@ -176,4 +175,4 @@ def reproduces(graph: Graph, flat: FlatModel, expected: Any) -> bool:
     """Whether the graph gives about the float model's result on the example."""
     if graph.state:
         expected = flat.run(flat.examples, calls_of(graph))
-    return agrees(Executor(graph), flat.examples, expected, COARSE_TOLERANCE)
+    return agrees(flat.executor(graph), flat.examples, expected, COARSE_TOLERANCE)

@@ -9,6 +9,7 @@ import torch
 from torch import fx, nn
 
 from qfuse.frontends.torch import trees
+from qfuse.frontends.torch.borrowing import FrugalInterpreter
 from qfuse.frontends.torch.eager import without_dynamo
 from qfuse.frontends.torch.errors import NotExportable, summary
 from qfuse.frontends.torch.export.packing import traceable_packing
@@ -20,6 +21,9 @@ from qfuse.frontends.torch.snapshots import Snapshot
 from qfuse.frontends.torch.tensors import float_type
 from qfuse.frontends.torch.translator import functional, translate
 from qfuse.ir import Branch, Fixed, Graph, Signature, Tree
+from qfuse.ops import Interpreter
+from qfuse.runtime.executor import Executor, run_fallback
+from qfuse.spill import Spill
 from qfuse.torch_internals import check, export_confined, size_oblivious
 
 # An input's position and one of its axes.
@@ -37,8 +41,10 @@ class FlatModel(nn.Module):
         args: Sequence[Any],
         kwargs: Mapping[str, Any],
         declared: inspect.Signature | None = None,
+        borrows: bool = False,
     ) -> None:
         super().__init__()
+        self.borrows = borrows
         self.model, self.snapshot = model, Snapshot(model)
         leaves: list[Any] = []
         self.call = trees.describe_call(declared or model.forward, args, kwargs, leaves)
@@ -91,6 +97,10 @@ class FlatModel(nn.Module):
         finally:
             self.snapshot.restore()
 
+    def executor(self, graph: Graph) -> Interpreter:
+        """What runs its graph. Native kernels would pack a copy of borrowed weights."""
+        return FrugalInterpreter(graph, run_fallback) if self.borrows else Executor(graph)
+
     def tolerance(self) -> float:
         """The relative error between the model and its graph that rounding explains."""
         return COARSE_TOLERANCE if self.is_coarse() else _TOLERANCE
@@ -124,7 +134,11 @@ def export(flat: FlatModel, tensors: Sequence[torch.Tensor], free: Collection[Ax
             flat.snapshot.restore()
         program = functional(program)
         graph = translate(
-            program, module_name=_module_namer(program), input_names=flat.names, copy=False
+            program,
+            module_name=_module_namer(program),
+            input_names=flat.names,
+            copy=False,
+            spill=Spill() if flat.borrows else None,
         )
     flat.dtypes |= traced_dtypes(program)
     returned = program.graph.output_node().args[0]

@@ -1,0 +1,102 @@
+"""The calibrator of a model from token ids to the logits of its vocabulary."""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import asdict
+
+import numpy as np
+
+from qfuse.ir import Array, Node
+from qfuse.ops import bind_inputs
+from qfuse.passes import journal
+from qfuse.quantization import lower
+from qfuse.quantization.accuracy.converter import Methods
+from qfuse.quantization.accuracy.evaluator import Evaluator, decibels
+from qfuse.quantization.accuracy.lockstep import Lockstep
+from qfuse.quantization.accuracy.precision import POOR_DB
+from qfuse.quantization.calibration.plan import CalibrationPlan
+from qfuse.quantization.calibrator import Calibrator, Conversion
+from qfuse.quantization.language.judging import logit_errors
+from qfuse.quantization.language.sweep import Sweep
+from qfuse.quantization.language.tokens import enough
+from qfuse.quantization.weights import weight_group
+
+# Layers are fitted to about so many tokens, by the fewest bits of any, and judged on so many.
+FITTED_TOKENS, JUDGED_TOKENS = {8: 4096, 4: 6144}, 512
+# The layer before the last keeps 8 bits too, if it has at most this share of the weights.
+SMALL_SHARE = 0.02
+
+
+def is_language_model(plan: CalibrationPlan) -> bool:
+    """Whether it gives only a logit for each row of its table, and needs no range or search."""
+    graph, placement = plan.graph, plan.placement
+    tables = [node for node in placement.modes if node.op == "embedding"]
+    weighted = [node for node in graph.body.nodes if node.operator.has_weight]
+    if not (
+        tables and plan.layers and len(graph.outputs) == 1 and weighted[-1:] == plan.layers[-1:]
+    ):
+        return False
+    head = plan.layers[-1]
+    return (
+        any(table["weight"].shape[0] == head["weight"].shape[0] for table in tables)
+        and graph.outputs[0].shape == head.output.shape
+        and len(placement.modes) == len(tables) + len(plan.layers)
+        and all(placement.modes[layer] == "per_token" for layer in plan.layers)
+        and all(layer["x"].data is None for layer in plan.layers)
+        and not (placement.readers or plan.shared or graph.state or plan.recipe.min_snr_db)
+        and not any(node.blocks or node.op == "bind" for node in graph.body.nodes)
+    )
+
+
+class LanguageCalibrator(Calibrator):
+    """It observes nothing as batches come, and so need not run them."""
+
+    def add(self, arrays: Sequence[Array]) -> None:
+        """Takes one batch. Only what comes before the first layer runs, which checks the ids."""
+        graph = self.plan.graph
+        bind_inputs(graph, arrays)
+        Lockstep(graph, [arrays], self._threads).run_up_to(self.plan.layers[0])
+        self._sample.add(arrays, None)
+        self.count += 1
+
+    def convert(self, progress: Callable[[str], None] = lambda stage: None) -> Conversion:
+        plan, head, (fitted, held_out) = self.plan, self.plan.layers[-1], self._pieces()
+        spared = self._spared()
+        groups = {
+            n: None if n in spared else weight_group(n, plan.settings[n]) for n in plan.layers
+        }
+        bits = 4 if any(groups.values()) else 8
+        judged = enough(plan.graph, head["x"], held_out or fitted, JUDGED_TOKENS)
+        pieces = enough(plan.graph, head["x"], fitted, FITTED_TOKENS[bits])
+        sweep = Sweep(plan, groups, pieces, judged, self._threads)
+        candidate = sweep.run(progress)
+        inputs = [known[head["x"]] for known in sweep.exact.known[: len(judged)]]
+        del sweep
+        progress("Measuring the error")
+        qdq = candidate.qdq()
+        error, softmax = logit_errors(head, inputs, lower(qdq), judged, self._threads)
+        notes = asdict(Methods(per_token=True, equalize=False)) | {"trials": []}
+        qdq.metadata["qfuse.methods"] = notes
+        for layer in spared:
+            why = "its error reaches the logits whole"
+            journal.note(qdq, f"{layer.name} keeps 8 bits, since {why}. A rule can give it 4.")
+        snr_db, threads = float(decibels(error)), self._threads
+        evaluator = functools.cache(lambda: Evaluator(plan.graph, judged, threads))
+        swept = Conversion(qdq, [snr_db], notes, candidate, evaluator)
+        may_upgrade = bits == 8 and plan.recipe.activation_bits == "auto"
+        if may_upgrade and decibels(min(error, softmax)) < POOR_DB:
+            return max(swept, super().convert(progress), key=lambda result: result.snrs_db[0])
+        return swept
+
+    def _spared(self) -> list[Node]:
+        """The last layers matter many times more than others, so only a rule gives them 4 bits."""
+        plan = self.plan
+        sizes = [np.asarray(layer["weight"].data).size for layer in plan.layers]
+        small = len(sizes) > 1 and sizes[-2] <= SMALL_SHARE * sum(sizes)
+        rules = [rule for rule in plan.recipe.rules if "weight_bits" in dict(rule.settings)]
+        return [
+            layer
+            for layer in plan.layers[-2 if small else -1 :]
+            if weight_group(layer, plan.settings[layer])
+            if not any(rule.selects(layer) for rule in rules)
+        ]

@@ -1,0 +1,105 @@
+"""Chooses how one value is quantized, and the weights and biases of the layers that read it."""
+
+from collections.abc import Sequence
+from functools import cached_property
+
+import numpy as np
+
+from qfuse.ir import Array, ChannelQuantParams, Node, Value, constant
+from qfuse.ops.quantization import ROTATIONS, rotate
+from qfuse.quantization.accuracy.factors import FEWEST_ROWS, smoothing_gain
+from qfuse.quantization.accuracy.rounding import MatrixRounder
+from qfuse.quantization.language.statistics import InputStatistics
+from qfuse.quantization.weights import float_rows
+from qfuse.recipe import Settings
+
+# No direction of the input is trusted to stay quieter than this share of the average one, since
+# text of another kind sounds other directions.
+DAMPING = 0.4
+# So many weights of 8 bits are rounded at once.
+CHUNK = 2**20
+
+
+class Fitter:
+    """The layers read `rotate(x * gain + shift)`, in blocks of `rotation`.
+
+    `coarse` weights, of 4 bits, take on less of the input's spread.
+    """
+
+    def __init__(
+        self, layers: Sequence[Node], seen: InputStatistics, smooth: bool, coarse: bool
+    ) -> None:
+        self.seen, width = seen, len(seen.mean)
+        self.smooth = smooth and seen.count >= FEWEST_ROWS
+        self.gain, self.rotation = np.ones(width, np.float32), 1
+        self.shift = np.zeros(width, np.float32)
+        if self.smooth:
+            self.gain = smoothing_gain(layers, np.sqrt(seen.spread) if coarse else seen.spread)
+            self.shift = -seen.mean * self.gain
+            self.rotation = max((n for n in ROTATIONS if width % n == 0), default=1)
+        self._hadamard = rotate(np.eye(self.rotation, dtype=np.float32), self.rotation)
+        self._mean = self._rotated(seen.mean * self.gain + self.shift)
+        self._hessian = self._damped(self._as_inputs(self._as_inputs(seen.covariance()).T))
+        self._drift = seen.drift(seen.x)
+
+    def fit(
+        self, layer: Node, settings: Settings, group: int | None, fixed: bool
+    ) -> tuple[Value, Array]:
+        """The layer's weight and bias. A `fixed` weight is rounded, but not changed before."""
+        rows, feedback = float_rows(layer), bool(settings.error_feedback)
+        corrects = bool(settings.bias_correction)
+        rounder = MatrixRounder(self._hessian, group, feedback)
+        codes, offsets = np.empty(rows.shape, np.int8), np.empty(len(rows), np.float32)
+        quants, added = [], self.seen.drift(layer.operand("residual"))
+        mean = self.seen.mean + (self._drift[0] if self._drift else 0)
+        step = len(rows) if group else max(CHUNK // rows.shape[1], 1)
+        for part in (slice(start, start + step) for start in range(0, len(rows), step)):
+            wanted = self._rotated(rows[part] / (self.gain * self.rotation))
+            if self._drift and corrects and feedback and not fixed:
+                cross = rows[part] @ self._drift[1] + (added[1][part] if added else 0)
+                # This makes up for the part of the drift that the layer can predict from its input.
+                wanted += self._as_inputs(cross) @ self._inverse
+            codes[part], quant = rounder.round(wanted)
+            quants.append(quant)
+            if corrects:
+                sums = rows[part] @ mean + (added[0][part] if added else 0)
+                offsets[part] = sums - (codes[part] @ self._mean) * quant.scales
+            else:
+                offsets[part] = rows[part] @ (-self.shift / self.gain)
+        if not group:
+            quants = [ChannelQuantParams(np.concatenate([quant.scales for quant in quants]))]
+        bias = layer.operand("bias")
+        weight = constant(codes, quants[0], layer["weight"].name)
+        return weight, offsets if bias is None else offsets + bias.data
+
+    @cached_property
+    def _inverse(self) -> Array:
+        return _inverted(self._hessian)
+
+    def _damped(self, covariance: Array) -> Array:
+        """With few tokens for the width, most correlations are chance."""
+        width = len(covariance)
+        level = max(float(np.trace(covariance)) / width, 0)
+        # The covariance of a constant input is nothing but rounding, which this outweighs.
+        floor = 1e-8 * self.rotation * np.square(self.seen.mean * self.gain).mean() + 1e-30
+        share = DAMPING + width / self.seen.count / 4
+        covariance[range(width), range(width)] += level * share + floor
+        return covariance
+
+    def _as_inputs(self, rows: Array) -> Array:
+        return self._rotated(rows * self.gain)
+
+    def _rotated(self, rows: Array) -> Array:
+        return np.asarray(rows.reshape(-1, self.rotation) @ self._hadamard).reshape(rows.shape)
+
+
+def _inverted(matrix: Array) -> Array:
+    """The inverse of a positive definite matrix, by halves. NumPy's takes seven times as long."""
+    if len(matrix) <= 128:
+        return np.linalg.inv(matrix)
+    half = len(matrix) // 2
+    first, corner = _inverted(matrix[:half, :half]), matrix[:half, half:]
+    solved = first @ corner
+    second = _inverted(matrix[half:, half:] - corner.T @ solved)
+    mixed = solved @ second
+    return np.block([[first + mixed @ solved.T, -mixed], [-mixed.T, second]])

@@ -1,0 +1,46 @@
+"""Picks the calibration tokens that are no padding."""
+
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+
+from qfuse.errors import QfuseError
+from qfuse.ir import Array, Graph, Value
+from qfuse.ops import bind_inputs
+from qfuse.quantization.calibration.sample import Piece
+
+
+def real_tokens(graph: Graph, arrays: Sequence[Array], x: Value) -> Array | None:
+    """Which rows of `x` are no padding, if the model has a mask that tells."""
+    for param, array in zip(graph.body.params, arrays, strict=True):
+        if "attention_mask" in param.name and param.shape == x.shape[:-1] and not param.is_float:
+            return np.asarray(array != 0)
+    return None
+
+
+def rows_of(array: Array, real: Array | None) -> Array:
+    return array.reshape(-1, array.shape[-1]) if real is None else array[real]
+
+
+def enough(graph: Graph, x: Value, pieces: Iterable[Piece], tokens: int) -> list[Piece]:
+    """The first pieces that give `x` so many rows together, with as little padding as may be."""
+    taken: list[Piece] = []
+    for piece in pieces:
+        if tokens <= 0:
+            break
+        real = real_tokens(graph, piece.arrays, x)
+        taken.append(piece if real is None else _trimmed(graph, piece, real))
+        tokens -= max(array.size for array in piece.arrays) if real is None else int(real.sum())
+    return taken
+
+
+def _trimmed(graph: Graph, piece: Piece, real: Array) -> Piece:
+    if real.ndim != 2 or not real.any() or any(a.shape != real.shape for a in piece.arrays):
+        return piece
+    used = np.flatnonzero(real.any(0))
+    arrays = [np.ascontiguousarray(a[:, used[0] : used[-1] + 1]) for a in piece.arrays]
+    try:
+        bind_inputs(graph, arrays)
+    except QfuseError:
+        return piece
+    return Piece(arrays, piece.size)

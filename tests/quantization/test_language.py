@@ -1,0 +1,182 @@
+"""Language models are quantized layer by layer, with rotated inputs and a tied table held once."""
+
+import tempfile
+import tracemalloc
+
+import numpy as np
+import pytest
+import torch
+from support.checks import snr_db
+from torch import nn
+
+import qfuse
+from qfuse import spill
+from qfuse.ir.constants import distinct_constants
+
+pytestmark = pytest.mark.filterwarnings("ignore:The quantized model is far")
+WIDTH, WORDS, VOCABULARY = 64, 200, 1100
+
+
+class Block(nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        self.norm = nn.RMSNorm(width)
+        self.up, self.down = nn.Linear(width, 2 * width), nn.Linear(2 * width, width)
+
+    def forward(self, x):
+        return x + self.down(nn.functional.gelu(self.up(self.norm(x))))
+
+
+class Model(nn.Module):
+    """Its tokens have correlated channels, and each has one large channel of its own."""
+
+    def __init__(self, tied=True, width=WIDTH, depth=3, outliers=0.0):
+        super().__init__()
+        torch.manual_seed(0)
+        self.table = nn.Embedding(VOCABULARY, width)
+        rows = torch.randn(VOCABULARY, 16) @ torch.randn(16, width) / 4 + self.table.weight / 4
+        rows[range(VOCABULARY), torch.randint(width, (VOCABULARY,))] += outliers
+        self.table.weight.data = rows.detach()
+        self.blocks = nn.Sequential(*(Block(width) for _ in range(depth)))
+        self.norm, self.head = nn.RMSNorm(width), nn.Linear(width, VOCABULARY, bias=False)
+        if tied:
+            self.head.weight = self.table.weight
+        self.eval().requires_grad_(False)
+
+    def forward(self, input_ids, attention_mask=None):
+        return self.head(self.norm(self.blocks(self.table(input_ids))))
+
+
+def ids(seed, rows=8):
+    return torch.randint(1, WORDS, (rows, 64), generator=torch.Generator().manual_seed(seed))
+
+
+def quantized(model, **settings):
+    return qfuse.quantize(model, [ids(1), ids(2)], recipe=qfuse.Recipe(**settings))
+
+
+def unseen_db(q, model):
+    return snr_db(model(ids(3)), q(ids(3)))
+
+
+def tables(q):
+    return [a for _, a in distinct_constants([q.graph]) if a.shape == (VOCABULARY, WIDTH)]
+
+
+# A promise of accuracy takes the search that other models get.
+@pytest.mark.parametrize("settings", [{}, {"smooth": False}, {"min_snr_db": 20}])
+def test_a_tied_table_is_stored_once(settings, tmp_path):
+    model = Model()
+    q = quantized(model, **settings)
+    q.save(tmp_path / "tied.qf")
+    assert [table.dtype for table in tables(q)] == [np.int8]
+    assert unseen_db(q, model) > 35
+    assert torch.equal(qfuse.load(tmp_path / "tied.qf")(ids(3)), q(ids(3)))
+    assert not q.report().to_dict()["findings"]
+
+
+def test_a_table_keeps_its_own_codes_if_its_layer_stays_in_float():
+    model = Model()
+    q = quantized(model, keep_float=["head"])
+    assert sorted(table.dtype.name for table in tables(q)) == ["float32", "int8"]
+    assert unseen_db(q, model) > 35
+
+
+def test_rotation_tames_outliers_that_no_channel_owns():
+    model = Model(tied=False, width=1024, depth=0, outliers=100)
+    plain, rotated = (quantized(model, smooth=s, keep_float=["table"]) for s in (False, True))
+    assert unseen_db(rotated, model) > unseen_db(plain, model) + 3
+
+
+def test_four_bits_gain_from_fitting_and_the_report_tells_the_truth():
+    model = Model()
+    nearest, fitted = (quantized(model, weight_bits=4, error_feedback=f) for f in (False, True))
+    assert unseen_db(fitted, model) > unseen_db(nearest, model) + 3
+    (reported,) = fitted.report().to_dict()["errors"].values()
+    assert reported == pytest.approx(unseen_db(fitted, model), abs=1.5)
+
+
+def test_only_a_rule_gives_the_last_layer_four_bits():
+    def bits(q):
+        weights = [node["weight"] for node in q.graph.walk() if node.operator.has_weight]
+        return {hasattr(w.quant, "codebooks") for w in weights if w.shape[0] == VOCABULARY}
+
+    model = Model()
+    ruled = quantized(model, weight_bits=4, rules=[qfuse.Rule("head", weight_bits=4)])
+    assert (bits(quantized(model, weight_bits=4)), bits(ruled)) == ({False}, {True})
+    assert len(tables(ruled)) == 1
+    assert unseen_db(ruled, model) > 15
+
+
+def test_what_is_under_the_padding_changes_nothing():
+    mask = (torch.arange(64) < 40).long().expand(8, -1)
+    results = []
+    for padding in (0, VOCABULARY - 1):
+        batches = [(ids(seed).where(mask == 1, padding), mask) for seed in (1, 2)]
+        q = qfuse.quantize(Model(), batches, inputs=lambda batch: batch)
+        results.append(q(ids(3), mask))
+    assert torch.equal(*results)
+
+
+@pytest.fixture
+def large(monkeypatch):
+    monkeypatch.setattr(spill, "LARGE_BYTES", 1)
+
+
+def test_a_large_model_gives_the_same_result_and_owns_its_weights(monkeypatch):
+    model = Model(width=192, depth=2)
+    expected = quantized(model, keep_float=["blocks.0.up"])(ids(3))
+    monkeypatch.setattr(spill, "LARGE_BYTES", 1)
+    q = quantized(model, keep_float=["blocks.0.up"])
+    for weight in model.parameters():
+        weight.zero_()
+    assert torch.equal(q(ids(3)), expected)
+    assert q.graphs["captured"].body.nodes[0]["weight"].data.any()
+
+
+def test_a_large_model_is_quantized_in_a_fraction_of_its_memory(large, monkeypatch):
+    model = Model(width=256, depth=32)
+    clone = torch.Tensor.to
+
+    def to(tensor, *args, **kwargs):
+        assert not (kwargs.get("copy") and tensor.numel() > 2**16), "a weight is copied"
+        return clone(tensor, *args, **kwargs)
+
+    monkeypatch.setattr(torch.Tensor, "to", to)
+    monkeypatch.setattr("qfuse.quantization.language.judging.LOGITS", 2**16)
+    peaks = []
+
+    def begin(self, title, total=None):
+        if title == "Calibrating":
+            tracemalloc.start()
+
+    monkeypatch.setattr("qfuse.api.progress.Stages.begin", begin)
+    try:
+        qfuse.quantize(model, [ids(1, 2)])
+        peaks.append(tracemalloc.get_traced_memory()[1])
+    finally:
+        tracemalloc.stop()
+    assert 0 < peaks[0] < sum(weight.nbytes for weight in model.parameters()) / 2
+
+
+def test_a_large_model_that_writes_to_its_weights_is_left_as_it_was(large):
+    model = Model()
+    model.table.max_norm = 1.0
+    before = model.table.weight.clone()
+    quantized(model)
+    assert torch.equal(model.table.weight, before)
+
+
+def test_a_bad_id_names_its_batch_though_a_large_model_is_not_run(large):
+    with pytest.raises(qfuse.QfuseError, match="batch 1"):
+        qfuse.quantize(Model(), [ids(1), ids(2) + VOCABULARY])
+
+
+def test_without_a_temporary_folder_everything_stays_in_memory(large, monkeypatch, tmp_path):
+    model = Model()
+    expected = quantized(model)(ids(3))
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "missing"))
+    q = quantized(model)
+    model.table.weight.zero_()
+    assert torch.equal(q(ids(3)), expected)
+    assert q.graphs["fused"].body.nodes[0]["weight"].data.any()
