@@ -2,6 +2,7 @@ import gzip
 import io
 import json
 import zipfile
+import zlib
 
 import numpy as np
 import pytest
@@ -163,6 +164,25 @@ def nest_blocks(document, graph):
 def test_a_file_past_a_limit_is_refused(edit, what):
     with pytest.raises(QfuseError, match=f"past a limit.*{what}"):
         file.from_bytes(edited(edit))
+
+
+@pytest.mark.parametrize(
+    ("packed", "cause"),
+    [
+        (zlib.compress(bytes(600)), "bytes of long texts"),
+        (zlib.compress(b"text")[:-1], "does not end"),
+        (zlib.compress(b"text") + b"!", "does not end"),
+        (zlib.compress(b"\xff"), "not compressed UTF-8"),
+        (b"text", "not compressed UTF-8"),
+    ],
+    ids=["too long together", "cut", "longer", "no UTF-8", "plain"],
+)
+def test_a_bad_long_text_is_refused(packed, cause, monkeypatch):
+    monkeypatch.setattr(rules, "MAX_TEXT_BYTES", 1000)
+    document, tensors = encode([], {"array": np.frombuffer(packed, np.uint8)})
+    document["extra"] = {"first": {"$text": 0}, "second": {"$text": 0}}
+    with pytest.raises(QfuseError, match=cause):
+        file.from_bytes(container.pack(document, tensors))
 
 
 def test_a_huge_header_is_refused_unread(tmp_path):

@@ -51,6 +51,15 @@ def test_constants_of_any_type_and_layout_come_back(dtype, shape):
     np.testing.assert_array_equal(graph.body.results[0].data, data)
 
 
+def test_a_long_text_is_compressed_and_comes_back():
+    graph, text = specimens.build("bags_int8"), '{"é\ud800": "\\"}' * 20_000
+    short = len(file.to_bytes([graph]))
+    graph.metadata = {"nested": {"tokenizer": text}, "keys": {text[:20_000]: 1}}
+    assert file.from_bytes(file.to_bytes([graph]))[0][0].metadata == graph.metadata
+    del graph.metadata["keys"]
+    assert len(file.to_bytes([graph])) < short + len(text) // 10
+
+
 def test_equal_constants_are_stored_once():
     table = np.random.default_rng(0).normal(size=10_000).astype(np.float32)
     graphs = [Graph.of(Block([], [], [constant(table.copy())])) for _ in range(4)]

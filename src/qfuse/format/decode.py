@@ -1,5 +1,6 @@
 """A JSON document and its tensors to graphs, trusting nothing in them."""
 
+import zlib
 from typing import Any
 
 from qfuse import ops
@@ -54,10 +55,21 @@ class _Decoder:
         self.sizes: dict[str, sizes.Dim] = {}
         self.values: list[Value] = []
         self.expanded: dict[tuple[Any, ...], Array] = {}
-        self.nodes = 0
+        self.nodes = self.text_bytes = 0
 
     def tensor(self, item: Any) -> Array:
         return self.tensors[position(item, len(self.tensors), "a tensor's number")]
+
+    def text(self, item: Any) -> str:
+        inflater, room = zlib.decompressobj(), rules.MAX_TEXT_BYTES - self.text_bytes
+        try:
+            raw = inflater.decompress(self.tensor(item).tobytes(), room + 1)
+            self.text_bytes += len(raw)
+            limit(self.text_bytes, rules.MAX_TEXT_BYTES, "bytes of long texts")
+            check(inflater.eof and not inflater.unused_data, "a long text does not end")
+            return raw.decode(errors="surrogatepass")
+        except (zlib.error, UnicodeDecodeError):
+            raise Damaged("a long text is not compressed UTF-8") from None
 
     def graph(self, item: Any) -> Graph:
         required = "values body parameters result float_type guards metadata"
@@ -246,6 +258,8 @@ class _Decoder:
                 return float(text)
             case [("$tensor", number)] if arrays:
                 return self.tensor(number)
+            case [("$text", number)]:
+                return self.text(number)
             case [("$tuple", parts)]:
                 return tuple(inner(parts))
             case [("$dict", list(pairs))]:

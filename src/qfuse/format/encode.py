@@ -28,6 +28,8 @@ from qfuse.ir.quant import grouped_type
 from qfuse.ops import OPERATORS
 from qfuse.ops.nibbles import to_nibbles
 
+_LONG_TEXT = 1 << 14
+
 
 def encode(graphs: Sequence[Graph], extra: Mapping[str, Any]) -> tuple[dict[str, Any], list[Array]]:
     encoder = _Encoder()
@@ -173,10 +175,17 @@ class _Encoder:
             parts = [self.data(part, depth + 1) for part in item]
             return parts if isinstance(item, list) else {"$tuple": parts}
         if isinstance(item, Mapping):
-            pairs = [[self.data(part, depth + 1) for part in pair] for pair in item.items()]
+            pairs = [[self.data(k, depth + 1), self.entry(v, depth + 1)] for k, v in item.items()]
             plain = all(isinstance(key, str) and not key.startswith("$") for key in item)
             return dict(pairs) if plain else {"$dict": pairs}
         raise Unreadable(
             f"it holds a {type(item).__name__}. Keep only numbers, strings, lists, dicts and "
             "NumPy arrays in its metadata"
         )
+
+    def entry(self, item: Any, depth: int) -> Any:
+        """A dict's value. As JSON in JSON, a tokenizer would take five times the bytes."""
+        if not isinstance(item, str) or len(item) < _LONG_TEXT:
+            return self.data(item, depth)
+        packed = zlib.compress(item.encode(errors="surrogatepass"))
+        return {"$text": self.tensor(np.frombuffer(packed, np.uint8))}

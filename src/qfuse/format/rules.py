@@ -7,6 +7,7 @@ from qfuse.errors import QfuseError
 VERSION = 2
 
 MAX_HEADER_BYTES = 64 << 20
+MAX_TEXT_BYTES = 64 << 20
 MAX_FILE_BYTES = 64 << 30
 MAX_NODES = 100_000
 MAX_BLOCK_DEPTH = 16
