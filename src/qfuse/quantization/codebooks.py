@@ -13,7 +13,7 @@ _TOP = WEIGHT_TYPE.max
 _CODES = np.arange(-_TOP, _TOP + 1, dtype=np.float32)
 # A codebook takes 16 bytes, so it must serve enough groups to pay for them.
 GROUPS_PER_CODEBOOK = 32
-FITTED_GROUPS, ITERATIONS = 8192, 4
+FITTED_GROUPS, ITERATIONS = 8192, 3
 
 
 class Codebooks:
@@ -62,13 +62,17 @@ def fit_codebooks(steps: Array, group: int, importance: Array) -> Codebooks:
 
 
 def _first_levels(groups: Array, count: int) -> Array:
-    """Levels that span the groups of evenly ranked widths, and lie closer in the middle."""
+    """Levels that span the groups of evenly ranked widths, and lie closer in the middle.
+
+    They lean towards their group's own quantiles, so that they differ in shape as groups do.
+    """
     low, high = groups.min(1, initial=0), groups.max(1, initial=0)
     ranks = np.argsort(high - low, kind="stable")
     taken = ranks[np.linspace(len(ranks) - 1, 0, count).astype(int)]
     even = np.linspace(-1, 1, LEVELS, dtype=np.float32)
     curve = 0.7 * even + 0.3 * even**3
-    return np.asarray(np.abs(curve) * np.where(curve < 0, low[taken, None], high[taken, None]))
+    spanning = np.abs(curve) * np.where(curve < 0, low[taken, None], high[taken, None])
+    return np.asarray(0.8 * spanning + 0.2 * np.quantile(groups[taken], (even + 1) / 2, axis=1).T)
 
 
 def _centroids(levels: Array, counts: Array) -> Array:

@@ -10,6 +10,9 @@ from qfuse.ops.weights import PAIR_LIMIT, pair_peaks
 from qfuse.quantization.codebooks import Codebooks, fit_codebooks
 
 _GROUPS_AT_ONCE = 2048
+# No row's root mean square is more steps than this. Rows of one width all have a use for every
+# codebook, and hardly any pair of bell-shaped weights passes the limit at this one.
+_WIDTH = 23
 
 
 class Feedback(NamedTuple):
@@ -36,7 +39,9 @@ class GroupRounder:
     def __init__(self, rows: Array, scales: Array, group: int, energy: Array | None = None) -> None:
         """`scales` are those of int8. `energy` is the mean square of each column's input."""
         # Finer steps gain little at 4 bits, so no pair need be past the limit.
-        self.scales = np.maximum(scales, pair_peaks(rows) / PAIR_LIMIT).astype(np.float32)
+        scales = np.maximum(scales, pair_peaks(rows) / PAIR_LIMIT)
+        widths = np.sqrt(np.einsum("rc,rc->r", rows, rows, dtype=np.float64) / rows.shape[1])
+        self.scales = np.maximum(scales, widths / _WIDTH).astype(np.float32)
         self.steps = np.asarray(rows / self.scales[:, None], np.float32)
         energy = np.ones(rows.shape[1]) if energy is None else energy
         self.importance = (energy / (energy.mean() or 1) + 0.1).astype(np.float32)
