@@ -44,7 +44,7 @@ does not round, since the graph keeps float32 throughout.
 | `Cast`, `CastLike` | To a type that is not listed above, or to 2 or 4 bits |
 | `Dropout` | In training mode, with a ratio above zero |
 | `RoiAlign` | `mode="max"` |
-| `MatMulNBits`, `GatherBlockQuantized` | Other than 2, 4 or 8 bits; `g_idx`; blocks along another axis than the last |
+| `MatMulNBits`, `GatherBlockQuantized` | Other than 2, 4 or 8 bits; `g_idx`; blocks across rows |
 | `GridSample` | Other than two or three spatial axes |
 | `Loop` | One that carries a sequence for a number of steps that depends on the data |
 | `If` | Branches that give different ranks, under a condition that depends on the data |
