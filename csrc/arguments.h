@@ -138,6 +138,10 @@ typedef ptrdiff_t qf_int;
   INTS(mask_strides, 3) PART(rotary, rotary) PART(blocks, blocks) INT(batch) INT(group) \
   INT(queries) INT(keys) INT(causal) REAL(scale) PART(grid, grid)
 
+/* `prepare` sets the largest codes: of queries and keys, of values, and of softmax's weights. */
+#define QF_FIELDS_integer_attention(PTR, INT, INTS, REAL, PART) \
+  PART(attention, base) INT(bits) INT(key_limit) INT(value_limit) INT(weight_limit)
+
 #define QF_FIELDS_live(PTR, INT, INTS, REAL, PART) \
   PTR(mask) PTR(y) INT(sequences) INT(rows) INT(tokens) INT(kept)
 
@@ -254,7 +258,7 @@ typedef ptrdiff_t qf_int;
 /* Each is the functions qf_prepare_<name> and qf_run_<name> in operators/<name>.h. */
 #define QF_KERNELS(X) \
   X(gemm) X(depthwise) X(winograd) X(pack) X(cache) X(cached_attention) \
-  X(attention) X(rows) X(pool) X(resize) X(map) \
+  X(attention) X(integer_attention) X(rows) X(pool) X(resize) X(map) \
   X(integer) X(copy) X(scan) X(embedding) X(embedding_bag) X(search) X(recurrent) X(positions) \
   X(elementary) X(argsort) X(nonzero) X(scatter) X(nms) X(resample) X(grid_sample) X(roi_align) \
   X(dft) X(live) X(chain)

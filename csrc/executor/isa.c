@@ -15,6 +15,7 @@
 #include "../operators/gemm.h"
 #include "../operators/grid_sample.h"
 #include "../operators/integer.h"
+#include "../operators/integer_attention.h"
 #include "../operators/live.h"
 #include "../operators/map.h"
 #include "../operators/nms.h"

@@ -141,7 +141,7 @@ OUTLINED void gemm_f32(const gemm_block *p) { multiply(p, QF_F32); }
 /* For a last panel of which at most half is used. */
 INLINE void multiply_half(const gemm_block *given, int type) {
   const gemm_block p = local_copy(given, type);
-  gemm_tiles(&p, type, (tile_width){1, VECTORS / 2});
+  if (VECTORS == 2) gemm_tiles(&p, type, (tile_width){1, 1});
 }
 
 OUTLINED void gemm_u8s8_half(const gemm_block *p) { multiply_half(p, QF_U8S8); }

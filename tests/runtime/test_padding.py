@@ -33,7 +33,8 @@ def encoder(c, mask, batch, tokens, *, causal=False):
         parts = [c("layer_norm", linear(c, x), eps=0.0) for _ in range(3)]
         split = [c("reshape", y, shape=(batch, tokens, HEADS, WIDTH // HEADS)) for y in parts]
         heads = [c("permute", y, axes=(0, 2, 1, 3)) for y in split]
-        y = c("permute", c("attention", *heads, mask, scale=0.25, causal=causal), axes=(0, 2, 1, 3))
+        y = c("attention", *heads, mask, scale=0.25, causal=causal, bits=c.pick(None, 8, 16))
+        y = c("permute", y, axes=(0, 2, 1, 3))
         x = c("layer_norm", linear(c, c("reshape", y, shape=x.shape), x))
     return x
 

@@ -1,4 +1,4 @@
-"""Norms, softmax and attention. They compute in float32."""
+"""Norms, softmax and attention. They compute in float32, but for integer attention's products."""
 
 from typing import Any
 
@@ -10,8 +10,10 @@ from qfuse.ops.attributes import (
     FLAG,
     INTEGER,
     NUMBER,
+    optional,
 )
 from qfuse.ops.codes import real, store
+from qfuse.ops.integer_attention import integer_attention
 from qfuse.ops.pooling import PRECISE, along_axis, widened
 from qfuse.ops.quantization import ROTATION, ROW_DTYPES, quantize_rows, row_shapes
 from qfuse.ops.registry import Attrs, Scales, broadcast, operator, require, require_shape
@@ -88,6 +90,7 @@ def _attention_shape(attrs: Attrs, query: Shape, key: Shape, value: Shape, mask:
     require(len(query) == len(key) == len(value) == 4, "attention takes [batch, head, token, size]")
     require_shape(key, (*query[:2], key[2], query[3]), "the key")
     require_shape(value, (*key[:3], value[3]), "the value")
+    require(attrs["bits"] in (None, 8, 16), "integer attention has 8 or 16 bits")
     if mask is not None:
         scores = (*query[:3], key[2])
         require_shape(broadcast(scores, mask), scores, "the masked score")
@@ -98,15 +101,17 @@ def _attention_shape(attrs: Attrs, query: Shape, key: Shape, value: Shape, mask:
     "attention",
     "query:codes key:codes value:codes mask?",
     _attention_shape,
-    attrs={"scale": NUMBER, "causal": FLAG(False)},
+    attrs={"scale": NUMBER, "causal": FLAG(False), "bits": optional(INTEGER)},
     scales=Scales.FLOAT,
-    why_float="attention runs in float: its weights are too small for 8 bits",
+    why_float="attention runs in float unless held-out samples show no loss in integers",
     macs=lambda out, query, key, *rest: count(query[:3]) * key[2] * (query[3] + out[3]),
     **_ON_ROWS,
 )
 def attention(node: Node, attrs: Attrs, *arrays: Any) -> Array:
     """`softmax(query @ key.T * scale + mask) @ value`. A row masked wholly by -inf gives zeros."""
     query, key, value = map(real, node.inputs, arrays[:3])
+    if attrs["bits"]:  # Both products are taken on codes of so many bits.
+        return store(node.output, integer_attention(query, key, value, arrays[3], **attrs))
     scores = query @ key.swapaxes(-1, -2) * np.float32(attrs["scale"])
     if arrays[3] is not None:
         scores = scores + arrays[3]

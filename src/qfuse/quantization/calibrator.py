@@ -11,6 +11,7 @@ from qfuse.ir import Array, Graph, Node, Value
 from qfuse.passes import journal
 from qfuse.passes.kinds import channel_axis
 from qfuse.quantization import place
+from qfuse.quantization.accuracy.attention import AttentionSearch
 from qfuse.quantization.accuracy.conditioning import condition_inputs
 from qfuse.quantization.accuracy.converter import Candidate, Converter
 from qfuse.quantization.accuracy.evaluator import Evaluator
@@ -85,6 +86,7 @@ class Calibrator:
         candidate = search.refit(candidate, methods) if held_out else candidate
         _record(candidate, converter)
         qdq = candidate.qdq()
+        score = AttentionSearch(search).apply(qdq, search.score(candidate), bool(held_out))
         for trial in search.log:
             journal.record_trial(qdq, **trial)
         for source, caused, added in upgrades:
@@ -93,7 +95,7 @@ class Calibrator:
             journal.record_precision(qdq, source.name, precision, share, added / cycles)
         notes = asdict(methods) | {"trials": search.log}
         qdq.metadata["qfuse.methods"] = notes
-        snrs_db = evaluator.snrs_db(search.score(candidate))
+        snrs_db = evaluator.snrs_db(score)
         return Conversion(qdq, snrs_db, notes, candidate, lambda: evaluator)
 
     def _pieces(self) -> tuple[list[Piece], list[Piece]]:

@@ -164,6 +164,8 @@ def is_int8(node: Node) -> bool:
     """Whether a lowered node computes on codes."""
     if node.operator.has_weight:
         return _is_weight(node["weight"])
+    if node.op == "attention":
+        return node.attrs["bits"] is not None
     on_codes = any(quant_of(value) for value in node.operands)
     in_float = node.operator.scales is Scales.FLOAT or node.operator.why_float
     return on_codes and (is_light(node) or not in_float)

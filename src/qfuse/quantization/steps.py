@@ -59,6 +59,8 @@ def activation_bits(node: Node) -> int | None:
     """The bits of the codes that a step computes on; for a `quantize`, of those that it writes."""
     if token_codes(node):
         return TOKEN_TYPE.bits
+    if node.op == "attention" and node.attrs["bits"]:
+        return int(node.attrs["bits"])
     values = [node["x"]] if node.operator.is_layer else node.operands
     if node.operator.is_conversion and not quant_of(node["x"]):
         values = [node.output]

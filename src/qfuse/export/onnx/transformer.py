@@ -43,6 +43,7 @@ def matmul(scope: Scope, node: Node, a: Tensor, b: Tensor) -> Tensor:
 def attention(
     scope: Scope, node: Node, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None
 ) -> Tensor:
+    """Integer attention is written in float too, which is the form that runtimes fuse."""
     scores = (query @ key.apply("Transpose", perm=[0, 1, 3, 2])) * float(node.attrs["scale"])
     if node.attrs["causal"]:
         queries, keys = (scope.arange(operand.shape[2]) for operand in node.operands[:2])

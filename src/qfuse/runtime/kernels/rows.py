@@ -120,5 +120,8 @@ def attention(p: Planner, query: View, key: View, value: View, mask: View | None
         "causal": p.attrs["causal"],
         "scale": single(p.attrs["scale"]),
     }
-    p.emit("attention", fields, macs=macs)
+    if bits := p.attrs["bits"]:
+        p.emit("integer_attention", {"base": fields, "bits": bits}, f"attention int{bits}", macs)
+    else:
+        p.emit("attention", fields, macs=macs)
     return y
