@@ -66,7 +66,10 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
   set_source_files_properties(executor/int16_groups.c executor/weight_limits.c
     PROPERTIES COMPILE_OPTIONS -mavx2)
   try_isa(avxvnni avx2.h ${avx} -mavxvnni)
-  try_isa(avx512vnni avx512.h ${avx} -mavx512f -mavx512bw -mavx512vl -mavx512vnni)
+  set(avx512 ${avx} -mavx512f -mavx512bw -mavx512vl -mavx512vnni)
+  # It has not run natively. Any CPU that has it has the next too, so only QFUSE_ISA selects it.
+  try_isa(amx amx.h ${avx512} -mamx-tile -mamx-int8)
+  try_isa(avx512vnni avx512.h ${avx512})
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
   # GCC's early scheduling computes all of a tile's products before it adds any, and spills them.
   if(CMAKE_C_COMPILER_ID STREQUAL GNU)

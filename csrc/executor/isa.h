@@ -24,7 +24,7 @@ typedef struct {
 
 #define QF_MAX_ISAS 8
 
-/* Lists those that this CPU can run, the fastest first, and returns their number. */
+/* Lists those that this CPU can run, the default first, and returns their number. */
 int qf_supported_isas(const qf_isa *isas[QF_MAX_ISAS]);
 
 #endif

@@ -2,6 +2,7 @@
 #ifndef QF_TABLE_H
 #define QF_TABLE_H
 
+#include "gemm_amx.h"
 #include "gemm_arm.h"
 #include "gemm_int16.h"
 #include "gemm_spans.h"
@@ -20,7 +21,11 @@ static const struct {
   void (*run)(const gemm_block *);
   qf_packing packing;
 } microkernels[QF_GEMM_TYPE_COUNT] = {
+#ifdef MATRIX_TILES /* At half the instruction's peak rate. */
+    [QF_U8S8] = MICROKERNEL(gemm_u8s8_tiles, TILE_LINES, 4, 0, U8S8_CYCLES / 4),
+#else
     [QF_U8S8] = MICROKERNEL(gemm_u8s8, MR, 4, PAIR_LIMITED, U8S8_CYCLES),
+#endif
     [QF_U8S8_INT16] = MICROKERNEL(gemm_u8s8_int16, QF_INT16_MR, 4, 1, U8S8_CYCLES),
     [QF_U8S8_SPANS] = MICROKERNEL(gemm_u8s8_spans, QF_SPAN_MR, 4, 1, U8S8_CYCLES),
     [QF_S16] = MICROKERNEL(gemm_s16, MR, 2, 0, S16_CYCLES),

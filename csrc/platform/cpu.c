@@ -19,7 +19,7 @@ static int has_all(unsigned bits, unsigned wanted) { return (bits & wanted) == w
 
 /* Linux saves the tiles only for a process that has asked. */
 static int may_use_tiles(void) {
-#ifdef __linux__
+#if defined(__linux__) && !defined(EMULATED_TILES)
   enum { REQUEST_PERMISSION = 0x1023, TILE_DATA = 18 };
   return !syscall(SYS_arch_prctl, REQUEST_PERMISSION, TILE_DATA);
 #else

@@ -1,4 +1,4 @@
-"""An Arm processor is offered just the instruction sets that it has."""
+"""An emulated processor is offered just the instruction sets that it has."""
 
 import pytest
 
@@ -14,3 +14,8 @@ import pytest
 )
 def test_arm(replays, name, offered):
     assert list(replays(name).isas) == offered
+
+
+@pytest.mark.slow
+def test_amx_is_offered_but_is_not_the_default(replays):
+    assert list(replays("amx").isas)[:2] == ["avx512vnni", "amx"]

@@ -53,6 +53,16 @@ def test_few_rows_by_weights_that_are_streamed(check, kind):
         check(c, c.weighted("linear", *c.factors(kind, (rows, depth), (columns, depth))))
 
 
+def test_every_remainder_of_matrix_tiles(check):
+    """AMX's are 16 rows by 16 steps, and the last of each overlaps the one before it."""
+    c, layers = Case(7), []
+    for rows, steps in zip(range(15, 50), itertools.cycle(range(15, 34))):
+        depth = 4 * steps - c.pick(0, 0, 1)
+        x, weight = c.factors("full", (rows, depth), (c.pick(7, 32, 70), depth))
+        layers.append(c.weighted("linear", x, weight))
+    check(c, *layers)
+
+
 @pytest.mark.parametrize("kind", ["narrow", "full"])
 def test_rows_with_scales_of_their_own(check, kind):
     for c in cases(15):

@@ -16,9 +16,10 @@ from qfuse.runtime.executor import Executor
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="It reads what only Linux has.")
 
-# The fastest first, with the features that Linux lists for each.
+# In order of preference, with the features that Linux lists for each.
 FEATURES = {
     "avx512vnni": {"avx2", "fma", "avx512bw", "avx512vl", "avx512_vnni"},
+    "amx": {"avx512_vnni", "amx_tile", "amx_int8"},
     "avxvnni": {"avx2", "fma", "avx_vnni"},
     "avx2": {"avx2", "fma"},
     "neoni8mm": {"asimddp", "i8mm"},

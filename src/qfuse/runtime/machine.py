@@ -62,7 +62,7 @@ _ISAS = {
 
 
 def isas() -> list[str]:
-    """The instruction sets that this CPU can run, the fastest first."""
+    """The instruction sets that this CPU can run, the default first."""
     return list(_ISAS)
 
 

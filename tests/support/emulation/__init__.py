@@ -21,6 +21,7 @@ BUILDS = {
 EMULATED = {
     "avxvnni": ("simde", []),
     "avx512vnni": ("simde", []),
+    "amx": ("simde", []),
     "neon": ("arm", ["qemu-aarch64", "-cpu", "cortex-a53"]),
     "neondot": ("arm", ["qemu-aarch64", "-cpu", "neoverse-n1"]),
     "neoni8mm": ("arm", ["qemu-aarch64", "-cpu", "max,sve=off"]),

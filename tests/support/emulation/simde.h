@@ -1,12 +1,15 @@
 /* Comes before each source of a build on SIMDe, which computes the VNNI and AVX-512 intrinsics with
- * AVX2. The CPU then seems to have every feature. */
+ * AVX2. tiles.h adds AMX. The CPU then seems to have every feature. */
 #include <cpuid.h>
 #define SAVED_REGISTERS(low, high) (low = high = ~0u)
+#define EMULATED_TILES
 #define __get_cpuid_count(leaf, part, a, b, c, d) (*(a) = *(b) = *(c) = *(d) = ~0u)
 
 #ifdef QF_ISA
 #define SIMDE_ENABLE_NATIVE_ALIASES
 #include <simde/x86/avx512.h>
+
+#include "tiles.h"
 
 #define __AVXVNNI__ 1
 #undef _mm256_dpbusd_avx_epi32
