@@ -49,6 +49,7 @@ typedef struct {
 INLINE void gemm_step(const gemm_block *p, int type, tile_width w, int rows, const char *a,
                       const char *b, vi sums[][MR][VECTORS]) {
   vi weights[TILE_PANELS][VECTORS];
+  if (LANES == 1) w = (tile_width){1, VECTORS}; /* Inlining is not forced there. */
   UNROLLED (j, w.panels)
     EACH_VECTOR (v) weights[j][v] = vi_load(b + j * p->k * PANEL_BYTES + v * VECTOR_BYTES);
   UNROLLED (r, rows) {
@@ -141,7 +142,7 @@ OUTLINED void gemm_f32(const gemm_block *p) { multiply(p, QF_F32); }
 /* For a last panel of which at most half is used. */
 INLINE void multiply_half(const gemm_block *given, int type) {
   const gemm_block p = local_copy(given, type);
-  if (VECTORS == 2) gemm_tiles(&p, type, (tile_width){1, 1});
+  gemm_tiles(&p, type, (tile_width){1, VECTORS / 2});
 }
 
 OUTLINED void gemm_u8s8_half(const gemm_block *p) { multiply_half(p, QF_U8S8); }

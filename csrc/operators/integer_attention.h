@@ -218,8 +218,8 @@ INLINE void multiply_codes(gemm_block *m, int terms, const char *rows, qf_int co
 }
 
 /* `n` queries, at most a tile's width, from `query` on. */
-OUTLINED void attend_tile(const qf_integer_attention *p, const head *h, qf_int query, qf_int n,
-                          char *scratch) {
+OUTLINED void attend_codes(const qf_integer_attention *p, const head *h, qf_int query, qf_int n,
+                           char *scratch) {
   const qf_attention *a = &p->base;
   const codes_scratch s = codes_scratch_of(p);
   const int terms = terms_of(p);
@@ -286,7 +286,7 @@ static int qf_run_integer_attention(const void *arguments, qf_task task) {
     quantize_values(p, &h, task.scratch);
   }
   for (qf_int query = b.column; query < h.query_end; query += TILE_PANELS * PANEL)
-    attend_tile(p, &h, query, min(TILE_PANELS * PANEL, h.query_end - query), task.scratch);
+    attend_codes(p, &h, query, min(TILE_PANELS * PANEL, h.query_end - query), task.scratch);
   return QF_OK;
 }
 

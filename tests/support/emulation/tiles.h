@@ -35,7 +35,9 @@ static inline int emulated_rows(int tile) {
   return emulated.shapes.rows[tile];
 }
 
-static inline void emulated_zero(int tile) { memset(emulated.data[tile], 0, 64 * emulated_rows(tile)); }
+static inline void emulated_zero(int tile) {
+  memset(emulated.data[tile], 0, 64 * emulated_rows(tile));
+}
 
 static inline void emulated_load(int tile, const void *from, long stride) {
   for (int i = 0; i < emulated_rows(tile); i++)
