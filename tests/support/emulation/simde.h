@@ -47,18 +47,34 @@ EACH_LANE(shift_right, m512i, m512i, i32, a.i32[i] >> n)
 #define _mm512_cvtepi32_epi16(a) words_to_halves(a, 0)
 #define _mm512_srai_epi32 shift_right
 
-static inline simde__m512i load_masked(uint64_t mask, const void *from) {
-  simde__m512i_private r;
-  for (int i = 0; i < 64; i++) r.i8[i] = mask >> i & 1 ? ((const int8_t *)from)[i] : 0;
-  return simde__m512i_from_private(r);
+/* Elements of `size` bytes whose bit is clear are not touched. */
+static inline void move_masked(void *to, const void *from, uint64_t mask, int size, int bytes) {
+  for (int i = 0; i < bytes; i++)
+    if (mask >> i / size & 1) ((char *)to)[i] = ((const char *)from)[i];
 }
-static inline void store_masked(void *to, uint32_t mask, simde__m256i x) {
-  const simde__m256i_private a = simde__m256i_to_private(x);
-  for (int i = 0; i < 32; i++)
-    if (mask >> i & 1) ((int8_t *)to)[i] = a.i8[i];
-}
+#define LOAD_MASKED(type, size, mask, from)                \
+  ({                                                       \
+    simde__##type loaded = {0};                            \
+    move_masked(&loaded, from, mask, size, sizeof loaded); \
+    loaded;                                                \
+  })
+#define STORE_MASKED(size, to, mask, x)                  \
+  ({                                                     \
+    const __auto_type stored = x;                        \
+    move_masked(to, &stored, mask, size, sizeof stored); \
+  })
+#undef _mm_maskz_loadu_epi8
+#undef _mm256_maskz_loadu_epi16
 #undef _mm512_maskz_loadu_epi8
+#undef _mm512_maskz_loadu_epi32
 #undef _mm256_mask_storeu_epi8
-#define _mm512_maskz_loadu_epi8 load_masked
-#define _mm256_mask_storeu_epi8 store_masked
+#undef _mm512_mask_storeu_epi16
+#undef _mm512_mask_storeu_epi32
+#define _mm_maskz_loadu_epi8(...) LOAD_MASKED(m128i, 1, __VA_ARGS__)
+#define _mm256_maskz_loadu_epi16(...) LOAD_MASKED(m256i, 2, __VA_ARGS__)
+#define _mm512_maskz_loadu_epi8(...) LOAD_MASKED(m512i, 1, __VA_ARGS__)
+#define _mm512_maskz_loadu_epi32(...) LOAD_MASKED(m512i, 4, __VA_ARGS__)
+#define _mm256_mask_storeu_epi8(...) STORE_MASKED(1, __VA_ARGS__)
+#define _mm512_mask_storeu_epi16(...) STORE_MASKED(2, __VA_ARGS__)
+#define _mm512_mask_storeu_epi32(...) STORE_MASKED(4, __VA_ARGS__)
 #endif
