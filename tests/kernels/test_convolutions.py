@@ -121,7 +121,7 @@ def eager_winograd(monkeypatch):
     """Makes the direct loop seem so slow that Winograd's method runs wherever it can."""
     cycles = Isa.cycles
     monkeypatch.setattr(
-        Isa, "cycles", lambda isa, kind, n: cycles(isa, kind, n) * (1e4 if kind == "U8S8" else 1)
+        Isa, "cycles", lambda isa, kind, n: cycles(isa, kind, n) * (1e6 if kind == "U8S8" else 1)
     )
 
 

@@ -32,7 +32,7 @@ typedef struct {
 /* Returns the scratch that the step needs. */
 static qf_int receive_step(const qf_isa *isa, qf_team team, qf_step *step, step_data *data) {
   const qf_int kernel = number();
-  step->kernel = isa->run[kernel];
+  *step = (qf_step){.kernel = isa->run[kernel]};
   step->argument_bytes = number();
   step->relocation_count = number();
   step->arguments = &data->arguments;
