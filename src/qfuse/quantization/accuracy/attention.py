@@ -23,7 +23,7 @@ LEAST_TOKENS = 48
 # Below this share of the model's multiply-adds, 8 bits save too little over 16 to be tried.
 LEAST_SHARE = 0.03
 # The most that a choice may add to any output's error, in dB.
-TOLERANCE_DB = 0.3
+TOLERANCE_DB = 0.1
 # A mask hides a key with a term below this.
 HIDDEN = -1e3
 
