@@ -2,6 +2,7 @@
 
 from qfuse.ir import Graph, Refusal, Rule, rewrite
 from qfuse.passes import journal
+from qfuse.passes.dead_channels import remove_dead_channels
 from qfuse.passes.projections import merge_projections
 from qfuse.passes.rules import (
     activations,
@@ -46,6 +47,7 @@ def fuse(graph: Graph, recipe: Recipe | None = None) -> Graph:
         simplify(fused.body)
         refusals += filter(_is_missed_fusion, rewrite(fused.body, rules))
     fold_shuffles(fused.body)
+    remove_dead_channels(fused)
     merge_projections(fused, recipe or Recipe())
     journal.record_refusals(fused, refusals)
     return fused
