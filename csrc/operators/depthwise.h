@@ -151,7 +151,7 @@ PREPARE qf_prepare_depthwise(void *arguments, qf_team team) {
   const qf_int line_bytes = spread_line_bytes(&s, p->span), halo = lines_under(w, 1);
   const qf_int fitting = (DEPTHWISE_PATCH_BYTES / line_bytes - halo) / w->stride_y + 1;
   const qf_int down = ceil_div(w->out_height, LANES > 1 ? max(fitting, halo) : 2);
-  const qf_int band = block_size(w->out_height, down > 1 ? round_up(down, team.threads) : 1, 1);
+  const qf_int band = block_size(w->out_height, down, 1);
   const double outputs = (double)(p->images * w->out_height * w->out_width * w->channels);
   const qf_int tasks =
       wanted_tasks(team, outputs * (double)(w->kernel_height * w->kernel_width + 4) / 8);
@@ -160,8 +160,10 @@ PREPARE qf_prepare_depthwise(void *arguments, qf_team team) {
                       .columns = w->channels,
                       .row_block = band,
                       .column_block = block_size(w->channels, across, max(PANEL, 64))};
+  occupy_threads(&p->grid, p->images, min(tasks, team.threads), 1, halo / 2);
   return (qf_work){.tasks = p->images * blocks_in(&p->grid),
-                   .scratch_bytes = depthwise_sums_bytes(p) + lines_under(w, band) * line_bytes};
+                   .scratch_bytes =
+                       depthwise_sums_bytes(p) + lines_under(w, p->grid.row_block) * line_bytes};
 }
 
 static int qf_run_depthwise(const void *arguments, qf_task task) {

@@ -239,7 +239,8 @@ INLINE qf_grid gemm_grid(const qf_gemm *p, qf_team team) {
                              : min(200, SECOND_LEVEL_BYTES / (parts * row_bytes));
   const double outputs = (double)p->groups * (double)(parts * rows * columns);
   const double cycles = gemm_cycles(p->epilogue.gemm_type, outputs * (double)(p->k * packing.kr));
-  const qf_int tasks = ceil_div(wanted_tasks(team, cycles + outputs / 2), p->groups);
+  const qf_int wanted = wanted_tasks(team, cycles + outputs / 2);
+  const qf_int tasks = ceil_div(wanted, p->groups);
   qf_int down = ceil_div(rows, max(fitting, 4 * mr / parts));
   if (rows >= columns && down * p->groups > 1) down = round_up(down, team.threads);
   grid.row_block = min(block_size(rows, down, mr), rows);
@@ -247,6 +248,7 @@ INLINE qf_grid gemm_grid(const qf_gemm *p, qf_team team) {
   const qf_int width = panels_at_once(p) * PANEL;
   const int plenty = down * ceil_div(columns, width) >= 4 * team.threads;
   grid.column_block = block_size(columns, ceil_div(tasks, down), plenty ? width : packing.nr);
+  occupy_threads(&grid, p->groups, min(wanted, team.threads), mr, mr);
   /* Threads share out the larger operand. An im2col serves neighbouring tasks, if it can. */
   grid.columns_first =
       !p->im2col_bytes && !reads_interleaved(p->epilogue.gemm_type) && columns > rows;

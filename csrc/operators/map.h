@@ -4,6 +4,7 @@
 #include "walk.h"
 
 #define CHUNK (16 * PANEL)
+#define COLOURS 3
 
 /* A chunk of an operand as real numbers, in `buffer` unless it is that already. */
 INLINE const float *map_operand(const qf_tensor *tensor, qf_int at, qf_int step, qf_int n,
@@ -101,6 +102,34 @@ OUTLINED void map_dense(const qf_map *p, cursor *c) {
 
 #undef SPECIAL
 
+/* Whether the next rows are planes of floats that become the 8-bit codes of an image's pixels. */
+INLINE int quantizes_colours(const qf_map *p, const cursor *c) {
+  const int plain = p->operation == QF_CAST && p->activation.function == QF_IDENTITY &&
+                    p->a.type == QF_FLOAT32 && p->y.type == QF_UINT8;
+  return plain && c->step[0] == COLOURS && c->step[1] == 1 && p->walk.strides[4] == 1 &&
+         c->rows >= COLOURS && rows_in_line(&p->walk, c) == COLOURS;
+}
+
+/* With all colours at hand, the compiler interleaves them by vectors, and not byte by byte. */
+OUTLINED void quantize_colours(const qf_map *given, const cursor *c) {
+  const qf_map p = *given;
+  uint8_t planes[COLOURS][CHUNK];
+  qf_tensor y = p.y;
+  y.type = QF_UINT8;
+  for (qf_int first = 0; first < c->n; first += CHUNK) {
+    const qf_int n = min(CHUNK, c->n - first);
+    UNROLLED (k, COLOURS) {
+      const float *from = (const float *)p.a.data + c->at[1] + k * p.walk.strides[5] + first;
+      y.data = planes[k];
+      for (qf_int i = 0; i < n; i += PANEL)
+        store_reals(&y, i, PANEL, apply_clamp(&p.activation, load_floats(from + i, n - i)));
+    }
+    uint8_t *const to = (uint8_t *)p.y.data + c->at[0] + COLOURS * first;
+    for (qf_int i = 0; i < n; i++)
+      UNROLLED (k, COLOURS) to[COLOURS * i + k] = planes[k][i];
+  }
+}
+
 PREPARE qf_prepare_map(void *arguments, qf_team team) {
   qf_map *p = (qf_map *)arguments;
   const double cycles = p->activation.function == QF_IDENTITY ? 0.6 : 1.5;
@@ -120,6 +149,8 @@ static int qf_run_map(const void *arguments, qf_task task) {
   int dense = LANES > 1 && c.step[0] == 1 && activation.function == QF_IDENTITY;
   for (int t = 0; t < 3 && tensors[t]->data; t++) dense &= c.step[t + 1] == 1;
   if (LANES > 1 && dense) map_dense(p, &c);
+  for (; LANES > 1 && quantizes_colours(p, &c); skip_rows(&p->walk, &c, COLOURS))
+    quantize_colours(p, &c);
   for (; c.rows; next_row(&p->walk, &c))
     for (qf_int first = 0; first < c.n; first += CHUNK) {
       const qf_int n = min(CHUNK, c.n - first), at = c.at[0] + first * c.step[0];

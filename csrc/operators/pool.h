@@ -36,20 +36,36 @@ INLINE qf_int taps_in(const pool_area area) { return area.planes * area.lines * 
       for (qf_int j = 0, at = plane + i * area.line_stride; j < area.pixels;               \
            j++, at += area.pixel_stride)
 
-/* With a constant `n`, compilers turn this into vectors of bytes. */
+#if LANES > 1 && defined(__GNUC__) && !defined(__clang__)
+/* GCC would unroll a loop of 16 first, and then find no vector in it. */
+#define EACH_CODE(c, n) _Pragma("GCC unroll 4") for (int c = 0; c < (n); c++)
+#else
+#define EACH_CODE(c, n) for (int c = 0; c < (n); c++)
+#endif
+
+/* With a constant `n`, compilers turn this into vectors of codes. */
 INLINE void largest_codes(const uint8_t *x, const pool_area area, uint8_t *y, int n) {
   uint8_t largest[64];
   for (int c = 0; c < n; c++) largest[c] = 0;
   EACH_TAP(at, area)
-  for (int c = 0; c < n; c++) largest[c] = x[at + c] > largest[c] ? x[at + c] : largest[c];
+  EACH_CODE(c, n) largest[c] = x[at + c] > largest[c] ? x[at + c] : largest[c];
   for (int c = 0; c < n; c++) y[c] = largest[c];
+}
+
+/* The same for `n` channels, at least 16, under a square of `side` taps, which then unroll. */
+INLINE void largest_in_square(const uint8_t *x, pool_area area, int side, uint8_t *y, qf_int n) {
+  area.planes = 1, area.lines = area.pixels = side;
+  qf_int done = 0;
+  for (; done + 64 <= n; done += 64) largest_codes(x + done, area, y + done, 64);
+  for (; done < n; done += 16)
+    largest_codes(x + min(done, n - 16), area, y + min(done, n - 16), 16);
 }
 
 INLINE void largest_codes16(const uint16_t *x, const pool_area area, uint16_t *y, int n) {
   uint16_t largest[PANEL];
   for (int c = 0; c < n; c++) largest[c] = 0;
   EACH_TAP(at, area)
-  for (int c = 0; c < n; c++) largest[c] = x[at + c] > largest[c] ? x[at + c] : largest[c];
+  EACH_CODE(c, n) largest[c] = x[at + c] > largest[c] ? x[at + c] : largest[c];
   for (int c = 0; c < n; c++) y[c] = largest[c];
 }
 
@@ -147,9 +163,10 @@ static int qf_run_pool(const void *arguments, qf_task task) {
   const qf_int planes = b.row / p.across.outputs / p.down.outputs;
   const qf_int line_pitch = p.across.size * p.x.pitch;
   qf_int z = planes % p.deep.outputs, image = planes / p.deep.outputs;
-  pool_window deep = window_of(&p.deep, z);
+  const int wide_codes =
+      LANES > 1 && p.operation != QF_SUM && p.x.type == QF_UINT8 && b.columns >= 16;
+  pool_window deep = window_of(&p.deep, z), down = window_of(&p.down, y);
   for (qf_int pixel = b.row; pixel < b.row + b.rows; pixel++) {
-    const pool_window down = window_of(&p.down, y);
     const pool_window across = window_of(&p.across, x);
     const qf_int front = image * p.deep.size + deep.start;
     const qf_int corner = (front * p.down.size + down.start) * p.across.size + across.start;
@@ -163,7 +180,15 @@ static int qf_run_pool(const void *arguments, qf_task task) {
     const vf divisor = vf_set((float)(deep.divisor * down.divisor * across.divisor));
     const int is_long = p.precise && p.x.type == QF_FLOAT32 && area.lines * area.pixels > POOL_PART;
     qf_int out = pixel * p.y.pitch + b.column;
-    for (qf_int left = b.columns, n; left > 0; left -= n, area.first += n, out += n) {
+    const qf_int side =
+        wide_codes && area.planes == 1 && area.lines == area.pixels ? area.lines : 0;
+    qf_int left = b.columns;
+    UNROLLED (taps, 4)
+      if (taps > 1 && taps == side) {
+        largest_in_square((const uint8_t *)p.x.data, area, taps, (uint8_t *)p.y.data + out, left);
+        left = 0;
+      }
+    for (qf_int n; left > 0; left -= n, area.first += n, out += n) {
       n = min(left, PANEL);
       if (p.operation == QF_SUM) {
         panel mean = is_long ? precisely_summed(&p.x, area, n) : summed(&p.x, area, n);
@@ -192,8 +217,9 @@ static int qf_run_pool(const void *arguments, qf_task task) {
     }
     if (++x < p.across.outputs) continue;
     x = 0;
-    if (++y < p.down.outputs) continue;
-    y = 0;
+    if (++y == p.down.outputs) y = 0;
+    down = window_of(&p.down, y);
+    if (y) continue;
     if (++z == p.deep.outputs) {
       z = 0;
       image++;

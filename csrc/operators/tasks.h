@@ -44,6 +44,20 @@ INLINE qf_int blocks_in(const qf_grid *grid) {
   return ceil_div(grid->rows, grid->row_block) * ceil_div(grid->columns, grid->column_block);
 }
 
+/* Lowers the blocks of `groups` grids, by `step` rows at a time, where that clearly shortens the
+ * busiest thread's share. Each block costs as much as `overhead` more rows would. */
+INLINE void occupy_threads(qf_grid *grid, qf_int groups, qf_int threads, qf_int step,
+                           qf_int overhead) {
+  qf_int best = PTRDIFF_MAX;
+  for (qf_grid trial = *grid; threads > 1 && trial.row_block > 0;
+       trial.row_block = round_up(trial.row_block, step) - step) {
+    const qf_int turns = ceil_div(groups * blocks_in(&trial), threads);
+    const qf_int rows = turns * (trial.row_block + overhead);
+    if (rows < best - best / 10) best = rows, *grid = trial;
+    if (turns > 4) return;
+  }
+}
+
 /* Tasks past one grid's blocks belong to the next group. */
 INLINE block block_of(const qf_grid *grid, qf_int task) {
   const qf_int down = ceil_div(grid->rows, grid->row_block);

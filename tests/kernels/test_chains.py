@@ -174,6 +174,21 @@ def test_large_maps_are_chained_and_every_thread_gets_a_share(threads):
         assert tasks / threads >= 0.85 * np.ceil(tasks / threads)
 
 
+@pytest.mark.parametrize(
+    ("inputs", "outputs", "kernel", "groups", "side"),
+    [(576, 576, 3, 576, 14), (144, 144, 3, 144, 56), (576, 160, 1, 1, 7), (64, 384, 1, 1, 14)],
+)
+def test_a_single_layer_keeps_sixteen_threads_busy(inputs, outputs, kernel, groups, side):
+    c = Case(4)
+    x = c.given(np.zeros((1, inputs, side, side), np.uint8), c.q())
+    executor = Executor(c.graph([c.conv(x, outputs, kernel, groups=groups)]), threads=16)
+    with mock.patch.object(chains, "cheapest_chains", return_value=[]):
+        plan = plan_of(executor, *c.arrays)
+    steps = zip(plan._program.schedule.steps, plan._native.tasks, strict=True)
+    (tasks,) = (tasks for step, tasks in steps if step.macs)
+    assert tasks / 16 >= 0.75 * np.ceil(tasks / 16)
+
+
 def test_one_schedule_serves_all_heights_and_a_profile_lists_each_layer():
     c = Case(3)
     graph = inverted_residuals(c, c.input(symbol("images"), 3, H, W))

@@ -45,6 +45,14 @@ def test_quantize_rounds_ties_to_even_and_saturates(check, zero_point):
     assert codes[:3].tolist() == [0, 255, 255]
 
 
+@pytest.mark.parametrize("shape", [(1, 3, 3, 3), (2, 3, 17, 31), (1, 3, 67, 65), (2, 6, 5, 5)])
+def test_planes_of_colours_become_pixels_of_codes(check, shape):
+    c = Case(4)
+    codes = c("quantize", c.given(c.elements(shape, "float32")), quant=QuantParams(0.01, 99))
+    window = {"padding": (0, 0), "stride": (1, 1), "dilation": (1, 1), "ceil_mode": False}
+    check(c, c("max_pool", codes, kernel=(1, 1), **window), kernel="map")
+
+
 @pytest.mark.parametrize("scales", [(0.1, 0.1, 0.2), (1e-3, 1, 1), (0.5, 0.4999, 1e-3)])
 def test_all_pairs_of_codes(check, scales):
     c, codes = Case(3), np.arange(256, dtype=np.uint8)

@@ -29,6 +29,14 @@ def test_windows(check, op):
         check(c, c(op, x, ceil_mode=c.chance(), **attrs), kernel="pool")
 
 
+@pytest.mark.parametrize("channels", [16, 29, 64, 150])
+def test_maxima_of_codes_in_small_squares(check, channels):
+    c = Case(channels)
+    x = c.tensor((2, channels, 7, 6), QuantParams(1, 0), "codes")
+    window = {"padding": (1, 1), "stride": (2, 1), "dilation": (1, 2), "ceil_mode": False}
+    check(c, *[c("max_pool", x, kernel=(side, side), **window) for side in (2, 3)], kernel="pool")
+
+
 def test_adaptive_windows(check):
     for c in cases(15):
         axes = c.between(1, 3)
