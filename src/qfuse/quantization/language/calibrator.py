@@ -23,7 +23,7 @@ from qfuse.quantization.weights import weight_group
 
 # Layers are fitted to about so many tokens, by the fewest bits of any, and judged on so many.
 FITTED_TOKENS, JUDGED_TOKENS = {8: 4096, 4: 6144}, 512
-# The layer before the last keeps 8 bits too, if it has at most this share of the weights.
+# The layers before the last keep 8 bits too, as far back as they have this share of the weights.
 SMALL_SHARE = 0.02
 
 
@@ -78,7 +78,7 @@ class LanguageCalibrator(Calibrator):
         notes = asdict(Methods(per_token=True, equalize=False)) | {"trials": []}
         qdq.metadata["qfuse.methods"] = notes
         for layer in spared:
-            why = "its error reaches the logits whole"
+            why = "the errors of the last layers weigh most"
             journal.note(qdq, f"{layer.name} keeps 8 bits, since {why}. A rule can give it 4.")
         snr_db, threads = float(decibels(error)), self._threads
         evaluator = functools.cache(lambda: Evaluator(plan.graph, judged, threads))
@@ -92,11 +92,11 @@ class LanguageCalibrator(Calibrator):
         """The last layers matter many times more than others, so only a rule gives them 4 bits."""
         plan = self.plan
         sizes = [np.asarray(layer["weight"].data).size for layer in plan.layers]
-        small = len(sizes) > 1 and sizes[-2] <= SMALL_SHARE * sum(sizes)
+        before = int((np.cumsum(sizes[-2::-1]) <= SMALL_SHARE * sum(sizes)).sum())
         rules = [rule for rule in plan.recipe.rules if "weight_bits" in dict(rule.settings)]
         return [
             layer
-            for layer in plan.layers[-2 if small else -1 :]
+            for layer in plan.layers[-1 - before :]
             if weight_group(layer, plan.settings[layer])
             if not any(rule.selects(layer) for rule in rules)
         ]
