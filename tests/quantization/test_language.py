@@ -111,7 +111,7 @@ def test_only_a_rule_gives_the_last_layer_four_bits():
 def test_the_last_layers_keep_8_bits_as_far_as_they_are_few(monkeypatch):
     monkeypatch.setattr("qfuse.quantization.language.calibrator.SMALL_SHARE", 0.15)
     report = quantized(Model(), weight_bits=4).report()
-    bits = [layer.weight_bits for layer in report.layers if "linear" in layer.ops]
+    bits = [x.weight_bits for x in report.layers if x.weight_bits and "linear" in x.ops]
     assert bits == [4, 4, 4, 4, 8, 8, 8]
     assert sum("keeps 8 bits" in note for note in report.notes) == 3
 
