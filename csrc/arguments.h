@@ -177,9 +177,10 @@ typedef ptrdiff_t qf_int;
   PART(tensor, x) PART(tensor, y) INT(operation) INT(precise) INT(outer) INT(length) INT(inner) \
   PART(grid, grid)
 
+/* If `in_panels`, the table is int8 that is packed as a linear layer's weight is. */
 #define QF_FIELDS_embedding(PTR, INT, INTS, REAL, PART) \
   PART(tensor, table) PTR(scales) PTR(ids) PTR(y) INT(entries) INT(count) INT(width) \
-  PART(nibbles, nibbles) PART(grid, grid)
+  INT(in_panels) PART(nibbles, nibbles) PART(grid, grid)
 
 /* A bag ends at the next offset. The last one does too if `last_offset`, and else at `count`. */
 #define QF_FIELDS_embedding_bag(PTR, INT, INTS, REAL, PART) \

@@ -10,7 +10,8 @@ from support.random_cases import Case
 
 from qfuse import format as file
 from qfuse import runtime
-from qfuse.ir import QuantParams
+from qfuse.ir import QuantParams, constant
+from qfuse.ops import Interpreter
 
 
 def layers():
@@ -46,6 +47,30 @@ def test_packed_weights_replace_the_raw_ones_and_save_to_the_same_bytes(isa, mon
     assert not any(reference() is not None for reference in raw)
     assert file.to_bytes([model.graph]) == saved
     np.testing.assert_equal(runtime.Model(model.graph.copy())(*arrays), results)
+
+
+@pytest.mark.parametrize("isa", runtime.isas())
+@pytest.mark.parametrize("shape", [(3001, 301), (5, 3)])
+def test_a_tied_table_is_read_from_its_layers_panels(isa, shape, monkeypatch):
+    monkeypatch.setenv("QFUSE_ISA", isa)
+    c = Case(0)
+    weight = c.weights(shape, "narrow")
+    ids = c.given([0, shape[0] - 1, 2, 2])
+    rows = c("embedding", constant(weight.data, weight.quant), ids)
+    logits = c("linear", c.tensor((6, shape[1]), QuantParams(0.1, 128)), weight)
+    saved = file.to_bytes([c.graph([rows, logits])])
+    (graph,), _ = file.from_bytes(saved)
+    expected, model = Interpreter(graph).run(c.arrays), runtime.Model(graph)
+    raw = weakref.ref(graph.body.nodes[0]["weight"].data)
+    results = model(*c.arrays)
+    gc.collect()
+    kept = [item for item in model.executor.target.cache.values() if isinstance(item, list)]
+    np.testing.assert_equal(list(results), expected)
+    assert raw() is None
+    assert (
+        sum(array.nbytes for arrays in kept for array in arrays) < 1.1 * weight.data.nbytes + 1024
+    )
+    assert file.to_bytes([graph]) == saved
 
 
 @pytest.mark.parametrize("name", specimens.SPECIMENS)

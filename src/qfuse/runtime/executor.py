@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from qfuse.errors import QfuseError
-from qfuse.ir import Array, Graph, Node, Value
+from qfuse.ir import Array, ChannelQuantParams, Graph, Node, Value
 from qfuse.ops import Attrs, Interpreter
 from qfuse.ops.interpreter import Observer, Symbols
 from qfuse.runtime import kernels as kernels  # Registers the operators' rules.
@@ -74,6 +74,7 @@ class Executor(Interpreter):
             choose_threads(threads),
             release_weights,
             in_place=frozenset(in_place),
+            tied=_tied_weights(graph),
         )
         groups = [nodes for schedule in self.schedules.values() for nodes, _ in schedule]
         beside_torch = beside_torch or any(nodes[0].op == "torch" for nodes in groups)
@@ -171,6 +172,21 @@ class Executor(Interpreter):
             else np.array(array, order="C")
             for index, (value, array) in enumerate(zip(results, outputs, strict=True))
         ]
+
+
+def _tied_weights(graph: Graph) -> frozenset[Value]:
+    """Those that a table and a linear layer share, known by their scales: they may be released."""
+    tables, layers = (
+        {
+            node["weight"]: id(quant.scales)
+            for node in graph.walk()
+            if node.op == op and isinstance(quant := node["weight"].quant, ChannelQuantParams)
+            if node["weight"].users == [node]
+        }
+        for op in ("embedding", "linear")
+    )
+    shared = {*tables.values()} & {*layers.values()}
+    return frozenset(weight for weight, key in (tables | layers).items() if key in shared)
 
 
 def _layouts(arrays: Sequence[Array]) -> Hashable:

@@ -91,12 +91,18 @@ def pack_weights(
     spans: bool = False,
     matrix: bool = False,
     widened: bool = False,
+    plain: bool = False,
 ) -> tuple[View, str, View | None]:
-    """Panels, their microkernel and their order. Weights that could saturate U8S8 go to S16."""
+    """Panels, their microkernel and their order. Weights that could saturate U8S8 go to S16.
+
+    `plain` panels keep their steps in order, so that a table can read its rows from them.
+    """
     gemm_type = "F32" if rows.dtype == np.float32 else "U8S8"
     if widened or (gemm_type == "U8S8" and _saturates(p, rows)):
         rows, gemm_type = rows.astype(np.int16), "S16"
     panels = packing.panels(rows, groups, p.isa.panel)
+    if plain:
+        return p.keep(panels), gemm_type, None
     if gemm_type == "U8S8" and spans and "U8S8_SPANS" in p.isa.gemm:
         return p.keep(panels), "U8S8_SPANS", None
     if gemm_type == "U8S8" and matrix and "U8S8_MATRIX" in p.isa.gemm:
@@ -128,7 +134,7 @@ def pack_rows(p: Planner, weight: Array, groups: int, *, widened: bool = False) 
         return PackedWeight(fields["codes"], channels, "U8S8", nibbles=fields, unpack=restore)
     spans = _suits_spans(p.node["x"], len(rows) // groups, rows.shape[1])
     weights, gemm_type, order = pack_weights(
-        p, rows, groups, spans=spans, matrix=True, widened=widened
+        p, rows, groups, spans=spans, matrix=True, widened=widened, plain=p.node["weight"] in p.tied
     )
     limits = p.keep(packing.weight_limits(weights.array())) if gemm_type == "U8S8_SPANS" else None
     shape, matrix = weight.shape, (len(rows), rows.shape[1])

@@ -12,6 +12,7 @@ from qfuse.ops.codes import store
 from qfuse.ops.registry import broadcast, require
 from qfuse.runtime.kernels.elementwise import integer_op, map_into
 from qfuse.runtime.kernels.nibbles import pack_nibbles
+from qfuse.runtime.kernels.packing import panels, unpacked
 from qfuse.runtime.kernels.pooling import sampling
 from qfuse.runtime.planning.planner import Planner, plans, tensor
 from qfuse.runtime.planning.steps import Fields, code
@@ -20,6 +21,7 @@ from qfuse.runtime.planning.views import (
     constant_view,
     dense,
     last,
+    numbers,
     row_major,
 )
 
@@ -144,18 +146,24 @@ def index(p: Planner, x: View, *indices: View) -> View:
 
 def table_fields(p: Planner, table: View, ids: View) -> dict[str, Any]:
     """What the kernels that read a table's rows share."""
-    quant = p.node.operands[0].quant
+    weight = p.node["weight"]
+    quant = weight.quant
     scales = constant_view(quant.scales) if isinstance(quant, ChannelQuantParams) else None
     require(scales or table.dtype == "float32", "the table is neither float32 nor int8")
     require(ids.dtype == "int64", "ids must be int64")
     if isinstance(quant, GroupQuantParams) and quant.selectors.size:
         # An embedding is packed as a linear layer is, so that one which is tied to it shares it.
-        by_row, weight = p.node.op == "embedding_bag", p.node["weight"]
+        by_row = p.node.op == "embedding_bag"
         packed = p.cached(
             "table", lambda: pack_nibbles(p, np.asarray(weight.data), quant, by_row=by_row)
         )
         p.release("weight", packed.unpack)
         stored = {"table": {"type": code("int8")}, "nibbles": packed.fields}
+    elif weight in p.tied and p.node.op == "embedding":
+        rows = p.cached("table", lambda: p.keep(panels(np.asarray(weight.data), 1, p.isa.panel)))
+        entries, width = numbers(weight.shape)
+        p.release("weight", lambda: unpacked(rows.array(), np.int8, (entries, width)))
+        stored = {"table": {"data": rows, "type": code("int8")}, "in_panels": True}
     else:
         stored = {"table": tensor(*p.rows(table))}
     return {

@@ -117,7 +117,8 @@ class Partition:
 
 def _constant(target: Target, value: Value) -> View:
     packing = (Kind.LAYER, Kind.RECURRENT)
-    if value.is_released and all(user.operator.kind in packing for user in value.users):
+    packs = value in target.tied or all(user.operator.kind in packing for user in value.users)
+    if value.is_released and packs:
         # Their rules pack the weight themselves, and need only the shape here.
         return dense(value.dtype, value.shape, row_major(value.rank))
     if value not in target.cache:

@@ -49,6 +49,7 @@ class Target:
     releases_weights: bool = False
     cache: dict[Hashable, Any] = field(default_factory=dict)
     in_place: frozenset[Value] = frozenset()
+    tied: frozenset[Value] = frozenset()
 
     def scheduling(self) -> contextlib.AbstractContextManager[Any]:
         """Keeps threads that make their first calls at once from each packing all the weights."""
@@ -87,7 +88,7 @@ class Planner:
         typical: Mapping[str, int] | None = None,
     ) -> None:
         self.isa, self._cache, self._releases = target.isa, target.cache, target.releases_weights
-        self.in_place = target.in_place
+        self.in_place, self.tied = target.in_place, target.tied
         self.steps: list[Step] = []
         self.choices: dict[Dim, None] = {}
         self.cats: dict[Node, View] = {}  # Outputs that some parts are already written to.
