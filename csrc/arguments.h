@@ -99,7 +99,7 @@ typedef ptrdiff_t qf_int;
 #define QF_FIELDS_gemm(PTR, INT, INTS, REAL, PART) \
   PART(tensor, x) PTR(weights) PART(epilogue, epilogue) PART(window, window) INT(groups) \
   INT(group_inputs) INT(group_rows) INT(group_columns) PTR(order) PTR(limits) INT(rows) \
-  INT(columns) INT(direct) INT(whole_codes) PTR(live) PART(nibbles, nibbles) \
+  INT(columns) INT(direct) INT(whole_codes) PTR(live) INT(overlay) PART(nibbles, nibbles) \
   PART(grid, grid) INT(k) INT(im2col_bytes)
 
 #define QF_FIELDS_depthwise(PTR, INT, INTS, REAL, PART) \

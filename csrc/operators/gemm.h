@@ -3,7 +3,7 @@
  * that pitch; without, the input's own rows serve. Of 16-bit codes, the rows of a block's high
  * bytes come first, and then those of its low bytes. With `whole_codes` they are made signed
  * instead, and multiplied as int16. With `live`, a byte for each row, only the
- * rows where it is set are computed.
+ * rows where it is set need be computed. An `overlay` leaves the others as they are.
  * Scratch: a tile's width of sums for each row, the im2col rows, windows to be converted, then
  * the norms and proofs of spans, or Arm's interleaved rows. 4-bit weights are expanded into
  * panels that follow the sums. */
@@ -344,7 +344,7 @@ OUTLINED void multiply_block(const qf_gemm *p, qf_task task, const block b) {
   }
 }
 
-/* Multiplies each run of live rows. The others become zeros, so that later steps meet no litter. */
+/* Multiplies each run of live rows. Padding becomes zeros, so that later steps meet no litter. */
 OUTLINED void multiply_live_rows(const qf_gemm *p, qf_task task, const block *b) {
   const uint8_t *live = (const uint8_t *)p->live;
   const qf_tensor *y = &p->epilogue.y;
@@ -355,7 +355,7 @@ OUTLINED void multiply_live_rows(const qf_gemm *p, qf_task task, const block *b)
     if (run.rows < b->rows) task.previous = -1; /* The scratch holds other rows. */
     if (live[run.row])
       multiply_block(p, task, run);
-    else
+    else if (!p->overlay)
       for (qf_int row = run.row; row < run.row + run.rows; row++)
         fill_zeros(element(y, row * y->pitch + b->column), y, b->columns * size_of(y->type));
   }

@@ -17,6 +17,8 @@
 /* Fewer weights than this tend to be in the core's own cache. */
 #define STREAMED_BYTES (128 * 1024)
 #define STREAM_TASK_BYTES (16 * 1024)
+/* An overlay's live rows are taken one by one. One token has a row for each of its experts. */
+#define OVERLAY_ROWS 10
 
 /* The bytes of one packed panel of weights. */
 INLINE qf_int packed_panel_bytes(const qf_gemm *p) {
@@ -31,13 +33,15 @@ INLINE int is_gemv(const qf_gemm *p) {
   const int pays = has_nibbles(&p->nibbles)
                        ? NIBBLE_MR > 0
                        : p->columns * packed_panel_bytes(p) >= STREAMED_BYTES * PANEL;
-  return LANES > 1 && plain && p->rows <= MR && p->groups == 1 && !p->group_rows && !p->live &&
-         !p->im2col_bytes && pays;
+  return LANES > 1 && plain && p->rows <= (p->overlay ? OVERLAY_ROWS : MR) && p->groups == 1 &&
+         !p->group_rows && !p->im2col_bytes && pays;
 }
+
+INLINE qf_int rows_at_once(const qf_gemm *p) { return p->overlay ? 1 : p->rows; }
 
 INLINE qf_work prepare_gemv(qf_gemm *p, qf_team team) {
   const qf_int panels = ceil_div(p->columns, PANEL), bytes = packed_panel_bytes(p);
-  const qf_int streams = p->rows == 1 && !has_nibbles(&p->nibbles) ? STREAMS : 1;
+  const qf_int streams = rows_at_once(p) == 1 && !has_nibbles(&p->nibbles) ? STREAMS : 1;
   const qf_int length = ceil_div(panels, streams);
   const qf_int tasks = min(panels * bytes / STREAM_TASK_BYTES, team.threads * TASKS_PER_THREAD);
   p->grid = (qf_grid){.rows = streams,
@@ -45,9 +49,9 @@ INLINE qf_work prepare_gemv(qf_gemm *p, qf_team team) {
                       .row_block = streams,
                       .column_block = block_size(length, tasks, 1)};
   return (qf_work){.tasks = blocks_in(&p->grid),
-                   .scratch_bytes = streams * p->rows * PANEL_BYTES,
+                   .scratch_bytes = streams * rows_at_once(p) * PANEL_BYTES,
                    .stream = p->weights,
-                   .stream_bytes = length * bytes};
+                   .stream_bytes = p->overlay ? 0 : length * bytes};
 }
 
 INLINE void first_sums(const qf_epilogue *e, qf_int index, vi start[VECTORS]) {
@@ -57,8 +61,8 @@ INLINE void first_sums(const qf_epilogue *e, qf_int index, vi start[VECTORS]) {
 
 /* If they are `ordered`, a panel's steps belong to the steps of K that its order gives. */
 INLINE void stream_panels(const qf_gemm *p, int type, int ordered, int streams, int rows,
-                          qf_int column, char *to) {
-  const char *const x = (const char *)p->x.data, *weights[STREAMS];
+                          const char *x, qf_int column, char *to) {
+  const char *weights[STREAMS];
   const uint16_t *orders[STREAMS];
   const qf_int k = p->k, pitch = p->x.pitch * (type == QF_F32 ? 4 : 1);
   vi sums[STREAMS][MR][VECTORS];
@@ -86,22 +90,24 @@ INLINE void stream_panels(const qf_gemm *p, int type, int ordered, int streams, 
 }
 
 /* Leaves the sums with the panels in one column of the grid at `to`. */
-OUTLINED void column_sums(const qf_gemm *p, qf_int column, char *to) {
+OUTLINED void column_sums(const qf_gemm *p, qf_int row, qf_int column, char *to) {
+  qf_tensor x = p->x;
+  x.data = element(&x, row * x.pitch);
   if (has_nibbles(&p->nibbles)) {
     vi start[VECTORS];
     first_sums(&p->epilogue, column, start);
-    multiply_nibbles(&p->nibbles, column * PANEL, &p->x, p->rows, start, to);
+    multiply_nibbles(&p->nibbles, column * PANEL, &x, rows_at_once(p), start, to);
     return;
   }
   UNROLLED (r, MR) {
-    if (r + 1 != p->rows) continue;
+    if (r + 1 != rows_at_once(p)) continue;
     const int streams = r ? 1 : STREAMS;
     if (p->epilogue.gemm_type == QF_F32)
-      stream_panels(p, QF_F32, 0, streams, r + 1, column, to);
+      stream_panels(p, QF_F32, 0, streams, r + 1, (const char *)x.data, column, to);
     else if (INT16_SUMS && p->order)
-      stream_panels(p, QF_U8S8, 1, streams, r + 1, column, to);
+      stream_panels(p, QF_U8S8, 1, streams, r + 1, (const char *)x.data, column, to);
     else
-      stream_panels(p, QF_U8S8, 0, streams, r + 1, column, to);
+      stream_panels(p, QF_U8S8, 0, streams, r + 1, (const char *)x.data, column, to);
   }
 }
 
@@ -112,25 +118,31 @@ INLINE void fetch_for_epilogue(const qf_epilogue *e, qf_int index) {
   if (e->residual.data) fetch_elements(&e->residual, index * PANEL, PANEL);
 }
 
-OUTLINED int run_gemv(const qf_gemm *p, qf_task task) {
+INLINE void stream_rows(const qf_gemm *p, qf_task task, qf_int row) {
   const qf_epilogue *e = &p->epilogue;
   const qf_int first = task.index * p->grid.column_block, length = p->grid.columns;
-  const qf_int panels = ceil_div(p->columns, PANEL);
+  const qf_int panels = ceil_div(p->columns, PANEL), rows = rows_at_once(p);
   if (has_nibbles(&p->nibbles) && task.previous < 0) fetch_codebooks(&p->nibbles);
   for (qf_int column = first; column < min(first + p->grid.column_block, length); column++) {
     for (qf_int index = column; index < panels; index += length) fetch_for_epilogue(e, index);
-    column_sums(p, column, task.scratch);
+    column_sums(p, row, column, task.scratch);
     char *sums = task.scratch;
-    for (qf_int index = column; index < panels; index += length, sums += p->rows * PANEL_BYTES) {
+    for (qf_int index = column; index < panels; index += length, sums += rows * PANEL_BYTES) {
       const patch at = {.sums = sums,
                         .channels = channels_of(e, index),
-                        .rows = p->rows,
+                        .row = row,
+                        .rows = rows,
                         .lines = 1,
                         .column = index * PANEL,
                         .width = min(PANEL, p->columns - index * PANEL)};
       finish(e, &at);
     }
   }
+}
+
+OUTLINED int run_gemv(const qf_gemm *p, qf_task task) {
+  for (qf_int row = 0; row < p->rows; row += rows_at_once(p))
+    if (!p->overlay || ((const uint8_t *)p->live)[row]) stream_rows(p, task, row);
   return QF_OK;
 }
 

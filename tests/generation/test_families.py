@@ -40,9 +40,10 @@ def test_a_family_generates_as_its_whole_pass_and_close_to_float(family):
         return_dict_in_generate=True,
     )
     steps, ids = torch.stack(result.logits, 1), result.sequences[:, :-1]
-    # PyTorch runs the experts, and rounds their sums differently for other numbers of rows.
-    tolerance = 1e-5 if EXPERTS.keys() <= FAMILIES[family].keys() else 0
+    # A sink follows the last key, so its place in softmax's sum depends on the length.
+    tolerance = 1e-5 if family == "gpt_oss" else 0
     torch.testing.assert_close(steps, q(ids).logits[:, 4:], rtol=0, atol=tolerance)
+    assert "torch" not in [node.op for node in q.graph.walk()]
     with torch.no_grad():
         expected = model(ids).logits[:, 4:]
     # Rounding may send a token to another expert.

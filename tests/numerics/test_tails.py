@@ -94,6 +94,7 @@ CASES = {
         x.index_copy(1, torch.tensor([2, 0]), x[:, :2]),
     ],
     "counts": lambda x: [F.one_hot(classes(x, 5), 5), classes(x, 9).flatten().bincount()],
+    "histc": lambda x: [x.histc(7, -1, 1.5), classes(x, 9).float().histc(6, 0, 5)],
     "unique": lambda x: classes(x, 40).unique(return_inverse=True, return_counts=True),
     "repeats": lambda x: x.repeat_interleave(classes(x[0, 0, 0], 3), 3),
     "diagonals": lambda x: [x.diagonal(1, 3, 2), x.tril(1), x.roll(2, 3), x.unfold(3, 4, 2)],
@@ -188,6 +189,19 @@ def test_non_maximum_suppression():
     boxes, scores, labels = detections(20, 0)
     others = detections(300, 1), detections(2000, 2), (boxes, scores * 0.1, labels)
     assert_native(postprocess, (boxes, scores, labels), *others)
+
+
+def test_groups_of_rows_have_a_layer_each():
+    pytest.importorskip("transformers.integrations.moe")
+    weights = randn(4, 8, 12)
+
+    def inputs(*ends):
+        return randn(ends[-1], 8), torch.tensor(ends, dtype=torch.int32)
+
+    def grouped(x, ends):
+        return torch.ops.transformers.grouped_mm_fallback(x, weights, ends)
+
+    assert_native(grouped, inputs(2, 2, 5, 9), inputs(0, 30, 31, 31))
 
 
 def test_roi_align():

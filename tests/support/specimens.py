@@ -272,6 +272,15 @@ def four_bits(s):
 
 
 @specimen("int8", "float")
+def experts(s):
+    x, y = s.activation(T, 24), s.floats()
+    for _ in range(2):
+        chosen = s("lt", s.input(T, 1), s.input(T, 1))
+        y = s("where", s("linear", x, s.weight(20, 24), s.floats(20)), y, chosen)
+    return [y]
+
+
+@specimen("int8", "float")
 def volume(s):
     x = s.conv(s.activation(N, 2, T, H, W), 4, 3, stride=2)
     x = s("prelu", x, s.floats(4, 1, 1, 1), quant=s.q())

@@ -36,7 +36,7 @@ def _suits_gemm(fields: Fields) -> bool:
     x, epilogue = fields["x"], fields["epilogue"]
     bytes_ = x["type"] == code("uint8") and epilogue["gemm_type"] == code("u8s8")
     layer = fields["weights"].buffer.data is not None and not fields["group_rows"]
-    layer = layer and not fields["nibbles"]["terms"]
+    layer = layer and not (fields["nibbles"]["terms"] or fields["overlay"])
     return bool(bytes_ and layer and fields["k"] and epilogue["code_bias"] == -x["zero_point"])
 
 

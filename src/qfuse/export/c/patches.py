@@ -92,6 +92,7 @@ def _layer(step: Instruction) -> _Layer | None:
     f, w = step.fields, step.fields["window"]
     if step.kernel == "gemm":
         one_image = f["rows"] == w["out_height"] * w["out_width"] and not f["group_rows"]
+        one_image = one_image and not f["overlay"]
     else:
         one_image = f["images"] == 1
     return _Layer(step) if one_image and not f["epilogue"]["row_scales"] else None

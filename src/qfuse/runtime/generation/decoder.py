@@ -163,7 +163,7 @@ class Cache:
         self._origins = np.zeros(0, np.int64)
 
     def logits(self, ids: Array, sources: Sources | None = None) -> Array:
-        """Those of the token after each of the whole sequences `ids`."""
+        """Those of the token after each of the whole sequences `ids`. The last `sources` hold."""
         batch, length = ids.shape
         self._decoder.check_length(length)
         if sources and not all(

@@ -84,7 +84,7 @@ def _tokens(
         yield token
         if decoder.ends_with(token):
             return
-        ids, banned = np.append(ids, token), never
+        ids, banned, sources = np.append(ids, token), never, None
 
 
 def _require(name: str, number: Any, kind: type, form: str, highest: float = math.inf) -> None:

@@ -95,6 +95,8 @@ def _elementwise_integers(p: Planner, *operands: View, **more: Any) -> View:
     require(all(view.dtype == "bool" for view in operands[2:]), "its condition is not boolean")
     if p.node.op == "cast" and operands[0].dtype == p.node.output.dtype:
         return operands[0]
+    if p.node in p.overlaid:
+        return operands[0]
     expanded = [view.expand(p.shapes[0]) for view in operands]
     return integer_op(p, p.node.output.dtype, p.node.op, *expanded, **more)
 

@@ -218,10 +218,14 @@ def multiply(
     *,
     direct: bool,
     whole_codes: bool = False,
+    chosen: View | None = None,
     macs: Dim | None = None,
     **strides: Dim,
 ) -> None:
-    """`shape` is groups, rows and columns. With `direct`, the input's rows are the windows."""
+    """`shape` is groups, rows and columns. With `direct`, the input's rows are the windows.
+
+    With `chosen`, only those rows are written.
+    """
     if whole_codes:
         finish["code_bias"] = signed_code_bias(x)
     elif p.isa.gemm[packed.gemm_type].kr == 4:
@@ -233,7 +237,8 @@ def multiply(
         "order": packed.order,
         "limits": packed.limits,
         # Spans measure all rows at once.
-        "live": p.live_rows if packed.limits is None else None,
+        "live": chosen or (p.live_rows if packed.limits is None else None),
+        "overlay": chosen is not None,
         "epilogue": finish,
         "window": dict(window),
         "direct": direct,

@@ -10,6 +10,7 @@ from qfuse.ir.sizes import ceil_div, count
 from qfuse.ops.matrix import output_gain, product_scale
 from qfuse.ops.registry import require
 from qfuse.runtime.kernels import gemm, packing
+from qfuse.runtime.kernels.overlays import overlay
 from qfuse.runtime.planning.planner import Planner, plans, reals, tensor
 from qfuse.runtime.planning.views import View, constant_view, dense, row_major
 
@@ -19,7 +20,8 @@ def linear(p: Planner, x: View, weight: View, bias: Any, residual: Any, *rest: A
     _, row_scale, row_zero_point, slope = rest
     packed = p.cached("gemm", lambda: gemm.pack_rows(p, gemm.weight_of(p, x), 1))
     p.release("weight", packed.unpack)
-    y, (columns, k) = p.output(), weight.shape
+    over = overlay(p) if packed.limits is None else None
+    y, (columns, k) = over.y if over else p.output(), weight.shape
     finish = gemm.epilogue(p, packed, y, residual, row_major(len(x.shape)))
     finish["slopes"] = p.floats(slope)
     if row_scale is not None:
@@ -27,7 +29,8 @@ def linear(p: Planner, x: View, weight: View, bias: Any, residual: Any, *rest: A
         finish |= {"row_scales": p.floats(row_scale), "row_zero_points": p.dense(row_zero_point)}
     rows = count(x.shape[:-1])
     window = gemm.pointwise(rows, k)
-    gemm.multiply(p, tensor(*p.rows(x)), packed, finish, window, (1, rows, columns), direct=True)
+    shape, chosen = (1, rows, columns), over and over.rows
+    gemm.multiply(p, tensor(*p.rows(x)), packed, finish, window, shape, direct=True, chosen=chosen)
     return y
 
 

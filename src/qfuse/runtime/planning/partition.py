@@ -83,7 +83,7 @@ class Partition:
             dense(value.dtype, shape, order, quant_of(value))
             for value, (shape, order) in zip(self.inputs, layouts, strict=True)
         ]
-        views = dict(zip(self.inputs, inputs, strict=True))
+        views = planner.views = dict(zip(self.inputs, inputs, strict=True))
         external = {view.buffer for view in inputs}
         try:
             with np.errstate(all="ignore"), collecting() as assumptions:

@@ -92,6 +92,8 @@ class Planner:
         self.steps: list[Step] = []
         self.choices: dict[Dim, None] = {}
         self.cats: dict[Node, View] = {}  # Outputs that some parts are already written to.
+        self.views: dict[Value, View] = {}  # Of the values that are computed so far.
+        self.overlaid: set[Node] = set()  # See kernels/overlays.py.
         self._channels_last = channels_last
         self._example, self._typical = example or {}, typical or {}
         self._copies: dict[tuple[View, Ints], View] = {}

@@ -95,6 +95,18 @@ def bincount(b: Builder, x: Value, weights: Value | None, minlength: Dim) -> Val
     return _histogram(b, bins, x, b.cast(weights or 1, b.dtype))
 
 
+@translates("histc")
+def histc(b: Builder, x: Value, bins: Dim, low: Any, high: Any) -> Value:
+    floats(x)
+    bins, low, high = number(bins, "size"), number(low, "range"), number(high, "range")
+    need(low < high, "its range depends on the data")
+    x, (first, last, end) = flatten(b, x), (b.cast(n, "float32") for n in (low, high, bins - 1))
+    inside = b.op("and", b.op("le", first, x), b.op("le", x, last))
+    place = b.op("div", b.mul(b.add(x, -low), bins), b.cast(high - low, "float32"))
+    picks = b.cast(b.op("where", b.op("minimum", place, end), end, inside), "int64")
+    return b.cast(_histogram(b, bins, picks, b.cast(inside, "int64")), "float32")
+
+
 def repeated_positions(b: Builder, repeats: Value) -> Value:
     """Each position of a vector, as many times as its element says."""
     repeats = b.cast(repeats, "int64")
