@@ -12,6 +12,7 @@ from torch import nn
 import qfuse
 from qfuse import spill
 from qfuse.ir.constants import distinct_constants
+from qfuse.quantization.language.fitting import _inverted
 
 pytestmark = pytest.mark.filterwarnings("ignore:The quantized model is far")
 WIDTH, WORDS, VOCABULARY = 64, 200, 1100
@@ -114,6 +115,14 @@ def test_the_last_layers_keep_8_bits_as_far_as_they_are_few(monkeypatch):
     bits = [x.weight_bits for x in report.layers if x.weight_bits and "linear" in x.ops]
     assert bits == [4, 4, 4, 4, 8, 8, 8]
     assert sum("keeps 8 bits" in note for note in report.notes) == 3
+
+
+def test_a_covariance_with_a_loud_direction_is_inverted_accurately():
+    x = np.random.default_rng(0).standard_normal((2000, 768), np.float32)
+    x[0] *= 100
+    covariance, identity = x.T @ x / len(x), np.eye(768, dtype=np.float32)
+    covariance += 0.4 * covariance.diagonal().mean() * identity
+    assert np.abs(_inverted(covariance) @ covariance - identity).max() < 1e-3
 
 
 def test_what_is_under_the_padding_changes_nothing():

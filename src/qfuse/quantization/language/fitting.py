@@ -94,12 +94,16 @@ class Fitter:
 
 
 def _inverted(matrix: Array) -> Array:
-    """The inverse of a positive definite matrix, by halves. NumPy's takes seven times as long."""
-    if len(matrix) <= 128:
-        return np.linalg.inv(matrix)
-    half = len(matrix) // 2
-    first, corner = _inverted(matrix[:half, :half]), matrix[:half, half:]
-    solved = first @ corner
-    second = _inverted(matrix[half:, half:] - corner.T @ solved)
-    mixed = solved @ second
-    return np.block([[first + mixed @ solved.T, -mixed], [-mixed.T, second]])
+    """The inverse of a positive definite matrix. NumPy's takes several times as long."""
+    root = _inverted_triangle(np.linalg.cholesky(matrix))
+    return np.asarray(root.T @ root)
+
+
+def _inverted_triangle(lower: Array) -> Array:
+    """By halves. On the whole matrix, that way would lose all of a float32's digits."""
+    if len(lower) <= 128:
+        return np.linalg.inv(lower)
+    half = len(lower) // 2
+    first, second = _inverted_triangle(lower[:half, :half]), _inverted_triangle(lower[half:, half:])
+    corner = -second @ lower[half:, :half] @ first
+    return np.block([[first, np.zeros_like(corner.T)], [corner, second]])
