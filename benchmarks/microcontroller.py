@@ -1,6 +1,6 @@
-"""Instructions, flash and RAM of exported C on an emulated Cortex-M4.
+"""Instructions, flash and RAM of exported C on an emulated Cortex-M.
 
-    python -m benchmarks.microcontroller [NETWORK ...] [--max-ram BYTES]
+    python -m benchmarks.microcontroller [NETWORK ...] [--cores CORE ...] [--max-ram BYTES]
 
 The first four networks have the shapes of MLPerf Tiny's, and random weights. QEMU counts the
 instructions of one call on codes, not its cycles. Needs gcc-arm-none-eabi and qemu-system-arm.
@@ -21,11 +21,14 @@ from torch import nn
 import qfuse
 
 BOARD = Path(__file__).parents[1] / "examples" / "keyword_spotting"
-COMPILE = (
-    "arm-none-eabi-gcc -mcpu=cortex-m4 -mthumb -mfloat-abi=hard -mfpu=fpv4-sp-d16 -O2 "
-    "-std=c99 -ffreestanding -nostdlib"
-)
-EMULATE = "qemu-system-arm -M mps2-an386 -display none -semihosting -icount shift=0 -kernel"
+# Each core's board in QEMU, and the compiler's flags for both.
+CORES = {
+    "m4": ("mps2-an386", "-mcpu=cortex-m4 -mfpu=fpv4-sp-d16"),
+    "m7": ("mps2-an500", "-mcpu=cortex-m7 -mfpu=fpv5-sp-d16"),
+    "m55": ("mps3-an547", "-mcpu=cortex-m55 -DTIMER_MHZ=32 -Wl,--defsym=constants=0x60000000"),
+}
+COMPILE = "arm-none-eabi-gcc {} -mthumb -mfloat-abi=hard -O2 -std=c99 -ffreestanding -nostdlib"
+EMULATE = "qemu-system-arm -M {} -display none -semihosting -icount shift=0 -kernel"
 MAIN = """
 #include "board.h"
 #include "model.h"
@@ -126,17 +129,19 @@ def output_of(command, *arguments):
     return done.stdout + done.stderr
 
 
-def measure(q, folder, **options):
+def measure(q, folder, core="m4", **options):
     """Fails unless the firmware gives qfuse's bits."""
     with contextlib.redirect_stdout(io.StringIO()):
         footprint = q.export_c(folder, **options)
+    board, flags = CORES[core]
+    compiler = COMPILE.format(flags)
     (folder / "main.c").write_text(MAIN)
     model, firmware = folder / "model.o", folder / "firmware.elf"
-    output_of(COMPILE, "-c", folder / "model.c", "-o", model)
+    output_of(compiler, "-c", folder / "model.c", "-o", model)
     sources = [folder / "main.c", folder / "model_self_test.c", BOARD / "board.c", model]
-    output_of(COMPILE, "-I", BOARD, "-T", BOARD / "board.ld", *sources, "-lgcc", "-o", firmware)
+    output_of(compiler, "-I", BOARD, "-T", BOARD / "board.ld", *sources, "-lgcc", "-o", firmware)
     return {
-        "instructions": int(output_of(EMULATE, firmware)),
+        "instructions": int(output_of(EMULATE.format(board), firmware)),
         "flash": int(output_of("arm-none-eabi-size", model).splitlines()[1].split()[0]),
         "arena": footprint.arena,
     }
@@ -145,15 +150,18 @@ def measure(q, folder, **options):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("networks", nargs="*", help=f"any of {', '.join(NETWORKS)}")
+    parser.add_argument("--cores", nargs="+", choices=CORES, default=["m4"])
     parser.add_argument("--max-ram", type=int)
     arguments = parser.parse_args()
     if unknown := set(arguments.networks) - NETWORKS.keys():
         parser.error(f"{min(unknown)} is none of {', '.join(NETWORKS)}")
-    print("| Network | Instructions | Flash, with code | Arena |\n| --- | --- | --- | --- |")
+    print("| Network | Core | Instructions | Flash, with code | Arena |\n" + "| --- " * 5 + "|")
     for name in arguments.networks or NETWORKS:
-        with tempfile.TemporaryDirectory() as folder:
-            figures = measure(quantized(name), Path(folder), max_ram=arguments.max_ram)
-        print(f"| {name} |", *(f"{figure:,} |" for figure in figures.values()), flush=True)
+        q = quantized(name)
+        for core in arguments.cores:
+            with tempfile.TemporaryDirectory() as folder:
+                figures = measure(q, Path(folder), core, max_ram=arguments.max_ram)
+            print(f"| {name} | {core} |", *(f"{n:,} |" for n in figures.values()), flush=True)
 
 
 if __name__ == "__main__":

@@ -1,16 +1,8 @@
 /* gemm.h for exported C, on 8-bit codes and constant weights. `s` is a constant copy of the
  * arguments without their pointers, which the compiler folds into the loops. There is one task.
  * Scratch: PAIRS_MR widened windows if that is the grid's `row_block`, then one window's codes if
- * there are `im2col_bytes`. */
-#include "../microkernels/pairs.h"
-
-SPECIALIZED void copy_codes(uint8_t *to, const uint8_t *from, qf_int n) {
-  qf_int i = 0;
-  UNROLL(4)
-  for (; i + 4 <= n; i += 4) store_word(to + i, load_word(from + i));
-  UNROLL(4)
-  for (; i < n; i++) to[i] = from[i];
-}
+ * there are `im2col_bytes`. Helium takes the windows as signed bytes, in the first half. */
+#include "../microkernels/helium.h"
 
 /* The codes that an output row reads: in the input, or gathered in `stage`. */
 SPECIALIZED const uint8_t *window_codes(const qf_gemm *s, const uint8_t *input, size_t row,
@@ -78,7 +70,7 @@ SPECIALIZED void finish_panel(const qf_gemm *s, const qf_gemm *p, vi *sums, cons
   }
 }
 
-/* All of a group's columns, for `rows` rows from `row` on. Their `windows` are PAIRS_MR widened
+/* All of a group's columns, for `rows` rows from `row` on. Their `windows` are PAIRS_MR staged
  * rows, or one row of codes. */
 SPECIALIZED void multiply_windows(const qf_gemm *s, const qf_gemm *p, const void *windows,
                                   qf_int group, qf_int row, int rows) {
@@ -92,6 +84,22 @@ SPECIALIZED void multiply_windows(const qf_gemm *s, const qf_gemm *p, const void
   for (qf_int column = 0; column < s->columns; column += PANEL) {
     const qf_int width = e->bounded ? panel_width(s, column) : PANEL;
     vi sums[PAIRS_MR * PANEL];
+#if HELIUM
+    int32x4_t tile[PAIRS_MR];
+    float32x4_t reals[PAIRS_MR];
+    if (rows == 1)
+      tile[0] = multiply_one_row((const uint8_t *)windows, weights, s->k);
+    else
+      multiply_signed_rows((const int8_t *)windows, weights, s->k, tile);
+    UNROLLED (r, rows) {
+      const int32x4_t weight_sums = (int32x4_t)panel_term(channels, WEIGHT_SUMS);
+      tile[r] = vmlaq_n_s32(tile[r], weight_sums, 128 - (int32_t)s->x.zero_point);
+      reals[r] = vcvtq_f32_s32(tile[r]);
+      if (!e->bounded) vstrwq_u32(sums + r * PANEL, (uint32x4_t)tile[r]);
+    }
+    if (e->bounded)
+      write_codes(e, channels, rows, reals, residual, added + column, y + column, width);
+#else
     if (rows == 1)
       multiply_row((const uint8_t *)windows, (int32_t)s->x.zero_point, weights, s->k, sums);
     UNROLL(1)
@@ -109,10 +117,21 @@ SPECIALIZED void multiply_windows(const qf_gemm *s, const qf_gemm *p, const void
         else
           sums[r * PANEL + c] = tile[r];
     }
+#endif
     if (!e->bounded) finish_panel(s, p, sums, channels, row, rows, group, column);
     weights += s->k * PANEL;
     channels += CHANNEL_PANELS * PANEL;
   }
+}
+
+SPECIALIZED void stage_window(const qf_gemm *s, const uint8_t *codes, qf_int r, pairs *tile) {
+#if HELIUM
+  copy_vectors((uint8_t *)tile + r * 4 * s->k, codes, 4 * s->k, 128);
+#else
+  UNROLL(4)
+  for (qf_int i = 0; i < s->k; i++)
+    tile[i * PAIRS_MR + r] = widen_codes(load_word(codes + 4 * i), (int32_t)s->x.zero_point);
+#endif
 }
 
 SPECIALIZED int qf_run_fixed_gemm(const qf_gemm *s, const qf_gemm *p, char *scratch) {
@@ -124,12 +143,8 @@ SPECIALIZED int qf_run_fixed_gemm(const qf_gemm *s, const qf_gemm *p, char *scra
     const uint8_t *const input = (const uint8_t *)p->x.data + group * s->group_inputs;
     for (qf_int row = 0; row < tiled_rows; row += PAIRS_MR) {
       UNROLL(1)
-      for (qf_int r = 0; r < PAIRS_MR; r++) {
-        const uint8_t *const codes = window_codes(s, input, (size_t)(row + r), stage);
-        UNROLL(4)
-        for (qf_int i = 0; i < s->k; i++)
-          tile[i * PAIRS_MR + r] = widen_codes(load_word(codes + 4 * i), (int32_t)s->x.zero_point);
-      }
+      for (qf_int r = 0; r < PAIRS_MR; r++)
+        stage_window(s, window_codes(s, input, (size_t)(row + r), stage), r, tile);
       multiply_windows(s, p, tile, group, row, PAIRS_MR);
     }
     UNROLL(1)

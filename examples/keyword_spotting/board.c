@@ -1,4 +1,4 @@
-/* Start-up and console for the emulated Cortex-M4, with no C library. */
+/* Start-up and console for the emulated Cortex-M boards, with no C library. */
 #include "board.h"
 
 #define REGISTER(address) (*(volatile unsigned long *)(address))
@@ -7,6 +7,9 @@
 #define TICK_RELOAD REGISTER(0xE000E014)
 #define TICKS_LEFT REGISTER(0xE000E018)
 #define UNTOUCHED 0xA5
+#ifndef TIMER_MHZ
+#define TIMER_MHZ 25
+#endif
 
 extern volatile unsigned char data_image[], data_start[], data_end[], bss_end[], stack_top[];
 int main(void);
@@ -36,8 +39,10 @@ unsigned long stack_used(void) {
   return (unsigned long)(stack_top - deepest);
 }
 
-/* The timer runs at 25 MHz, and an instruction takes a nanosecond. */
-unsigned long instructions(void) { return (0xFFFFFF - TICKS_LEFT) * 40; }
+/* An instruction takes a nanosecond. */
+unsigned long instructions(void) {
+  return (unsigned long)((0xFFFFFF - TICKS_LEFT) * 1000ull / TIMER_MHZ);
+}
 
 void reset(void) {
   volatile unsigned char *at = data_start;

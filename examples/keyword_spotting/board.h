@@ -6,7 +6,8 @@ void print(const char *text);
 void print_number(unsigned long number);
 /* The most stack that has been in use so far, in bytes. */
 unsigned long stack_used(void);
-/* A counter that wraps at 671 million. It counts instructions under QEMU's `-icount shift=0`. */
+/* A counter that wraps after 500 million or more. It counts instructions under QEMU's `-icount
+ * shift=0`. */
 unsigned long instructions(void);
 
 #endif

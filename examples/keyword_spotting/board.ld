@@ -1,6 +1,8 @@
-/* Arm's MPS2 board with the AN386 image, a Cortex-M4F, as QEMU emulates it. */
+/* Arm's MPS2 board with the AN386 image, a Cortex-M4F, as QEMU emulates it. A board with little
+ * memory at address 0 takes the address of other memory as the symbol `constants`. */
 MEMORY {
-  FLASH (rx) : ORIGIN = 0x00000000, LENGTH = 4M
+  FLASH (rx) : ORIGIN = 0x00000000, LENGTH = 1M
+  CONSTANTS (r) : ORIGIN = DEFINED(constants) ? constants : 1M, LENGTH = 3M
   RAM (rw) : ORIGIN = 0x20000000, LENGTH = 4M
 }
 ENTRY(reset)
@@ -11,7 +13,7 @@ SECTIONS {
     KEEP(*(.vectors))
     *(.text*)
   } > FLASH
-  .rodata : { *(.rodata*) } > FLASH
+  .rodata : { *(.rodata*) } > CONSTANTS
   .ARM.exidx : { *(.ARM.exidx*) } > FLASH
   .data : ALIGN(8) {
     data_start = .;

@@ -5,7 +5,7 @@ import re
 import numpy as np
 import pytest
 from support import specimens
-from support.toolchains import FPU, STRICT, Library, call, needs_cortex_m4, self_test_on_cortex_m4
+from support.toolchains import FPU, STRICT, Library, call, needs_cortex_m, self_test_on_cortex_m
 
 from qfuse import ops
 from qfuse.export.c import export_c
@@ -101,7 +101,7 @@ def test_an_optimizing_compiler_keeps_the_bits(name, tmp_path):
 
 
 @pytest.mark.slow
-@needs_cortex_m4
+@needs_cortex_m
 @pytest.mark.parametrize(
     ("name", "flags"),
     [
@@ -113,4 +113,4 @@ def test_an_optimizing_compiler_keeps_the_bits(name, tmp_path):
 )
 def test_a_cortex_m4_gives_qfuse_s_bits(name, flags, tmp_path):
     exported(name, tmp_path)
-    self_test_on_cortex_m4(tmp_path, *flags.split())
+    self_test_on_cortex_m(tmp_path, "m4", *flags.split())

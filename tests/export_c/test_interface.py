@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 from support import specimens
-from support.toolchains import BOARD, STRICT, Library, call, needs_cortex_m4
+from support.toolchains import BOARD, STRICT, Library, call, needs_cortex_m
 from torch import nn
 
 import qfuse
@@ -133,7 +133,7 @@ def test_packing_random_networks_is_tight_and_never_overlaps():
             Buffer(8 * rng.randint(1, 100)): range(step, step + rng.choice([2, 2, 2, 3, 4, 7]))
             for step in range(rng.randint(2, 40))
         }
-        offsets, size = memory.pack(lives)
+        offsets, size = memory.pack(lives, {})
         alive = max(sum(b.size for b in lives if step in lives[b]) for step in range(50))
         assert max(offsets[b] + b.size for b in lives) == size <= 1.1 * alive
         for a, b in itertools.combinations(sorted(lives, key=offsets.get), 2):
@@ -186,7 +186,7 @@ def test_branches_of_different_shapes_are_named(tmp_path):
 
 
 @pytest.mark.slow
-@needs_cortex_m4
+@needs_cortex_m
 def test_the_keyword_spotter_hears_the_same_on_the_board(tmp_path):
     said = call(sys.executable, BOARD / "run.py", tmp_path)
     assert "The self-test passed" in said

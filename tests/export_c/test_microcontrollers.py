@@ -7,13 +7,13 @@ import numpy as np
 import pytest
 import torch
 from support import specimens
-from support.toolchains import FPU, STRICT, Library, call, needs_cortex_m4, self_test_on_cortex_m4
+from support.toolchains import FPU, STRICT, Library, call, needs_cortex_m, self_test_on_cortex_m
 from torch import nn
 
 import qfuse
 from qfuse import ops
 from qfuse.export.c import export_c
-from qfuse.ir import Graph, QuantParams
+from qfuse.ir import ChannelQuantParams, Graph, QuantParams, constant
 
 SANITIZED = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
 
@@ -77,15 +77,66 @@ def test_odd_layers_give_the_reference_s_bits(seed, tmp_path):
 
 
 @pytest.mark.slow
-@needs_cortex_m4
+@needs_cortex_m
 @pytest.mark.parametrize(
-    ("seed", "flags"),
-    [(0, f"-O2 {FPU}"), (1, f"-O0 {FPU}"), (2, "-Os -mcpu=cortex-m7 -mfloat-abi=soft")],
+    ("seed", "core", "flags"),
+    [
+        (0, "m4", f"-O2 {FPU}"),
+        (1, "m4", f"-O0 {FPU}"),
+        (2, "m7", "-Os -mfloat-abi=soft"),
+        (3, "m55", "-O2 -mfloat-abi=hard"),
+        (4, "m55", "-Os -mfloat-abi=hard"),
+    ],
 )
-def test_odd_layers_on_a_cortex_m4(seed, flags, tmp_path):
+def test_odd_layers_on_a_cortex_m(seed, core, flags, tmp_path):
     graph = odd_layers(seed)
     export_c(graph, tmp_path, example=specimens.example(graph))
-    self_test_on_cortex_m4(tmp_path, *flags.split())
+    self_test_on_cortex_m(tmp_path, core, *flags.split())
+    if core == "m55":
+        code = call("arm-none-eabi-objdump", "-marmv8.1-m.main", "-d", tmp_path / "firmware.elf")
+        assert re.search(r"vmlava?\.s8", code)
+
+
+def depthwise_stack(seed, images=1):
+    """Depthwise layers, each on the one before, whose maps are too tall for one band."""
+    s = specimens.Sketch(np.random.default_rng(seed), codes=True)
+    x = s.conv(s.activation(images, 1, 70, 37), 10, 1)
+    x = s.conv(x, 10, 3, groups=10)
+    tall = {"dilation": (2, 1), "padding": ((2, 2), (1, 1)), "stride": (1, 1), "groups": 10}
+    x = s("conv", x, s.weight(10, 1, 3, 3), s.floats(10), quant=s.q(), **tall)
+    x = draw_conv(s, draw_conv(s, s.conv(x, 10, 5, 2, groups=10), True), True)
+    return Graph.of(s.block([s.conv(x, 2, 1)]))
+
+
+@pytest.mark.parametrize(("seed", "images"), [(0, 1), (1, 2), (2, 1)])
+def test_depthwise_layers_write_over_their_inputs(seed, images, tmp_path):
+    graph = depthwise_stack(seed, images)
+    footprint = export_c(graph, tmp_path, example=specimens.example(graph))
+    assert footprint.arena - footprint.scratch < 1.2 * images * 10 * 70 * 37
+    assert_runs_as(graph, tmp_path)
+
+
+@pytest.mark.slow
+@needs_cortex_m
+def test_depthwise_in_place_on_helium(tmp_path):
+    graph = depthwise_stack(1, images=2)
+    export_c(graph, tmp_path, example=specimens.example(graph))
+    self_test_on_cortex_m(tmp_path, "m55", "-O2", "-mfloat-abi=hard")
+
+
+@pytest.mark.slow
+@needs_cortex_m
+def test_helium_does_not_lose_subnormal_results(tmp_path):
+    s = specimens.Sketch(np.random.default_rng(0), codes=True)
+    codes = s.rng.integers(-127, 128, (8, 16)).astype(np.int8)
+    weight = constant(codes, ChannelQuantParams(np.full(8, 1e-39, np.float32)))
+    graph = Graph.of(
+        s.block([s("linear", s.activation(4, 16), weight, quant=QuantParams(2e-38, 128))])
+    )
+    example = specimens.example(graph)
+    assert len(np.unique(ops.Interpreter(graph).run(example)[0])) > 8
+    export_c(graph, tmp_path, example=example)
+    self_test_on_cortex_m(tmp_path, "m55", "-O2", "-mfloat-abi=hard")
 
 
 def wide_start(kind):

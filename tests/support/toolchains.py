@@ -1,4 +1,4 @@
-"""Builds and runs exported C, on this machine and on an emulated Cortex-M4."""
+"""Builds and runs exported C, on this machine and on emulated Cortex-M cores."""
 
 import ctypes
 import shutil
@@ -10,10 +10,10 @@ import pytest
 
 BOARD = Path(__file__).parents[2] / "examples" / "keyword_spotting"
 STRICT = ["-std=c99", "-Wall", "-Wextra", "-Werror", "-pedantic"]
-CORTEX_M4 = ["-mcpu=cortex-m4", "-mthumb"]
+BOARDS = {"m4": "mps2-an386", "m7": "mps2-an500", "m55": "mps3-an547"}
 FPU = "-mfloat-abi=hard -mfpu=fpv4-sp-d16"
 
-needs_cortex_m4 = pytest.mark.skipif(
+needs_cortex_m = pytest.mark.skipif(
     not (shutil.which("arm-none-eabi-gcc") and shutil.which("qemu-system-arm")),
     reason="needs gcc-arm-none-eabi and qemu-system-arm",
 )
@@ -42,11 +42,12 @@ class Library:
         return outputs
 
 
-def self_test_on_cortex_m4(folder, *flags):
+def self_test_on_cortex_m(folder, core, *flags):
     """The firmware has no C library: only the compiler's own arithmetic helpers."""
     firmware, bare = folder / "firmware.elf", ["-ffreestanding", "-nostdlib", "-lgcc"]
     sources = ["-DMODEL_SELF_TEST_MAIN", *folder.glob("*.c"), BOARD / "board.c"]
-    link = ["-T", BOARD / "board.ld", "-o", firmware]
-    call("arm-none-eabi-gcc", *STRICT, *CORTEX_M4, *flags, *sources, *bare, *link)
-    emulator = ["qemu-system-arm", "-M", "mps2-an386", "-display", "none", "-semihosting"]
+    link = ["-Wl,--defsym=constants=0x60000000"] * (core == "m55") + ["-T", BOARD / "board.ld"]
+    target = [f"-mcpu=cortex-{core}", "-mthumb"]
+    call("arm-none-eabi-gcc", *STRICT, *target, *flags, *sources, *bare, *link, "-o", firmware)
+    emulator = ["qemu-system-arm", "-M", BOARDS[core], "-display", "none", "-semihosting"]
     call(*emulator, "-kernel", firmware)

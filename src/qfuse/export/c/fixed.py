@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import numpy as np
+
 from qfuse.export.c.steps import PreparedStep
 from qfuse.runtime.planning.arena import round_up
 from qfuse.runtime.planning.steps import Fields, code
@@ -9,13 +11,16 @@ from qfuse.runtime.planning.views import View
 
 # PAIRS_MR and FIXED_DEPTHWISE_PAIRS in C.
 _TILE_ROWS, _DEPTHWISE_PAIRS = 4, 32
+_GAINS = 3  # Their place among a panel's terms.
 # Both kernels are faster with more scratch. They take this much at most, if less will do.
 GENEROUS_SCRATCH = 6144
-_DEPTHWISE_SCRATCH = 1024
+_DEPTHWISE_SCRATCH = 2048
 
 
 def specialized(step: PreparedStep, scratch: int) -> PreparedStep:
     """The step on a fixed kernel if one suits it, within `scratch` bytes where it can."""
+    if step.kernel in ("gemm", "depthwise") and _has_extreme_gains(step.fields["epilogue"]):
+        return step
     if step.kernel == "gemm" and _suits_gemm(step.fields):
         return _gemm(step, scratch)
     if step.kernel == "depthwise" and _suits_depthwise(step.fields):
@@ -30,6 +35,32 @@ def shape_of(fields: Fields) -> dict[str, Any]:
         for name, value in fields.items()
     }
     return shape | {name: shape[name] | {"scale": 0} for name in ("x", "y") if name in shape}
+
+
+def _has_extreme_gains(epilogue: Fields) -> bool:
+    """Whether a subnormal number could change a code. Helium takes those for zero."""
+    if not epilogue["bounded"]:
+        return False
+    gains = np.abs(epilogue["channels"].array()[..., _GAINS, :].view(np.float32))
+    return bool(((gains > 2.0**40) | ((gains > 0) & (gains < 2.0**-120))).any())
+
+
+def works_in_place(step: PreparedStep) -> bool:
+    """Whether a step's output may start where its input does.
+
+    The fixed depthwise kernel has read an input line before it writes the output line of the same
+    number, which must not reach further.
+    """
+    if step.kernel != "depthwise" or not specialized(step, 0).fixed:
+        return False
+    x, epilogue, w = (step.fields[name] for name in ("x", "epilogue", "window"))
+    y, residual = epilogue["y"], epilogue["residual"]["data"]
+    smaller = w["out_width"] <= w["width"] and w["out_height"] <= w["height"]
+    aligned = (
+        x["pitch"] == y["pitch"] == w["channels"] and x["data"].offset == y["data"].offset == 0
+    )
+    added = residual and residual.buffer is x["data"].buffer
+    return bool(smaller and aligned and w["top"] < lines_read(w, 1) and not added)
 
 
 def _suits_gemm(fields: Fields) -> bool:
@@ -73,8 +104,9 @@ def lines_read(w: Fields, lines: int) -> int:
 def _depthwise(step: PreparedStep, scratch: int) -> PreparedStep:
     w = step.fields["window"]
     span = _span(w)
-    fitting = (scratch // (2 * span) - lines_read(w, 1)) // w["stride_y"] + 1
-    lines = max(min(fitting, w["out_height"]), 1)
+    # Helium's lines are twice as long.
+    room = min(scratch // (2 * span), 2 * lines_read(w, w["out_height"]) + w["stride_y"])
+    lines = max((room - lines_read(w, 1)) // w["stride_y"] + 1, 1)
     return _fixed(step, lines, 2 * span * lines_read(w, lines), span=span)
 
 

@@ -38,7 +38,7 @@ def lay_out(programs: Sequence[Program], state: int, max_ram: int | None) -> Lay
         if layout.arena <= max_ram:
             return layout
         # Packing left gaps, so ask for less than these programs hold.
-        peak = max(memory.peak(program.lifetimes) for program in layout.programs) - 1
+        peak = min(peak, max(memory.peak(program.lifetimes) for program in layout.programs)) - 1
     smallest = [p.within(least) for p in patchers]
     layout = _layout(smallest, state, 0)
     if layout.arena > max_ram:
@@ -57,6 +57,6 @@ def _layout(programs: Sequence[Program], state: int, scratch: int) -> Layout:
         )
         for program in programs
     ]
-    offsets, sizes = zip(*(memory.pack(program.lifetimes) for program in programs), strict=True)
+    offsets, sizes = zip(*(memory.pack(p.lifetimes, p.heirs) for p in programs), strict=True)
     scratch = round_up(max(1, *(program.scratch for program in programs)), memory.ALIGNMENT)
     return Layout(programs, list(offsets), scratch, state, max(sizes))

@@ -21,10 +21,14 @@ def peak(lifetimes: Mapping[Buffer, range]) -> int:
     return max(itertools.accumulate((change for _, change in changes), initial=0))
 
 
-def pack(lifetimes: Mapping[Buffer, range]) -> tuple[dict[Buffer, int], int]:
+def pack(
+    lifetimes: Mapping[Buffer, range], heirs: Mapping[Buffer, Buffer]
+) -> tuple[dict[Buffer, int], int]:
     """Each tensor's offset, and the size. Those that stick out go earlier in the next attempt."""
-    order, least = sorted(lifetimes, key=lambda buffer: -number(buffer.size)), peak(lifetimes)
-    best = offsets, size = place(lifetimes, ALIGNMENT, order)
+    taken_over = set(heirs.values())
+    free = (buffer for buffer in lifetimes if buffer not in taken_over)
+    order, least = sorted(free, key=lambda buffer: -number(buffer.size)), peak(lifetimes)
+    best = offsets, size = place(lifetimes, ALIGNMENT, order, heirs=heirs)
     rng = random.Random(0)
     for _ in range(_ATTEMPTS):
         if size == least:
@@ -32,7 +36,7 @@ def pack(lifetimes: Mapping[Buffer, range]) -> tuple[dict[Buffer, int], int]:
         for index, buffer in enumerate(list(order)):
             if offsets[buffer] + number(buffer.size) > least:
                 order.insert(rng.randint(0, index), order.pop(index))
-        offsets, size = place(lifetimes, ALIGNMENT, order)
+        offsets, size = place(lifetimes, ALIGNMENT, order, heirs=heirs)
         if size < best[1]:
             best = offsets, size
     return best

@@ -8,7 +8,7 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from qfuse.export.c.fixed import lines_read
+from qfuse.export.c.fixed import lines_read, works_in_place
 from qfuse.export.c.memory import ALIGNMENT
 from qfuse.export.c.program import Instruction, Program
 from qfuse.export.c.steps import PreparedStep, prepare
@@ -61,6 +61,7 @@ class _Layer:
         self.y = self._access(epilogue["y"], "out_")
         self.residual = epilogue["residual"]["data"] and self._access(epilogue["residual"], "out_")
         self.accesses = [self.x, self.y, *filter(None, [self.residual])]
+        self.in_place = works_in_place(step)
         self.line_macs = macs(step) // self.y.height
 
     def _access(self, tensor: Fields, side: str) -> _Access:
@@ -126,7 +127,7 @@ class Patcher:
         self._layers = [_layer(step) for step in program.code]
         self._chains: list[list[Chain]] = [
             [
-                Chain(stop - 1, stop, 1, self._bytes(self._alive(stop - 1, stop)), 0),
+                Chain(stop - 1, stop, 1, self._bytes(self._held(stop - 1)), 0),
                 *itertools.chain.from_iterable(
                     self._chains_of(start, stop)
                     for start in range(max(stop - _LONGEST_CHAIN, 0), stop - 1)
@@ -158,6 +159,17 @@ class Patcher:
     def _alive(self, start: int, stop: int) -> set[Buffer]:
         return {b for b, life in self._lives.items() if life.start < stop and start < life.stop}
 
+    def _held(self, index: int) -> set[Buffer]:
+        """The tensors that need memory of their own during an instruction."""
+        alive, layer = self._alive(index, index + 1), self._layers[index]
+        if (
+            layer
+            and layer.in_place
+            and layer.x.view.buffer in alive - self._alive(index + 1, index + 2)
+        ):
+            return alive - {layer.y.view.buffer}
+        return alive
+
     @staticmethod
     def _bytes(buffers: set[Buffer]) -> int:
         return sum(round_up(number(buffer.size), ALIGNMENT) for buffer in buffers)
@@ -188,10 +200,9 @@ class Patcher:
             return
         inner = [layer.y.view.buffer for layer in layers[:-1]]
         outer = self._bytes(self._alive(start, stop) - set(inner))
-        alive = [
-            [n for n, buffer in enumerate(inner) if index in self._lives[buffer]]
-            for index in range(start, stop)
-        ]
+        # A chain's first layer cannot overwrite lines that the next patch reads.
+        own = [self._alive(start, start + 1), *map(self._held, range(start + 1, stop))]
+        alive = [[n for n, buffer in enumerate(inner) if buffer in held] for held in own]
         whole = sum(macs(layer.step) for layer in layers)
         for patches in _PATCH_COUNTS:
             peak = work = 0

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from qfuse.errors import QfuseError
+from qfuse.export.c.fixed import works_in_place
 from qfuse.export.c.steps import PreparedStep, prepare
 from qfuse.ir import Array, Block, Graph, Node, Value
 from qfuse.ops import Interpreter, bind_inputs, quant_of
@@ -12,7 +13,7 @@ from qfuse.ops.interpreter import bind_sizes
 from qfuse.runtime.planning.partition import Partition
 from qfuse.runtime.planning.planner import Planner, Target
 from qfuse.runtime.planning.steps import Fields
-from qfuse.runtime.planning.views import Buffer, View, constant_view, dense, row_major
+from qfuse.runtime.planning.views import Buffer, View, constant_view, dense, number, row_major
 
 
 class Jump(NamedTuple):
@@ -74,8 +75,25 @@ def _loops(code: Sequence[Instruction]) -> Iterator[range]:
                 yield range(start, index + 1)
 
 
+def _in_place(
+    code: Sequence[Instruction], lives: dict[Buffer, range]
+) -> tuple[dict[Buffer, range], dict[Buffer, Buffer]]:
+    """Lets a fixed step write over an input that dies with it. Returns the lifetimes and heirs."""
+    heirs = {}
+    for index, step in enumerate(code):
+        if isinstance(step, PreparedStep) and step.fixed and works_in_place(step):
+            x, y = step.fields["x"]["data"].buffer, step.fields["epilogue"]["y"]["data"].buffer
+            fits = x in lives and y in lives and number(y.size) <= number(x.size)
+            if fits and lives[x].stop == index + 1 and lives[y].start == index:
+                heirs[x], lives[y] = y, lives[y][1:]
+    return lives, heirs
+
+
 class Program:
-    """`inputs` and `outputs` are the caller's memory. `lifetimes` covers all other tensors."""
+    """`inputs` and `outputs` are the caller's memory. `lifetimes` covers all other tensors.
+
+    A tensor's heir takes over its memory during its last step, and counts as alive only after that.
+    """
 
     def __init__(self, graph: Graph, arrays: Sequence[Array], target: Target) -> None:
         self._target, self._symbols = target, bind_inputs(graph, arrays)
@@ -87,13 +105,13 @@ class Program:
         self.outputs = [_fresh(view) for view in results]
         self._deliver(graph.body.end, results, self.outputs, self.inputs)
         self.code = [self._resolved(instruction) for instruction in self._code]
-        self.lifetimes = self._lifetimes()
+        self.lifetimes, self.heirs = _in_place(self.code, self._lifetimes())
 
     def with_code(self, code: list[Instruction]) -> "Program":
         """Another program between the same inputs and outputs."""
         other = copy.copy(self)
         other.code = code
-        other.lifetimes = other._lifetimes()
+        other.lifetimes, other.heirs = _in_place(code, other._lifetimes())
         return other
 
     @property

@@ -16,21 +16,33 @@ def place(
     alignment: int,
     order: Sequence[Buffer] = (),
     symbols: Mapping[str, int] | None = None,
+    heirs: Mapping[Buffer, Buffer] | None = None,
 ) -> tuple[dict[Buffer, int], int]:
-    """Offsets, and the arena's size. In `order`, or largest first, each goes as low as it can."""
+    """Offsets, and the arena's size. In `order`, or largest first, each goes as low as it can.
+
+    A buffer's heir is no larger, gets the same offset, and is left out of `order`.
+    """
     taken: list[list[tuple[int, int]]] = [[] for _ in range(_step_count(lifetimes))]
     sizes = {buffer: evaluate(buffer.size, symbols or {}) for buffer in lifetimes}
     offsets, total = {}, 0
     for buffer in order or sorted(lifetimes, key=lambda buffer: -sizes[buffer]):
-        size, steps, offset = round_up(sizes[buffer], alignment), lifetimes[buffer], 0
-        neighbours = taken[steps.start : steps.stop]
-        for start, end in sorted(set().union(*neighbours)):
-            if offset + size <= start:
+        line, offset = [buffer], 0
+        while heirs and line[-1] in heirs:
+            line.append(heirs[line[-1]])
+        needs = [
+            (round_up(sizes[member], alignment), spans)
+            for member in line
+            for spans in taken[lifetimes[member].start : lifetimes[member].stop]
+        ]
+        # No offset between these two will do.
+        for low, end in sorted({(a - size, b) for size, spans in needs for a, b in spans}):
+            if offset <= low:
                 break
             offset = max(offset, end)
-        for spans in neighbours:
+        for size, spans in needs:
             spans.append((offset, offset + size))
-        offsets[buffer], total = offset, max(total, offset + size)
+        offsets |= dict.fromkeys(line, offset)
+        total = max(total, offset + round_up(sizes[buffer], alignment))
     return offsets, total
 
 
