@@ -27,7 +27,7 @@ typedef ptrdiff_t qf_int;
 
 /* The GEMM microkernels, by what they multiply: uint8 codes by int8 weights, the same with int16
  * accumulation in fixed groups or in spans proved at run time, int16 by int16, or floats. The last
- * two are U8S8 on Arm's dot and matrix products. */
+ * two are U8S8 on Arm's lanes and on its matrix products. */
 #define QF_GEMM_TYPES(X) X(U8S8) X(U8S8_INT16) X(U8S8_SPANS) X(S16) X(F32) X(U8S8_LANES) X(U8S8_MATRIX)
 
 #define QF_FUNCTIONS(X) \

@@ -48,6 +48,13 @@ typedef struct {
 
 INLINE void gemm_step(const gemm_block *p, int type, tile_width w, int rows, const char *a,
                       const char *b, vi sums[][MR][VECTORS]) {
+#ifdef PARTS_PAIRS
+  if (type == QF_S16) {
+    const parted_step step = vi_load_parted(b);
+    UNROLLED (r, rows) vi_dot16_parted(sums[0][r], a + r * p->pitch_bytes, step);
+    return;
+  }
+#endif
   vi weights[TILE_PANELS][VECTORS];
   if (LANES == 1) w = (tile_width){1, VECTORS}; /* Inlining is not forced there. */
   UNROLLED (j, w.panels)

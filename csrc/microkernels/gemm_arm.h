@@ -1,6 +1,6 @@
-/* The U8S8 microkernels for Arm's dot and matrix products. Both read rows that `interleave_rows`
+/* The U8S8 microkernels for 64-bit Arm. Both read rows that `interleave_rows`
  * has laid out for a whole block, so that their loops only load and multiply. A turn of a loop is
- * two steps of K. For each turn, a tile has three vectors, each with the bytes of two rows.
+ * two steps of K. For each turn, a tile has one vector for each two rows.
  *
  * U8S8_LANES multiplies plain panels by one lane of those vectors at a time. U8S8_MATRIX multiplies
  * two rows by two columns, so its panels hold both steps of a turn together for each column. An odd
@@ -10,7 +10,11 @@
 
 #include "gemm.h"
 
+#ifdef LANE_PRODUCTS
 #define INTERLEAVED_MR 6
+#else
+#define INTERLEAVED_MR 4
+#endif
 #define ROW_PAIRS (INTERLEAVED_MR / 2)
 #define TURN_BYTES (8 * INTERLEAVED_MR)
 
@@ -18,7 +22,7 @@ INLINE qf_int interleaved_bytes(qf_int rows, qf_int k) {
   return ceil_div(rows, INTERLEAVED_MR) * ceil_div(k, 2) * TURN_BYTES;
 }
 
-#ifdef LANE_PRODUCTS
+#ifdef INTERLEAVES_ROWS
 
 INLINE int reads_interleaved(qf_int type) {
   return type == QF_U8S8_LANES || type == QF_U8S8_MATRIX;
@@ -27,10 +31,14 @@ INLINE int reads_interleaved(qf_int type) {
 INLINE vi first_halves(vi a, vi b) { return (vi)vzip1q_u64((uint64x2_t)a, (uint64x2_t)b); }
 INLINE vi second_halves(vi a, vi b) { return (vi)vzip2q_u64((uint64x2_t)a, (uint64x2_t)b); }
 
-/* Up to four steps of a row, in the form that vi_dot8 takes. */
+/* Up to four steps of a row, in the form that the products take. */
 INLINE vi load_steps(const char *row, int steps) {
   vi codes = vi_set(0);
   memcpy(&codes, row, 4 * (size_t)steps);
+#ifndef LANE_PRODUCTS
+  const uint8x16_t even_first = {0, 2, 1, 3, 4, 6, 5, 7, 8, 10, 9, 11, 12, 14, 13, 15};
+  codes = (vi)vqtbl1q_u8((uint8x16_t)codes, even_first);
+#endif
   return (vi)veorq_u8((uint8x16_t)codes, vdupq_n_u8(CODE_OFFSET));
 }
 
@@ -56,6 +64,7 @@ OUTLINED void interleave_rows(const char *first, qf_int count, qf_int pitch, qf_
   }
 }
 
+#ifdef LANE_PRODUCTS
 #ifdef MATRIX_PRODUCTS
 #define LANE_DOT "sudot"
 #else
@@ -128,6 +137,59 @@ INLINE void turn(factors *f, int type, int steps, int more, const char *a, const
     }
   }
 }
+
+#else
+/* Without dot products, 16 bits hold the sum of an even and an odd term: hence the pair limit. A
+ * row's products come in an order that keeps a core busy even if it runs them in that order. */
+#define ROW_PRODUCTS(even, odd)                                                  \
+  __asm__ volatile("dup %[e].8h, %[x].h[" #even "]\n\t"                          \
+                   "dup %[o].8h, %[x].h[" #odd "]\n\t"                           \
+                   "smull %0.8h, %[e0].8b, %[e].8b\n\t"                          \
+                   "smull2 %1.8h, %[e0].16b, %[e].16b\n\t"                       \
+                   "smull %2.8h, %[e1].8b, %[e].8b\n\t"                          \
+                   "smull2 %3.8h, %[e1].16b, %[e].16b\n\t"                       \
+                   "smlal %0.8h, %[o0].8b, %[o].8b\n\t"                          \
+                   "smlal2 %1.8h, %[o0].16b, %[o].16b\n\t"                       \
+                   "smlal %2.8h, %[o1].8b, %[o].8b\n\t"                          \
+                   "smlal2 %3.8h, %[o1].16b, %[o].16b"                           \
+                   : "=&w"(halves[0]), "=&w"(halves[1]), "=&w"(halves[2]),       \
+                     "=&w"(halves[3]), [e] "=&w"(spare[0]), [o] "=&w"(spare[1])  \
+                   : [x] "w"(codes), [e0] "w"(low.val[0]), [o0] "w"(low.val[1]), \
+                     [e1] "w"(high.val[0]), [o1] "w"(high.val[1]))
+
+INLINE void add_row(vi sums[VECTORS], vi codes, int lane, uint8x16x2_t low, uint8x16x2_t high) {
+  vi halves[VECTORS], spare[2];
+  switch (lane) {
+  case 0: ROW_PRODUCTS(0, 1); break;
+  case 1: ROW_PRODUCTS(2, 3); break;
+  case 2: ROW_PRODUCTS(4, 5); break;
+  default: ROW_PRODUCTS(6, 7);
+  }
+  EACH_VECTOR (v) __asm__ volatile("sadalp %0.4s, %1.8h" : "+w"(sums[v]) : "w"(halves[v]));
+}
+
+#undef ROW_PRODUCTS
+
+typedef struct {
+  vi codes[ROW_PAIRS];
+} factors;
+
+INLINE void load_first_factors(factors *f, const char *a, const char *b, int rows) {
+  (void)b;
+  UNROLLED (pair, (rows + 1) / 2) f->codes[pair] = vi_load(a + pair * VECTOR_BYTES);
+}
+
+INLINE void turn(factors *f, int type, int steps, int more, const char *a, const char *b, int rows,
+                 vi sums[][VECTORS]) {
+  (void)type;
+  UNROLLED (step, steps) {
+    const uint8_t *const weights = (const uint8_t *)b + step * PANEL_BYTES;
+    const uint8x16x2_t low = vld2q_u8(weights), high = vld2q_u8(weights + 2 * VECTOR_BYTES);
+    UNROLLED (r, rows) add_row(sums[r], f->codes[r / 2], r % 2 * 2 + step, low, high);
+  }
+  if (more) load_first_factors(f, a + TURN_BYTES, b, rows);
+}
+#endif
 
 /* Between sums by rows and sums of two by two, either way. */
 INLINE void exchange_halves(int rows, vi sums[][VECTORS]) {

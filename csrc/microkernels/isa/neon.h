@@ -14,8 +14,9 @@
 #define CODE_OFFSET 128 /* Both factors of a product must be signed. */
 #endif
 #define INT16_SUMS 0
-/* The costs are not timed, but counted from the loops for a core with two vector units. */
-#define S16_CYCLES 1.6
+#define INTERLEAVES_ROWS /* See gemm_arm.h. */
+/* The costs are not timed, but llvm-mca's for a Neoverse N1 or N2, or a Cortex-A72. */
+#define S16_CYCLES 2.0
 #define F32_CYCLES 0.5
 #define INLINE static inline __attribute__((always_inline))
 
@@ -69,7 +70,7 @@ INLINE vi vi_dot8(vi sum, vi a, vi b) {
 #endif
 #else
 #define FEATURES 0
-#define U8S8_CYCLES 2.2
+#define U8S8_CYCLES 2.0
 #define PAIR_LIMITED 1
 #define WINOGRAD 1
 INLINE vi vi_dot8(vi sum, vi a, vi b) {
@@ -84,6 +85,27 @@ INLINE vi vi_dot16(vi sum, vi a, vi b) {
   const int32x4_t even =
       vmlal_s16((int32x4_t)sum, (int16x4_t)vmovn_u32(a), (int16x4_t)vmovn_u32(b));
   return (vi)vmlal_s16(even, (int16x4_t)vshrn_n_u32(a, 16), (int16x4_t)vshrn_n_u32(b, 16));
+}
+
+/* vi_dot16 of one pair with a step of a panel. Loading parts the weights' halves, and each of the
+ * pair is then multiplied from its lane, so that a row takes no instruction but its products. */
+#define PARTS_PAIRS
+typedef struct {
+  int16x8x2_t columns[VECTORS / 2];
+} parted_step;
+INLINE parted_step vi_load_parted(const void *p) {
+  return (parted_step){{vld2q_s16((const int16_t *)p), vld2q_s16((const int16_t *)p + 16)}};
+}
+INLINE void vi_dot16_parted(vi sums[VECTORS], const void *pair, parted_step step) {
+  int16x8_t x;
+  __asm__("ldr %s0, %1" : "=x"(x) : "m"(*(const char (*)[4])pair));
+  for (int i = 0; i < VECTORS / 2; i++) {
+    const int16x8_t first = step.columns[i].val[0], second = step.columns[i].val[1];
+    const int32x4_t low = vmlal_laneq_s16((int32x4_t)sums[2 * i], vget_low_s16(first), x, 0);
+    const int32x4_t high = vmlal_high_laneq_s16((int32x4_t)sums[2 * i + 1], first, x, 0);
+    sums[2 * i] = (vi)vmlal_laneq_s16(low, vget_low_s16(second), x, 1);
+    sums[2 * i + 1] = (vi)vmlal_high_laneq_s16(high, second, x, 1);
+  }
 }
 
 INLINE int16x8_t shifted_halves(vi a, vi b, int32_t zero_point) {

@@ -1,0 +1,6 @@
+/* Just the GEMM microkernels of 64-bit Arm, for arm_loops.py to read their assembly. */
+#include "../csrc/microkernels/isa/neon.h"
+
+#include "../csrc/microkernels/table.h"
+
+const void *const kept = microkernels;
