@@ -1,6 +1,6 @@
-/* The U8S8 microkernels for 64-bit Arm. Both read rows that `interleave_rows`
- * has laid out for a whole block, so that their loops only load and multiply. A turn of a loop is
- * two steps of K. For each turn, a tile has one vector for each two rows.
+/* The U8S8 microkernels for 64-bit Arm. Both read rows that `interleave_rows` has laid out for a
+ * whole block, so that their loops only load and multiply. A turn of a loop is two steps of K. For
+ * each turn, a tile has one vector for each two rows.
  *
  * U8S8_LANES multiplies plain panels by one lane of those vectors at a time. U8S8_MATRIX multiplies
  * two rows by two columns, so its panels hold both steps of a turn together for each column. An odd
@@ -34,7 +34,10 @@ INLINE vi second_halves(vi a, vi b) { return (vi)vzip2q_u64((uint64x2_t)a, (uint
 /* Up to four steps of a row, in the form that the products take. */
 INLINE vi load_steps(const char *row, int steps) {
   vi codes = vi_set(0);
-  memcpy(&codes, row, 4 * (size_t)steps);
+  if (steps == 2)
+    codes = (vi)vcombine_u8(vld1_u8((const uint8_t *)row), vdup_n_u8(0));
+  else
+    memcpy(&codes, row, 4 * (size_t)steps);
 #ifndef LANE_PRODUCTS
   const uint8x16_t even_first = {0, 2, 1, 3, 4, 6, 5, 7, 8, 10, 9, 11, 12, 14, 13, 15};
   codes = (vi)vqtbl1q_u8((uint8x16_t)codes, even_first);
@@ -261,6 +264,17 @@ OUTLINED void gemm_u8s8_lanes(const gemm_block *given) {
 OUTLINED void gemm_u8s8_matrix(const gemm_block *given) {
   const gemm_block p = local_copy(given, QF_U8S8);
   interleaved_tiles(&p, QF_U8S8_MATRIX);
+}
+
+/* A turn of a matrix panel, or its odd last step, times rows that have not been interleaved. */
+INLINE void add_plain_rows(const char *x, qf_int pitch, int rows, int steps, const char *b,
+                           vi sums[][VECTORS]) {
+  factors f;
+  UNROLLED (pair, (rows + 1) / 2)
+    f.codes[pair] = first_halves(load_steps(x + 2 * pair * pitch, steps),
+                                 load_steps(x + min(2 * pair + 1, rows - 1) * pitch, steps));
+  load_weights(&f, b, 0);
+  turn(&f, steps == 2 ? QF_U8S8_MATRIX : QF_U8S8_LANES, steps, 0, x, b, rows, sums);
 }
 #else
 #define gemm_u8s8_matrix 0

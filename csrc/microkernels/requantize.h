@@ -33,6 +33,10 @@ INLINE vf channel_term(const requantizer *o, int term, int v) {
   return vf_load(o->channels + term * PANEL_BYTES + v * VECTOR_BYTES);
 }
 
+#ifndef CLAMPS_FINITE
+INLINE vf vf_clamp_finite(vf a, float low, float high) { return at_most(at_least(a, low), high); }
+#endif
+
 /* Writes `rows` rows of sums, from the requantizer's row `first` on. Only the first `vectors` of a
  * row lie within its width. The results are bounded, so converting and packing them saturates by
  * itself. */
@@ -54,7 +58,7 @@ INLINE void write_vectors(const requantizer *o, qf_int first, int rows, int vect
   if (o->clamped)
     UNROLLED (r, rows)
       UNROLLED (v, vectors)
-        x[r].v[v] = at_most(at_least(x[r].v[v], e->activation.low), e->activation.high);
+        x[r].v[v] = vf_clamp_finite(x[r].v[v], e->activation.low, e->activation.high);
   EACH_VECTOR (v) {
     const vf gain = channel_term(o, GAINS, v);
     UNROLLED (r, rows) sums[r][v] = v < vectors ? vf_round(vf_mul(x[r].v[v], gain)) : sums[r][0];

@@ -5,7 +5,7 @@
 #ifndef QF_SPREAD_H
 #define QF_SPREAD_H
 
-#include "panel.h"
+#include "depthwise_arm.h"
 
 /* What multiplies 8-bit codes. Depthwise weights need not keep the pair limit. */
 #ifdef ZIPS_CODES
@@ -32,6 +32,7 @@ INLINE const char *pixel_at(const code_line *line, qf_int size, qf_int at, float
   return whole(line->start + at, line->width, size, spare);
 }
 
+#ifndef PARTS_PAIRS
 INLINE void spread_pair(qf_int size, char *to, const char *first, const char *second) {
   if (size == 2) {
     EACH_VECTOR (v) {
@@ -50,6 +51,7 @@ INLINE void spread_pair(qf_int size, char *to, const char *first, const char *se
   }
 #endif
 }
+#endif
 
 /* From the byte `at` on, `step` apart. Taps are `gap` apart. */
 INLINE void spread_pairs(const code_line *line, qf_int size, qf_int at, qf_int step, qf_int gap,

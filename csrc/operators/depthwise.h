@@ -14,7 +14,7 @@
 /* Distances in the spread inputs, in bytes. `pixel` leads past as many outputs as there are phases.
  */
 typedef struct {
-  qf_int pixel, line, tap_x, tap_y, taps_x, taps_y, phases;
+  qf_int pixel, line, tap_x, tap_y, taps_x, taps_y, phases, odd_width;
 } spread_layout;
 
 /* Neighbouring pixels of one line. The first is the patch's `row`. */
@@ -24,7 +24,14 @@ INLINE void depthwise_tile(int type, int pixels, const spread_layout s, const ch
   UNROLLED (i, DEPTHWISE_PIXELS)
     EACH_VECTOR (v) sums[i][v] = to->start[v];
   for (qf_int j = 0; j < s.taps_y; j++)
-    for (qf_int k = 0; k < s.taps_x; k++, weights += s.phases * PANEL_BYTES)
+    for (qf_int k = 0; k < s.taps_x; k++, weights += s.phases * PANEL_BYTES) {
+#ifdef PARTS_PAIRS
+      if (type == QF_S16) {
+        add_tap_pair(pixels, (int)s.phases, inputs + j * s.tap_y + k * s.tap_x, s.pixel, weights,
+                     k == 0, (s.phases == 2 || s.odd_width) && k == s.taps_x - 1, sums);
+        continue;
+      }
+#endif
       EACH_VECTOR (v) {
         const char *tap = inputs + j * s.tap_y + k * s.tap_x + v * VECTOR_BYTES;
         UNROLLED (i, pixels) {
@@ -33,6 +40,7 @@ INLINE void depthwise_tile(int type, int pixels, const spread_layout s, const ch
           sums[i][v] = multiply_add(type, sums[i][v], lanes, weight);
         }
       }
+    }
   if (type != QF_F32 && is_open(&to->requantizer))
     write_tile(&to->requantizer, row, pixels, sums);
   else
@@ -117,7 +125,8 @@ INLINE spread_layout spread_layout_of(const qf_depthwise *p) {
                          .tap_x = taps_per_lane(p) * w->dilation_x / p->spacing * PANEL_BYTES,
                          .taps_x = ceil_div(w->kernel_width, taps_per_lane(p)),
                          .taps_y = w->kernel_height,
-                         .phases = p->phases};
+                         .phases = p->phases,
+                         .odd_width = w->kernel_width % 2};
 }
 
 INLINE qf_int spread_line_bytes(const spread_layout *s, qf_int pixels) {

@@ -28,7 +28,8 @@ INLINE qf_int packed_panel_bytes(const qf_gemm *p) {
 
 INLINE int is_gemv(const qf_gemm *p) {
   const qf_int type = p->epilogue.gemm_type;
-  const int plain = type == QF_U8S8 || type == QF_U8S8_INT16 || type == QF_F32;
+  const int plain =
+      type == QF_U8S8 || type == QF_U8S8_INT16 || type == QF_U8S8_MATRIX || type == QF_F32;
   /* `gemm` would have to expand 4-bit weights, however few they are. */
   const int pays = has_nibbles(&p->nibbles)
                        ? NIBBLE_MR > 0
@@ -41,7 +42,8 @@ INLINE qf_int rows_at_once(const qf_gemm *p) { return p->overlay ? 1 : p->rows; 
 
 INLINE qf_work prepare_gemv(qf_gemm *p, qf_team team) {
   const qf_int panels = ceil_div(p->columns, PANEL), bytes = packed_panel_bytes(p);
-  const qf_int streams = rows_at_once(p) == 1 && !has_nibbles(&p->nibbles) ? STREAMS : 1;
+  const int plain = !has_nibbles(&p->nibbles) && p->epilogue.gemm_type != QF_U8S8_MATRIX;
+  const qf_int streams = rows_at_once(p) == 1 && plain ? STREAMS : 1;
   const qf_int length = ceil_div(panels, streams);
   const qf_int tasks = min(panels * bytes / STREAM_TASK_BYTES, team.threads * TASKS_PER_THREAD);
   p->grid = (qf_grid){.rows = streams,
@@ -89,6 +91,22 @@ INLINE void stream_panels(const qf_gemm *p, int type, int ordered, int streams, 
   UNROLLED (s, streams) store_tile(to + s * rows * PANEL_BYTES, rows, sums[s]);
 }
 
+#ifdef MATRIX_PRODUCTS
+INLINE void stream_matrix_panel(const qf_gemm *p, int rows, const char *x, qf_int index, char *to) {
+  const char *weights = (const char *)p->weights + index * p->k * PANEL_BYTES;
+  vi sums[INTERLEAVED_MR][VECTORS];
+  UNROLLED (r, INTERLEAVED_MR) first_sums(&p->epilogue, index, sums[r]);
+  exchange_halves(rows, sums);
+  for (qf_int left = p->k / 2; left; left--, x += 8, weights += 2 * PANEL_BYTES) {
+    fetch_bytes((uintptr_t)weights + STREAM_AHEAD_BYTES, 2 * PANEL_BYTES);
+    add_plain_rows(x, p->x.pitch, rows, 2, weights, sums);
+  }
+  exchange_halves(rows, sums);
+  if (p->k % 2) add_plain_rows(x, p->x.pitch, rows, 1, weights, sums);
+  store_tile(to, rows, sums);
+}
+#endif
+
 /* Leaves the sums with the panels in one column of the grid at `to`. */
 OUTLINED void column_sums(const qf_gemm *p, qf_int row, qf_int column, char *to) {
   qf_tensor x = p->x;
@@ -104,6 +122,10 @@ OUTLINED void column_sums(const qf_gemm *p, qf_int row, qf_int column, char *to)
     const int streams = r ? 1 : STREAMS;
     if (p->epilogue.gemm_type == QF_F32)
       stream_panels(p, QF_F32, 0, streams, r + 1, (const char *)x.data, column, to);
+#ifdef MATRIX_PRODUCTS
+    else if (p->epilogue.gemm_type == QF_U8S8_MATRIX)
+      stream_matrix_panel(p, r + 1, (const char *)x.data, column, to);
+#endif
     else if (INT16_SUMS && p->order)
       stream_panels(p, QF_U8S8, 1, streams, r + 1, (const char *)x.data, column, to);
     else

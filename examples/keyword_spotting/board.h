@@ -6,8 +6,7 @@ void print(const char *text);
 void print_number(unsigned long number);
 /* The most stack that has been in use so far, in bytes. */
 unsigned long stack_used(void);
-/* A counter that wraps after 500 million or more. It counts instructions under QEMU's `-icount
- * shift=0`. */
+/* Counts instructions under QEMU's `-icount shift=0`. It wraps after 500 million or more. */
 unsigned long instructions(void);
 
 #endif

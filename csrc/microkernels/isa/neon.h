@@ -34,10 +34,16 @@ INLINE vi vi_splat(const void *p) {
   memcpy(&word, p, 4);
   return vi_set(word);
 }
+/* GCC would take two instructions. Products by a lane of int16 need one of these low registers. */
+INLINE vi load_first_lane(const void *p) {
+  vi word;
+  __asm__("ldr %s0, %1" : "=x"(word) : "m"(*(const char (*)[4])p));
+  return word;
+}
 INLINE vi vi_load_u8(const void *p) {
   /* An index outside the table gives zero. */
   const vi spread = {0xFFFFFF00, 0xFFFFFF01, 0xFFFFFF02, 0xFFFFFF03};
-  return (vi)vqtbl1q_u8((uint8x16_t)vi_splat(p), (uint8x16_t)spread);
+  return (vi)vqtbl1q_u8((uint8x16_t)load_first_lane(p), (uint8x16_t)spread);
 }
 INLINE vi vi_splat_codes(const void *p) {
   return (vi)veorq_u8((uint8x16_t)vi_splat(p), vdupq_n_u8(CODE_OFFSET));
@@ -87,20 +93,26 @@ INLINE vi vi_dot16(vi sum, vi a, vi b) {
   return (vi)vmlal_s16(even, (int16x4_t)vshrn_n_u32(a, 16), (int16x4_t)vshrn_n_u32(b, 16));
 }
 
-/* vi_dot16 of one pair with a step of a panel. Loading parts the weights' halves, and each of the
- * pair is then multiplied from its lane, so that a row takes no instruction but its products. */
+/* vi_dot16 of one pair with a step of a panel. The weights' halves are parted once, and each of
+ * the pair is multiplied from its lane, so that a row takes no instruction but its products. */
 #define PARTS_PAIRS
 typedef struct {
-  int16x8x2_t columns[VECTORS / 2];
+  int16x8_t columns[VECTORS / 2][2];
 } parted_step;
 INLINE parted_step vi_load_parted(const void *p) {
-  return (parted_step){{vld2q_s16((const int16_t *)p), vld2q_s16((const int16_t *)p + 16)}};
+  parted_step step;
+  for (int i = 0; i < VECTORS / 2; i++) {
+    const int16x8_t low = (int16x8_t)vi_load((const char *)p + 32 * i);
+    const int16x8_t high = (int16x8_t)vi_load((const char *)p + 32 * i + 16);
+    step.columns[i][0] = vuzp1q_s16(low, high);
+    step.columns[i][1] = vuzp2q_s16(low, high);
+  }
+  return step;
 }
 INLINE void vi_dot16_parted(vi sums[VECTORS], const void *pair, parted_step step) {
-  int16x8_t x;
-  __asm__("ldr %s0, %1" : "=x"(x) : "m"(*(const char (*)[4])pair));
+  const int16x8_t x = (int16x8_t)load_first_lane(pair);
   for (int i = 0; i < VECTORS / 2; i++) {
-    const int16x8_t first = step.columns[i].val[0], second = step.columns[i].val[1];
+    const int16x8_t first = step.columns[i][0], second = step.columns[i][1];
     const int32x4_t low = vmlal_laneq_s16((int32x4_t)sums[2 * i], vget_low_s16(first), x, 0);
     const int32x4_t high = vmlal_high_laneq_s16((int32x4_t)sums[2 * i + 1], first, x, 0);
     sums[2 * i] = (vi)vmlal_laneq_s16(low, vget_low_s16(second), x, 1);
@@ -133,15 +145,6 @@ INLINE void vi_store_quads(char *to, zipped_codes first, zipped_codes last) {
 }
 #endif
 
-#define PAIRS_CODES
-INLINE void vi_pair_codes(void *to, const void *first, const void *second) {
-  const uint8x16x2_t pairs = vzipq_u8(vld1q_u8(first), vld1q_u8(second));
-  for (int half = 0; half < 2; half++) {
-    vi_store((char *)to + 32 * half, (vi)vmovl_u8(vget_low_u8(pairs.val[half])));
-    vi_store((char *)to + 32 * half + 16, (vi)vmovl_high_u8(pairs.val[half]));
-  }
-}
-
 INLINE vi vs_load_u8(const void *p) { return (vi)vmovl_u8(vld1_u8(p)); }
 INLINE vi vs_add(vi a, vi b) { return (vi)((uint16x8_t)a + (uint16x8_t)b); }
 INLINE vi vs_sub(vi a, vi b) { return (vi)((uint16x8_t)a - (uint16x8_t)b); }
@@ -160,6 +163,10 @@ INLINE vf vf_select(vmask mask, vf a, vf b) { return vbslq_f32(mask, a, b); }
 /* Arm's own minimum and maximum treat NaN and signed zeros otherwise. */
 INLINE vf vf_min(vf a, vf b) { return vf_select(vf_less(a, b), a, b); }
 INLINE vf vf_max(vf a, vf b) { return vf_select(vf_less(b, a), a, b); }
+#define CLAMPS_FINITE /* For where neither matters. */
+INLINE vf vf_clamp_finite(vf a, float low, float high) {
+  return vminq_f32(vmaxq_f32(a, vf_set(low)), vf_set(high));
+}
 INLINE vi vf_round(vf a) { return (vi)vcvtnq_s32_f32(a); }
 INLINE vf vf_fma(vf a, vf b, vf c) { return vfmaq_f32(c, a, b); }
 INLINE vf vf_sqrt(vf a) { return vsqrtq_f32(a); }

@@ -38,6 +38,7 @@ _LARGEST_SETTING = 2**20
 # Winograd's result is 64 times the sum, in an int32.
 _WINOGRAD_LIMIT = 2**25
 _BYTES_PER_CYCLE = 4  # From the last cache or from memory, for one core.
+_JOINING_CYCLES = 8  # For a vector of sums.
 _WIDEST_DEPTHWISE_GAP = 64
 
 
@@ -178,8 +179,10 @@ def _as_product(p: Planner, c: Convolution, groups: int) -> PackedWeight:
     joined = max(n for n in range(1, max(fitting, 1) + 1) if groups % n == 0)
     groups, inputs = groups // joined, inputs * joined
 
-    # Joining the sums of two bytes costs more than a few terms do.
-    whole_codes = c.x.dtype == "uint16" and p.isa.lanes > 1 and _sums_whole_codes(p, c)
+    wide = c.x.dtype == "uint16" and p.isa.lanes > 1
+    whole_codes = (
+        wide and _whole_codes_pay(p, inputs * count(c.weight.shape[2:])) and _sums_whole_codes(p, c)
+    )
 
     def pack() -> PackedWeight:
         weight = packing.join_groups(c.weight, groups, joined)
@@ -202,6 +205,12 @@ def _as_product(p: Planner, c: Convolution, groups: int) -> PackedWeight:
         group_columns=outputs // groups,
     )
     return packed
+
+
+def _whole_codes_pay(p: Planner, terms: Any) -> bool:
+    """Joining the sums of two bytes costs more than a few terms do, even where int16 is slow."""
+    joining = _JOINING_CYCLES / p.isa.lanes
+    return p.isa.cycles("S16", terms) < 2 * p.isa.cycles("U8S8", terms) + joining
 
 
 def _sums_whole_codes(p: Planner, c: Convolution) -> bool:
