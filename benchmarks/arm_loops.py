@@ -27,7 +27,10 @@ TURNS = 100
 
 
 class Loop(NamedTuple):
-    """`product` matches the instructions that multiply. Each does so many `macs`."""
+    """`product` matches the instructions that multiply. Each does so many `macs`.
+
+    A function has a loop for each number of rows. That of the most counts, unless for `one_row`.
+    """
 
     isa: str
     function: str
@@ -35,6 +38,7 @@ class Loop(NamedTuple):
     macs: int
     cores: tuple[str, ...]
     in_order_cores: tuple[str, ...]
+    one_row: bool = False
 
 
 _DOT = ("neoverse-n1", "cortex-a76")
@@ -44,6 +48,7 @@ LOOPS = {
     "i8mm": Loop("neoni8mm", "gemm_u8s8_matrix", "usmmla", 32, _MATRIX, ("cortex-a510",)),
     "neon": Loop("neon", "gemm_u8s8_lanes", "sm(ul|la)l2?", 8, ("cortex-a72",), ("cortex-a53",)),
     "int16": Loop("neondot", "gemm_s16", "smlal2?", 4, _DOT + _MATRIX, ("cortex-a55",)),
+    "4-bit": Loop("neondot", "multiply_nibbles", "sdot", 16, _DOT + _MATRIX, ("cortex-a55",), True),
 }
 
 
@@ -66,7 +71,7 @@ def products_in(instructions: list[str], loop: Loop) -> list[str]:
 
 
 def inner_loop(compiler: str, loop: Loop) -> list[str]:
-    """Of the function's loops without further branches, the one with the most products."""
+    """Of the function's loops without further branches, that with the most or fewest products."""
     body = assembly(compiler, loop.isa).split(f"\n{loop.function}:")[1].split(".cfi_endproc")[0]
     instructions: list[str] = []
     labels, found = {}, []
@@ -79,7 +84,8 @@ def inner_loop(compiler: str, loop: Loop) -> list[str]:
                 if target[1] in labels:
                     found.append(instructions[labels[target[1]] :])
                 labels.clear()
-    return max(found, key=lambda instructions: len(products_in(instructions, loop)))
+    by_products = {len(products_in(body, loop)): body for body in found}
+    return by_products[(min if loop.one_row else max)(by_products.keys() - {0})]
 
 
 def _figure(instructions: list[str], core: str, name: str) -> float:

@@ -9,7 +9,7 @@
 #ifndef QF_GEMM_NIBBLES_H
 #define QF_GEMM_NIBBLES_H
 
-#include "gemm.h"
+#include "gemm_arm.h"
 #include "nibbles.h"
 
 #ifdef QUADS
@@ -37,13 +37,16 @@ INLINE void next_blocks(strip_cursor *c) {
   c->selectors += LANES;
 }
 
+#ifndef SHIFTS_BYTES
+INLINE vi vi_high_nibbles(vi a) { return vi_and(vi_right(a, 4), vi_set(0x0F0F0F0F)); }
+#endif
+
 /* The int8 of the first and second halves of the blocks in vector `j`. */
 INLINE void look_up_blocks(const strip_cursor *c, int j, vi *first, vi *second) {
   const vi levels = vi_pick_quads(c->codebooks, c->selectors + j * (LANES / 4));
   const vi codes = vi_load(c->codes + j * VECTOR_BYTES);
-  const vi low = vi_set(0x0F0F0F0F);
-  *first = vi_look_up(levels, vi_and(codes, low));
-  *second = vi_look_up(levels, vi_and(vi_right(codes, 4), low));
+  *first = vi_look_up(levels, vi_and(codes, vi_set(0x0F0F0F0F)));
+  *second = vi_look_up(levels, vi_high_nibbles(codes));
 }
 
 INLINE void add_blocks(const strip_cursor *c, const char *x, qf_int pitch, int rows,
@@ -140,6 +143,30 @@ OUTLINED void expand_panels(const qf_nibbles *w, qf_int column, qf_int count, ch
     }
   }
 }
+#endif
+
+#ifdef MATRIX_PRODUCTS
+/* expand_panels for `gemm_u8s8_matrix`, of weights that fill whole turns. */
+OUTLINED void expand_matrix_panels(const qf_nibbles *w, qf_int column, qf_int count, char *to) {
+  const qf_int k = w->terms / 4;
+  strip_cursor c = strip_at(w, column);
+  for (qf_int strip = 0; strip < count * VECTORS; strip++) {
+    char *const start = to + strip / VECTORS * k * PANEL_BYTES + strip % VECTORS * 2 * VECTOR_BYTES;
+    for (qf_int step = 0; step < k; step += 8, next_blocks(&c))
+      UNROLLED (pair, 2) {
+        vi left[2], right[2];
+        look_up_blocks(&c, 2 * pair, &left[0], &left[1]);
+        look_up_blocks(&c, 2 * pair + 1, &right[0], &right[1]);
+        UNROLLED (half, 2) {
+          char *const at = start + (step + 4 * half) * PANEL_BYTES + pair * VECTOR_BYTES;
+          vi_store(at, first_halves(left[half], right[half]));
+          vi_store(at + 2 * PANEL_BYTES, second_halves(left[half], right[half]));
+        }
+      }
+  }
+}
+#else
+#define expand_matrix_panels expand_panels
 #endif
 
 #endif

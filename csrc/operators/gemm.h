@@ -262,14 +262,16 @@ PREPARE qf_prepare_gemm(void *arguments, qf_team team) {
   const qf_int terms = p->window.kernel_height * p->window.kernel_width * p->window.channels;
   /* For a few rows, reading the weights takes longer than multiplying in any way. */
   if (p->epilogue.gemm_type == QF_U8S8_SPANS && p->rows < 4) p->epilogue.gemm_type = QF_U8S8;
-  if (p->epilogue.gemm_type == QF_U8S8 && p->rows >= 4 && microkernels[QF_U8S8_LANES].run)
-    p->epilogue.gemm_type = QF_U8S8_LANES;
   p->k = ceil_div(terms, microkernels[p->epilogue.gemm_type].packing.kr);
   const int direct = p->direct && 4 * p->k == terms * size_of(p->x.type) && !converts_windows(p);
   p->epilogue.joined = gemm_parts(p) > 1;
   /* Rows a large power of two apart would share cache sets. */
   p->im2col_bytes = direct ? 0 : 4 * p->k + 64 * (p->k % 128 == 0);
   if (is_gemv(p)) return prepare_gemv(p, team);
+  if (p->epilogue.gemm_type == QF_U8S8 && p->rows >= 4 && microkernels[QF_U8S8_LANES].run) {
+    const int matrix = microkernels[QF_U8S8_MATRIX].run && has_nibbles(&p->nibbles);
+    p->epilogue.gemm_type = matrix && terms % 8 == 0 ? QF_U8S8_MATRIX : QF_U8S8_LANES;
+  }
   p->grid = gemm_grid(p, team);
   return (qf_work){.tasks = p->groups * blocks_in(&p->grid),
                    .scratch_bytes = gemm_sums_bytes(p) + gemm_im2col_bytes(p) +
@@ -287,7 +289,8 @@ INLINE void (*half_microkernel(qf_int type))(const gemm_block *) {
 INLINE const char *panels_from(const qf_gemm *p, qf_task task, qf_int index, qf_int count) {
   if (!has_nibbles(&p->nibbles)) return (const char *)p->weights + index * p->k * PANEL_BYTES;
   char *const expanded = task.scratch + gemm_sums_bytes(p) - gemm_expanded_bytes(p);
-  expand_panels(&p->nibbles, index * PANEL, count, expanded);
+  const int matrix = p->epilogue.gemm_type == QF_U8S8_MATRIX;
+  (matrix ? expand_matrix_panels : expand_panels)(&p->nibbles, index * PANEL, count, expanded);
   return expanded;
 }
 

@@ -105,6 +105,8 @@ INLINE void stream_matrix_panel(const qf_gemm *p, int rows, const char *x, qf_in
   if (p->k % 2) add_plain_rows(x, p->x.pitch, rows, 1, weights, sums);
   store_tile(to, rows, sums);
 }
+#else
+#define stream_matrix_panel(p, rows, x, index, to) (void)0
 #endif
 
 /* Leaves the sums with the panels in one column of the grid at `to`. */
@@ -122,10 +124,8 @@ OUTLINED void column_sums(const qf_gemm *p, qf_int row, qf_int column, char *to)
     const int streams = r ? 1 : STREAMS;
     if (p->epilogue.gemm_type == QF_F32)
       stream_panels(p, QF_F32, 0, streams, r + 1, (const char *)x.data, column, to);
-#ifdef MATRIX_PRODUCTS
-    else if (p->epilogue.gemm_type == QF_U8S8_MATRIX)
+    else if (microkernels[QF_U8S8_MATRIX].run && p->epilogue.gemm_type == QF_U8S8_MATRIX)
       stream_matrix_panel(p, r + 1, (const char *)x.data, column, to);
-#endif
     else if (INT16_SUMS && p->order)
       stream_panels(p, QF_U8S8, 1, streams, r + 1, (const char *)x.data, column, to);
     else

@@ -188,6 +188,8 @@ INLINE vi vi_pick_quads(const void *table, const uint8_t *selectors) {
 INLINE vi vi_splat_quad(const void *p) {
   return (vi)veorq_u8(vld1q_u8(p), vdupq_n_u8(CODE_OFFSET));
 }
+#define SHIFTS_BYTES
+INLINE vi vi_high_nibbles(vi a) { return (vi)vshrq_n_u8((uint8x16_t)a, 4); }
 INLINE vi vi_look_up(vi tables, vi positions) {
   return (vi)vqtbl1q_u8((uint8x16_t)tables, (uint8x16_t)positions);
 }
