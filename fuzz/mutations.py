@@ -96,7 +96,7 @@ def _mutate_document(data, rng):
             parent[key] = rng.choice([*WORDS, *ops.OPERATORS, "\ud800", "\0"])
         case _:
             parent[key] = _integer(rng)
-    return container.pack(document, tensors)
+    return b"".join(container.pack(document, tensors))
 
 
 def _mutate_graph(data, rng):
@@ -112,7 +112,7 @@ def _mutate_graph(data, rng):
             if rng.random() < 0.95:
                 return file.to_bytes([edited])
             break
-    return container.pack(*encode([edited], {}))
+    return b"".join(container.pack(*encode([edited], {})))
 
 
 def _infer_types(body, rng):

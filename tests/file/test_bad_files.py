@@ -182,7 +182,7 @@ def test_a_bad_long_text_is_refused(packed, cause, monkeypatch):
     document, tensors = encode([], {"array": np.frombuffer(packed, np.uint8)})
     document["extra"] = {"first": {"$text": 0}, "second": {"$text": 0}}
     with pytest.raises(QfuseError, match=cause):
-        file.from_bytes(container.pack(document, tensors))
+        file.from_bytes(b"".join(container.pack(document, tensors)))
 
 
 def test_a_huge_header_is_refused_unread(tmp_path):
