@@ -28,7 +28,7 @@ test: $(VENV)/.installed-$(TEST_EXTRAS)
 test-all: $(VENV)/.installed-dev
 	$(BIN)/python -m pytest -n auto --maxprocesses 4 $(ARGS)
 
-bench: $(VENV)/.installed-bench
+bench: $(VENV)/.installed-peers
 	$(BIN)/python -m benchmarks compare $(ARGS)
 
 lint: $(VENV)/.installed-dev

@@ -42,7 +42,7 @@ class Case:
         import torch
 
         model = self.network.build()
-        if self.network.library == "torchvision":
+        if self.network.library in ("torchvision", "own"):
             # Untrained statistics let activations die away, and denormals slow float kernels.
             for module in model.modules():
                 if isinstance(module, torch.nn.BatchNorm2d):
@@ -91,13 +91,7 @@ class Case:
         return self.file(f"float-b{batch}.onnx", write)
 
     def file(self, name: str, write: Callable[[Path], object]) -> Path:
-        """A cached file. It appears whole or not at all, so a run may be interrupted."""
-        path = self.folder / name
-        if not path.exists():
-            draft = path.with_name(f"{os.getpid()}-{name}")
-            write(draft)
-            draft.replace(path)
-        return path
+        return cached_file(self.folder / name, write)
 
     def _samples(self, split: Split, count: int) -> Batch:
         def write(path: Path) -> None:
@@ -106,6 +100,16 @@ class Case:
 
         with np.load(self.file(f"{split}.npz", write)) as arrays:
             return dict(arrays)
+
+
+def cached_file(path: Path, write: Callable[[Path], object]) -> Path:
+    """It appears whole or not at all, so a run may be interrupted."""
+    if not path.exists():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        draft = path.with_name(f"{os.getpid()}-{path.name}")
+        write(draft)
+        draft.replace(path)
+    return path
 
 
 def tensors(batch: Batch) -> dict[str, Any]:

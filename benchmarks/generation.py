@@ -1,73 +1,76 @@
-"""Tokens a second against float PyTorch: python -m benchmarks.generation NAME FILE.qf TEXT.txt"""
+"""Tokens a second and divergence from float, beside llama.cpp and CTranslate2.
 
-import argparse
+python -m benchmarks.generation NAME 8-bit.qf 4-bit.qf --calibration A.txt --text B.txt --text C.py
+"""
+
+import statistics
 import time
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Annotated
 
 import torch
-import transformers
+import typer
+from rich.table import Table
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
-import qfuse
+from benchmarks import generators
+from benchmarks.__main__ import Cache, Threads, console
+from benchmarks.case import DEFAULT_CACHE
+from benchmarks.data import Array
+from benchmarks.divergence import CALIBRATION_WINDOWS, divergences, windows
+from benchmarks.timing import PAUSE
 
-PROMPT, NEW, THREADS = 256, 64, 2
-
-
-class Clock:
-    """A streamer that notes when each token comes. The first `put` is the prompt."""
-
-    def __init__(self) -> None:
-        self.times: list[float] = []
-
-    def put(self, tokens: Any) -> None:
-        self.times.append(time.perf_counter())
-
-    def end(self) -> None:
-        pass
+NEW_TOKENS = 64
 
 
-def runners(name: str, path: Path, ids: torch.Tensor) -> dict[str, Callable[[Clock, int], Any]]:
-    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
-    module, native = qfuse.load(path, threads=THREADS), qfuse.runtime.load(path, threads=THREADS)
-
-    def through_transformers(generator: Any) -> Callable[[Clock, int], Any]:
-        return lambda clock, count: generator.generate(
-            ids, min_new_tokens=count, max_new_tokens=count, do_sample=False, streamer=clock
-        )
-
-    def natively(clock: Clock, count: int) -> None:
-        clock.put(ids)
-        for token in native.generate(ids.numpy(), count):
-            clock.put(token)
-
-    return {
-        "qfuse.runtime": natively,
-        "q.generate": through_transformers(module),
-        "PyTorch float32": through_transformers(model),
-    }
+def rates(generator: generators.Generator, prompt: Array) -> tuple[float, float]:
+    """Tokens a second: of the prompt up to the first new token, and of the later ones."""
+    time.sleep(PAUSE)
+    start = time.perf_counter()
+    first, *later = (time.perf_counter() for _ in generator.tokens(prompt, NEW_TOKENS))
+    if 1 + len(later) < NEW_TOKENS:
+        raise SystemExit(f"{generator.file} ended its text early. Give another text.")
+    return len(prompt) / (first - start), len(later) / (later[-1] - first)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("name", help="the float model on Hugging Face")
-    parser.add_argument("model", type=Path, help="from `qfuse quantize hf:NAME`")
-    parser.add_argument("text", type=Path, help="the prompt is its start")
-    options = parser.parse_args()
-    torch.set_num_threads(THREADS)
-    tokenizer = transformers.AutoTokenizer.from_pretrained(options.name)
-    text = options.text.read_text(encoding="utf-8")[: 16 * PROMPT]
-    ids = tokenizer(text, return_tensors="pt").input_ids[:, :PROMPT]
-    print("Tokens a second: prompt, generation")
-    for label, run in runners(options.name, options.model, ids).items():
-        run(Clock(), 2)
-        run(clock := Clock(), NEW)
-        start, first, *rest = clock.times
-        rates = ids.shape[1] / (first - start), len(rest) / (rest[-1] - first)
-        print(
-            f"{label:16} {rates[0]:7.0f} {rates[1]:7.1f}  ({1 + len(rest)} new tokens)", flush=True
-        )
+def main(
+    name: Annotated[str, typer.Argument(help="The float model on Hugging Face, a Llama.")],
+    files: Annotated[list[Path], typer.Argument(exists=True, help="qfuse's files of it.")],
+    calibration: Annotated[Path, typer.Option(exists=True, help="For the importance matrix.")],
+    text: Annotated[list[Path], typer.Option(exists=True, help="The first has the prompt.")],
+    judged: Annotated[int, typer.Option(min=0, help="Windows of each text to judge on.")] = 8,
+    turns: Annotated[int, typer.Option(min=0, help="How often each runner is timed.")] = 3,
+    threads: Threads = 2,
+    cache: Cache = DEFAULT_CACHE,
+) -> None:
+    folder = cache / name.replace("/", "--")
+    tokenizer = AutoTokenizer.from_pretrained(name)
+    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).eval()
+    samples = windows(tokenizer, calibration, CALIBRATION_WINDOWS)
+    runners = {f"qfuse {path.name}": generators.ours(path, threads) for path in files}
+    runners |= generators.llama_cpp_forms(model, tokenizer, samples, folder, threads)
+    runners["CTranslate2 int8"] = generators.ctranslate2_int8(name, tokenizer, folder, threads)
+
+    columns = {"file MB": {k: f"{r.file.stat().st_size / 1e6:.1f}" for k, r in runners.items()}}
+    if turns:
+        (prompt,) = windows(tokenizer, text[0], 1)
+        for runner in runners.values():
+            list(runner.tokens(prompt[:16], 2))
+        runs = [{k: rates(runner, prompt) for k, runner in runners.items()} for _ in range(turns)]
+        for i, heading in enumerate(["prompt", "generation"]):
+            columns[heading] = {
+                k: f"{statistics.median(run[k][i] for run in runs):.1f}" for k in runners
+            }
+    rivals = {label: runner.logits for label, runner in runners.items() if runner.logits}
+    for path in text if judged else []:
+        found = divergences(model, windows(tokenizer, path, judged), rivals)
+        columns[f"KL on {path.name}"] = {label: f"{kl:.4f}" for label, kl in found.items()}
+
+    table = Table("runner", *columns, title=name, box=None)
+    for label in runners:
+        table.add_row(label, *(column.get(label, "") for column in columns.values()))
+    console.print(table)
 
 
 if __name__ == "__main__":
-    main()
+    typer.run(main)

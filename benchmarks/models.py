@@ -9,7 +9,7 @@ IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 @dataclass(frozen=True)
 class Network:
     title: str
-    library: Literal["timm", "torchvision", "transformers"]
+    library: Literal["timm", "torchvision", "transformers", "own"]
     source: str
     task: Literal["images", "sentences"] = "images"
     transformer: bool = False
@@ -18,20 +18,26 @@ class Network:
     evaluation_size: int = 1000
     mean: tuple[float, ...] = IMAGENET_MEAN
     std: tuple[float, ...] = IMAGENET_STD
-    options: dict[str, bool] = field(default_factory=dict)
+    options: dict[str, Any] = field(default_factory=dict)
 
     def build(self) -> Any:
-        """The float model. torchvision's have seeded random weights."""
+        """The float model. torchvision's and our own have seeded random weights."""
         if self.library == "timm":
             import timm
 
             return timm.create_model(self.source, pretrained=True).eval()
-        if self.library == "torchvision":
+        if self.library in ("torchvision", "own"):
             import torch
             import torchvision
 
+            from benchmarks import architectures
+
             torch.manual_seed(0)
-            return torchvision.models.get_model(self.source, **self.options).eval()
+            if self.library == "own":
+                return getattr(architectures, self.source)(**self.options).eval()
+            model = torchvision.models.get_model(self.source, **self.options)
+            detects = self.source in torchvision.models.list_models(torchvision.models.detection)
+            return (architectures.Detector(model) if detects else model).eval()
         import transformers
 
         config = transformers.AutoConfig.from_pretrained(self.source)
@@ -72,6 +78,20 @@ HELD_OUT = {
         options={"aux_logits": False, "init_weights": True},
     ),
     "squeezenet": Network("SqueezeNet 1.1", "torchvision", "squeezenet1_1", judged=False),
+    "ssdlite": Network(
+        "SSDlite",
+        "torchvision",
+        "ssdlite320_mobilenet_v3_large",
+        judged=False,
+        options={"weights_backbone": None},
+    ),
+    "unet": Network(
+        "U-Net",
+        "own",
+        "UNet",
+        judged=False,
+        options={"dims": 2, "channels": 3, "widths": [16, 32, 64, 128, 256], "classes": 8},
+    ),
     "minilm": Network(
         "MiniLM-L6",
         "transformers",

@@ -6,7 +6,9 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from importlib.metadata import version
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -182,19 +184,58 @@ class OpenVino(Quantizer):
         return lambda batch: request.infer(batch, share_inputs=True, share_outputs=True)
 
 
+class ExecuTorch(Quantizer):
+    """The XNNPACK back end, with per-channel weights, and dynamic scales for transformers."""
+
+    package = "executorch"
+
+    def warm_up(self, case: Case, batch: int) -> None:
+        _ = case.model, case.calibration
+
+    def quantize(self, case: Case, batch: int, folder: Path) -> None:
+        import torch
+        from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
+        from executorch.backends.xnnpack.quantizer import xnnpack_quantizer as xnnpack
+        from executorch.exir import to_edge_transform_and_lower
+        from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
+
+        dynamic = case.network.transformer
+        config = xnnpack.get_symmetric_quantization_config(is_per_channel=True, is_dynamic=dynamic)
+        export = partial(torch.export.export, args=(), kwargs=tensors(case.example(batch)))
+        with torch.no_grad():
+            quantizer = xnnpack.XNNPACKQuantizer().set_global(config)
+            observed = prepare_pt2e(export(case.model).module(), quantizer)
+            for sample in _peer_calibration(case, batch)[: 1 if dynamic else None]:
+                observed(**tensors(sample))
+            program = export(convert_pt2e(observed))
+        lowered = to_edge_transform_and_lower(program, partitioner=[XnnpackPartitioner()])
+        (folder / "model.pte").write_bytes(lowered.to_executorch().buffer)
+
+    def open(self, folder: Path, threads: int) -> Run:
+        from executorch.extension.pybindings import portable_lib
+        from executorch.kernels import quantized  # noqa: F401  (registers its kernels)
+
+        portable_lib._unsafe_reset_threadpool(threads)
+        module = portable_lib._load_for_executorch(str(folder / "model.pte"))
+        return lambda batch: module.forward(list(tensors(batch).values()))
+
+
 QFUSE = Qfuse("qfuse")
 ORT_STATIC_8 = OnnxRuntime("onnxruntime-static-8bit", 8)
 ORT_STATIC_7 = OnnxRuntime("onnxruntime-static-7bit", 7)
 ORT_DYNAMIC_8 = OnnxRuntime("onnxruntime-dynamic-8bit", 8, dynamic=True)
 ORT_DYNAMIC_7 = OnnxRuntime("onnxruntime-dynamic-7bit", 7, dynamic=True)
 OPENVINO = OpenVino("openvino")
+EXECUTORCH = ExecuTorch("executorch-xnnpack")
 FLOAT = "pytorch-float"
 
 
 def peers(network: Network) -> list[Quantizer]:
-    if network.transformer:
-        return [ORT_STATIC_7, ORT_DYNAMIC_8, ORT_DYNAMIC_7, OPENVINO]
-    return [ORT_STATIC_8, ORT_STATIC_7, OPENVINO]
+    """Those that are installed."""
+    forms = [ORT_DYNAMIC_8, ORT_DYNAMIC_7] if network.transformer else [ORT_STATIC_8]
+    return [
+        peer for peer in [*forms, ORT_STATIC_7, OPENVINO, EXECUTORCH] if find_spec(peer.package)
+    ]
 
 
 def open_float(case: Case, threads: int) -> Run:

@@ -18,6 +18,7 @@ from torch import nn
 
 import qfuse.runtime
 from benchmarks.__main__ import Threads, console
+from benchmarks.architectures import UNet
 from benchmarks.compare import Row, grid, snr_db
 from benchmarks.timing import median_latencies
 
@@ -34,43 +35,12 @@ class Recurrent(nn.Module):
         return self.layers(x)[0]
 
 
-def _block(inputs: int, outputs: int) -> nn.Module:
-    layers: list[nn.Module] = []
-    for channels in (inputs, outputs):
-        conv = nn.Conv3d(channels, outputs, 3, padding=1, bias=False)
-        nn.init.kaiming_normal_(conv.weight)
-        layers += [conv, nn.BatchNorm3d(outputs), nn.ReLU()]
-    return nn.Sequential(*layers)
-
-
-class UNet(nn.Module):
-    """Three levels of 16, 32 and 64 channels."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.down = nn.ModuleList([_block(1, 16), _block(16, 32)])
-        self.bottom = _block(32, 64)
-        self.enlarge = nn.ModuleList(nn.ConvTranspose3d(2 * n, n, 2, 2) for n in (32, 16))
-        self.up = nn.ModuleList(_block(2 * n, n) for n in (32, 16))
-        self.head = nn.Conv3d(16, 3, 1)
-
-    def forward(self, x: torch.Tensor) -> Any:
-        skips = []
-        for block in self.down:
-            skips.append(block(x))
-            x = nn.functional.max_pool3d(skips[-1], 2)
-        x = self.bottom(x)
-        for enlarge, block in zip(self.enlarge, self.up, strict=True):
-            x = block(torch.cat([skips.pop(), enlarge(x)], 1))
-        return self.head(x)
-
-
 CASES: dict[str, tuple[Callable[[], nn.Module], tuple[int, ...]]] = {
     "lstm-1": (partial(Recurrent, nn.LSTM), (100, 1, 512)),
     "lstm-16": (partial(Recurrent, nn.LSTM), (100, 16, 512)),
     "gru-1": (partial(Recurrent, nn.GRU), (100, 1, 512)),
     "gru-16": (partial(Recurrent, nn.GRU), (100, 16, 512)),
-    "unet": (UNet, (1, 1, 32, 32, 32)),
+    "unet": (partial(UNet, 3, 1, [16, 32, 64], 3), (1, 1, 32, 32, 32)),
 }
 
 

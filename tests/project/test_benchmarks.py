@@ -33,6 +33,6 @@ def test_a_whole_comparison(tmp_path):
     (result,) = json.loads(path.read_text())
     latencies = {name: row["latency_ms"] for name, row in result["runners"].items()}
     ours, _ = latencies.pop("qfuse"), latencies.pop("pytorch-float")
-    assert len(latencies) == 3
+    assert {"onnxruntime-static-8bit", "onnxruntime-static-7bit", "openvino"} <= set(latencies)
     assert result["speed_ratio"] == min(latencies.values()) / ours
     assert all(result["runners"][name]["snr_db"] > 10 for name in ["qfuse", *latencies])
