@@ -157,3 +157,10 @@ def test_whole_graphs(check, name):
     shortest = 3 if name.startswith("recurrent") else 1  # Its integers are lengths of up to 3.
     for sizes in ({}, {"n": 1, "h": 4, "w": 18, "t": shortest}, {"n": 3, "h": 17, "w": 5, "t": 12}):
         check.graph(graph, specimens.example(graph, **sizes), tolerance=tolerance)
+
+
+@pytest.mark.parametrize("shape", [(2, 67, 8), (3, 17, 21), (1, 1030, 16), (2, 19, 150), (5, 4, 4)])
+def test_words_are_transposed_in_squares(check, shape):
+    c = Case(0)
+    x = c.given(np.arange(np.prod(shape), dtype=np.int32).reshape(shape))
+    check(c, c("permute", x, axes=(0, 2, 1)), kernel="copy")
