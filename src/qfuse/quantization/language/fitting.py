@@ -74,9 +74,7 @@ class Fitter:
 
     @cached_property
     def _inverse(self) -> Array:
-        """The Hessian's. Only by way of its root is float32 enough, where some tokens are loud."""
-        root = _inverted(np.linalg.cholesky(self._hessian))
-        return np.asarray(root.T @ root)
+        return _inverted(self._hessian)
 
     def _damped(self, covariance: Array) -> Array:
         """With few tokens for the width, most correlations are chance."""
@@ -95,11 +93,17 @@ class Fitter:
         return np.asarray(rows.reshape(-1, self.rotation) @ self._hadamard).reshape(rows.shape)
 
 
-def _inverted(lower: Array) -> Array:
-    """The inverse of a lower triangular matrix, by halves. NumPy's takes several times as long."""
+def _inverted(matrix: Array) -> Array:
+    """The inverse of a positive definite matrix. NumPy's takes several times as long."""
+    root = _inverted_triangle(np.linalg.cholesky(matrix))
+    return np.asarray(root.T @ root)
+
+
+def _inverted_triangle(lower: Array) -> Array:
+    """By halves. On the whole matrix, that way would lose all of a float32's digits."""
     if len(lower) <= 128:
         return np.linalg.inv(lower)
     half = len(lower) // 2
-    first, second = _inverted(lower[:half, :half]), _inverted(lower[half:, half:])
+    first, second = _inverted_triangle(lower[:half, :half]), _inverted_triangle(lower[half:, half:])
     corner = -second @ lower[half:, :half] @ first
     return np.block([[first, np.zeros_like(corner.T)], [corner, second]])
