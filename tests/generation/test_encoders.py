@@ -9,6 +9,7 @@ import transformers
 from support.decoders import token_ids
 
 import qfuse
+from qfuse.runtime.generation import Decoder
 
 pytestmark = pytest.mark.slow
 SPECIAL = {"vocab_size": 96, "pad_token_id": 0, "eos_token_id": 2, "decoder_start_token_id": 1}
@@ -55,6 +56,12 @@ def test_t5_gives_the_scores_of_whole_passes(t5, beams):
     assert torch.equal(torch.stack(ours.logits), torch.stack(theirs.logits))
     first = model.generate(source, **options).logits[0]
     assert (ours.logits[0] - first).norm() < 0.1 * first.norm()
+
+
+def test_a_step_computes_only_its_own_rows_of_the_position_bias(t5):
+    step = Decoder(t5[1].graph).step.graph
+    (length,) = [param.shape[1] for param in step.inputs if param.name == "decoder_input_ids"]
+    assert max(v.shape.count(length) for node in step.walk() for v in node.outputs) == 1
 
 
 def test_t5_leaves_padding_out_and_generates_from_its_file(t5, tmp_path):

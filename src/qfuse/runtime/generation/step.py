@@ -276,8 +276,14 @@ class _Rewriter(GraphBuilder):
             return self._cut_nodes[node, rows].outputs[node.outputs.index(value)]
         if node and node.op == "reshape" and _squeezed(node["x"]) == _squeezed(value):
             x, shape = node["x"], (*value.shape[:axis], rows, *value.shape[axis + 1 :])
-            if x.shape.count(size) == 1:
-                return self.reshape(self._last(x, x.shape.index(size), rows), shape)
+            alike = [own for own, n in enumerate(x.shape) if n == size]
+            return self.reshape(self._last(x, alike[value.shape[:axis].count(size)], rows), shape)
+        if node and node.op == "permute":
+            x = self._last(node["x"], node.attrs["axes"][axis], rows)
+            return self.permute(x, node.attrs["axes"])
+        if node and _picks_rows(node) and axis < node.operands[1].rank:
+            table, ids = node.operands
+            return self._again(value, [table, self._last(ids, axis, rows)], node.attrs)
         if node is None or not _is_pointwise(node, axis - value.rank):
             return self.slice(value, axis, size - rows, rows)
         operands = [
@@ -356,6 +362,12 @@ def _keeps_tokens_apart(node: Node) -> bool:
     return (
         node.op not in ("attention", "cached_attention") and node.operator.kind is not Kind.PRODUCT
     )
+
+
+def _picks_rows(node: Node) -> bool:
+    """As from a table of positions."""
+    is_lookup = node.op == "index" and not node.attrs["axis"] and len(node.operands) == 2
+    return is_lookup or node.op == "embedding"
 
 
 def _squeezed(value: Value) -> list[Dim]:
