@@ -160,6 +160,36 @@ OUTLINED void finish_stages(const qf_epilogue *e, const patch *at, int reads_sum
 #undef SPECIAL
 #undef SPECIAL_WIDTH
 
+/* Whether a patch is a whole panel of a transformer's layer: from codes per token to floats. */
+INLINE int holds_tokens(const qf_epilogue *e, const patch *at) {
+  const int floats =
+      e->y.type == QF_FLOAT32 && (!e->residual.data || e->residual.type == QF_FLOAT32);
+  return e->row_scales && floats && at->width == PANEL && !e->activation.clamped && !e->slopes;
+}
+
+/* Finishes a tile of such a patch at once, so that its stores overlap the next tile's products. */
+INLINE void write_tokens(const qf_epilogue *e, const patch *at, qf_int first, int rows,
+                         vi sums[][VECTORS]) {
+  const stages s = {.reads_sums = 1,
+                    .integer = 1,
+                    .per_row = 1,
+                    .residual = e->residual.data ? FLOATS : NONE,
+                    .width = PANEL};
+  const qf_int row = at->row + first, pitch = e->y.pitch;
+  float *const to = (float *)e->y.data + row * pitch + at->column;
+  panel terms[CHANNEL_PANELS], x[MAX_MR];
+  UNROLLED (i, CHANNEL_PANELS) terms[i] = load_panel(at->channels + i * PANEL_BYTES);
+  UNROLLED (r, rows) x[r] = finished_row(e, s, terms, (char *)sums[r], row + r, at->column);
+  if (e->activation.function != QF_IDENTITY) {
+    float values[MAX_MR * PANEL];
+    UNROLLED (r, rows) store_panel(values + r * PANEL, x[r]);
+    apply_function(&e->activation, values, rows * PANEL);
+    UNROLLED (r, rows) x[r] = load_panel(values + r * PANEL);
+  }
+  UNROLLED (r, rows)
+    EACH_VECTOR (v) vf_store(to + r * pitch + v * LANES, vf_mul(x[r].v[v], terms[GAINS].v[v]));
+}
+
 /* For sums that could not stay in registers. */
 INLINE void drain(const requantizer *o, const patch *at) {
   const char *from = at->sums;

@@ -3,7 +3,7 @@
 #ifndef QF_GEMM_H
 #define QF_GEMM_H
 
-#include "requantize.h"
+#include "epilogue.h"
 
 /* AVX2's loops are limited by their number of instructions, so two steps share the loop's own. */
 #define STEPS_A_TURN (LANES == 8 ? 2 : 1)
@@ -27,8 +27,10 @@ typedef struct {
 typedef struct {
   const char *rows, *weights;
   qf_int count, pitch_bytes, step_bytes, k, panels, cold_count;
-  const uint16_t *order; /* For fixed groups only. */
-  cold_rows cold[2];     /* For U8S8 only. */
+  /* For fixed groups only: the steps' order, and where tiles go if they take `write_tokens`. */
+  const uint16_t *order;
+  const patch *tokens;
+  cold_rows cold[2]; /* For U8S8 only. */
   /* For spans only: the rows' norms, and the panels' limits on them. */
   const char *norms, *limits;
   char *scratch;
@@ -131,6 +133,7 @@ INLINE gemm_block local_copy(const gemm_block *given, int type) {
   for (qf_int i = 0; i < p.cold_count; i++) p.cold[i] = given->cold[i];
   UNROLLED (j, TILE_PANELS) p.to[j] = given->to[j];
   p.order = type == QF_U8S8_INT16 ? given->order : 0;
+  p.tokens = type == QF_U8S8_INT16 ? given->tokens : 0;
   return p;
 }
 

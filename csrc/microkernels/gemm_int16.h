@@ -10,24 +10,27 @@
 
 #if INT16_SUMS
 
+/* A group's sums are added during the next one's first step, which has no additions of its own. */
 INLINE void int16_tile(const gemm_block *p, int rows, qf_int first, uintptr_t ahead,
                        qf_int ahead_step) {
   const char *a[QF_INT16_MR], *b = p->weights;
   const uint16_t *const order = p->order, *step = order + QF_INT16_STEPS;
-  vi sums[QF_INT16_MR][VECTORS];
+  vi sums[QF_INT16_MR][VECTORS], narrow[QF_INT16_MR][VECTORS];
+  if (p->cold_count) fetch_cold_rows(p, 1, first, rows);
   UNROLLED (r, QF_INT16_MR)
-    EACH_VECTOR (v) sums[r][v] = p->to->start[v];
+    EACH_VECTOR (v) sums[r][v] = p->to->start[v], narrow[r][v] = vi_set(0);
   UNROLLED (r, rows) a[r] = p->rows + (first + r) * p->pitch_bytes;
   UNROLLED (kind, QF_INT16_STEPS) {
     const int length = QF_INT16_STEPS - kind;
     for (const uint16_t *end = step + order[kind] * length; step != end; step += length) {
-      vi narrow[QF_INT16_MR][VECTORS];
       PREFETCH(ahead);
       UNROLLED (k, length) {
         const qf_int at = step[k];
         vi weights[VECTORS];
         EACH_VECTOR (v) weights[v] = vi_load(b + k * PANEL_BYTES + v * VECTOR_BYTES);
         UNROLLED (r, rows) {
+          if (k == 0)
+            EACH_VECTOR (v) sums[r][v] = vi_add_here(sums[r][v], narrow[r][v]);
           const vi x = vi_splat(a[r] + 4 * at);
           if (k == 0)
             EACH_VECTOR (v) narrow[r][v] = vs_products(x, weights[v]);
@@ -36,12 +39,17 @@ INLINE void int16_tile(const gemm_block *p, int rows, qf_int first, uintptr_t ah
         }
       }
       UNROLLED (r, rows)
-        EACH_VECTOR (v) sums[r][v] = vi_add_halves(sums[r][v], narrow[r][v]);
+        EACH_VECTOR (v) narrow[r][v] = vi_join_halves(narrow[r][v]);
       b += length * PANEL_BYTES;
       ahead += (uintptr_t)(length * ahead_step);
     }
   }
-  end_tile(p->to, QF_U8S8, first, rows, sums);
+  UNROLLED (r, rows)
+    EACH_VECTOR (v) sums[r][v] = vi_add(sums[r][v], narrow[r][v]);
+  if (p->tokens)
+    write_tokens(p->to->requantizer.epilogue, p->tokens, first, rows, sums);
+  else
+    end_tile(p->to, QF_U8S8, first, rows, sums);
 }
 
 OUTLINED void gemm_u8s8_int16(const gemm_block *given) {

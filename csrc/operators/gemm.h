@@ -249,9 +249,10 @@ INLINE qf_grid gemm_grid(const qf_gemm *p, qf_team team) {
   const int plenty = down * ceil_div(columns, width) >= 4 * team.threads;
   grid.column_block = block_size(columns, ceil_div(tasks, down), plenty ? width : packing.nr);
   occupy_threads(&grid, p->groups, min(wanted, team.threads), mr, mr);
-  /* Threads share out the larger operand. An im2col serves neighbouring tasks, if it can. */
-  grid.columns_first =
-      !p->im2col_bytes && !reads_interleaved(p->epilogue.gemm_type) && columns > rows;
+  /* Threads share out the larger operand. An im2col serves neighbouring tasks, if it can, and so
+   * does a block of rows where all of them would not stay in cache. */
+  grid.columns_first = !p->im2col_bytes && !reads_interleaved(p->epilogue.gemm_type) &&
+                       columns > rows && rows * row_bytes <= SECOND_LEVEL_BYTES;
   return grid;
 }
 
@@ -334,13 +335,14 @@ OUTLINED void multiply_block(const qf_gemm *p, qf_task task, const block b) {
       starting_sums(e, at[j].channels, m.to[j].start);
       m.to[j].sums = at[j].sums, m.to[j].requantizer = requantizer_of(e, &at[j]);
     }
+    m.tokens = INT16_SUMS && e->gemm_type == QF_U8S8_INT16 && holds_tokens(e, at) ? at : 0;
     m.cold_count = 0;
     add_if_cold(&m, p, &e->y, at);
     add_if_cold(&m, p, &e->residual, at);
     m.order = p->order ? (const uint16_t *)p->order + index * (QF_INT16_STEPS + p->k) : 0;
     m.limits = p->limits ? (const char *)p->limits + index * norm_bytes(1, p->k) : 0;
     (half && left <= PANEL / 2 ? half : microkernels[e->gemm_type].run)(&m);
-    for (qf_int j = 0; j < m.panels; j++) {
+    for (qf_int j = 0; j < m.panels && !m.tokens; j++) {
       if (e->joined) join_sums(&at[j], b.rows * PANEL_BYTES, p->x.zero_point);
       if (!multiplies_bytes(e) || !is_open(&m.to[j].requantizer)) finish(e, &at[j]);
     }

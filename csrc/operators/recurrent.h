@@ -92,7 +92,8 @@ INLINE void stage_row(const qf_stage *s, const float *x, float *floats, char *to
   }
   for (qf_int i = 0; i < s->inputs; i += PANEL)
     store_panel(floats + i, load_floats(x + i, s->inputs - i));
-  quantize_token(floats, s->inputs, (uint8_t *)to, &r->scale, &r->zero_point);
+  quantize_token(floats, (smoothing){0, 0}, floats, s->inputs, (uint8_t *)to, &r->scale,
+                 &r->zero_point);
   if (s->gemm_type != QF_S16) return;
   for (qf_int i = s->inputs - 1; i >= 0; i--) {
     const int16_t wide = (uint8_t)to[i];

@@ -54,10 +54,16 @@ OUTLINED void softmax_row(const qf_rows *p, float *row, qf_int n) {
     subtract_from_row(row, n, vf_log(total));
 }
 
-OUTLINED void quantize_row(const qf_rows *p, float *row, qf_int n, qf_int index) {
-  if (p->gain || p->shift) rescale_row(row, n, vf_set(1), (float *)p->gain, (float *)p->shift);
-  if (p->rotation > 1) rotate_row(row, n, p->rotation);
-  quantize_token(row, n, (uint8_t *)p->codes + index * n, (float *)p->scales + index,
+/* `from` is `row`, unless there is no rotation. */
+OUTLINED void quantize_row(const qf_rows *p, const float *from, float *row, qf_int n,
+                           qf_int index) {
+  smoothing s = {(const float *)p->gain, (const float *)p->shift};
+  if (p->rotation > 1) {
+    if (s.gain || s.shift) rescale_row(row, n, vf_set(1), s.gain, s.shift);
+    rotate_row(row, n, p->rotation);
+    s = (smoothing){0, 0};
+  }
+  quantize_token(from, s, row, n, (uint8_t *)p->codes + index * n, (float *)p->scales + index,
                  (int32_t *)p->zero_points + index);
 }
 
@@ -78,7 +84,13 @@ static int qf_run_rows(const void *arguments, qf_task task) {
   float *const row = (float *)task.scratch;
   /* Codes are summed unscaled, which is exact for the lengths that plans allow. */
   if (p->operation == QF_SUM) x.scale = 1;
+  const int only_quantizes =
+      p->operation == QF_CAST && !y.data && !p->factor.data && p->rotation <= 1;
   for (qf_int r = b.row; r < b.row + b.rows; r++) {
+    if (only_quantizes && x.type == QF_FLOAT32) {
+      quantize_row(p, (const float *)x.data + r * x.pitch, row, n, r);
+      continue;
+    }
     for (qf_int i = 0; i < n; i += PANEL)
       store_panel(row + i, load_reals(&x, r * x.pitch + i, n - i));
     if (p->factor.data)
@@ -93,7 +105,7 @@ static int qf_run_rows(const void *arguments, qf_task task) {
     if (y.data)
       for (qf_int i = 0; i < n; i += PANEL)
         store_reals(&y, r * y.pitch + i, n - i, load_panel(row + i));
-    if (p->codes) quantize_row(p, row, n, r);
+    if (p->codes) quantize_row(p, row, row, n, r);
   }
   return QF_OK;
 }

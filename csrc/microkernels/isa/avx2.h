@@ -102,11 +102,14 @@ INLINE vi vs_widened(vi halves, const void *sum) {
                    : ANYWHERE(_mm256_set1_epi16(1)), "m"(*(const __m256i_u *)sum));
   return halves;
 }
-INLINE vi vi_add_halves(vi sum, vi halves) {
+/* The same in two parts, each of which stays where it is written. */
+INLINE vi vi_join_halves(vi halves) {
   static const vi ones = {0x1000100010001, 0x1000100010001, 0x1000100010001, 0x1000100010001};
-  __asm__ volatile("vpmaddwd %2, %1, %1\n\tvpaddd %1, %0, %0"
-                   : "+x"(sum), "+x"(halves)
-                   : "m"(ones));
+  __asm__ volatile("vpmaddwd %1, %0, %0" : "+x"(halves) : "m"(ones));
+  return halves;
+}
+INLINE vi vi_add_here(vi sum, vi joined) {
+  __asm__ volatile("vpaddd %1, %0, %0" : "+x"(sum) : "x"(joined));
   return sum;
 }
 #endif
