@@ -56,6 +56,15 @@ INLINE vf vf_expm1(vf x) {
 }
 
 INLINE vf vf_gelu(vf x) {
+  const vf z = at_least(vf_from_bits(vi_or(vf_bits(x), vi_set(INT32_MIN))), -5.5f);
+  vf y = vf_fma(vf_fma(K(-1.7263955e-6f), z, K(2.994006e-5f)), z, K(0.0006393036f));
+  y = vf_fma(vf_fma(y, z, K(0.001311321f)), z, K(-0.017833f));
+  y = vf_fma(vf_fma(y, z, K(0.047757596f)), z, K(0.9576034f));
+  UNROLLED (squarings, 4) y = vf_mul(y, y);
+  return vf_fma(z, y, at_least(x, 0));
+}
+
+INLINE vf vf_erfc_gelu(vf x) {
   const vf z = at_most(vf_mul(vf_abs(x), K(0.707106781f)), 4);
   return vf_fma(vf_mul(z, K(-0.707106781f)), vf_erfc(z), at_least(x, 0));
 }
@@ -153,6 +162,7 @@ OUTLINED void apply_function(const qf_activation *activation, float *values, qf_
     APPLY(COARSE_SOFTPLUS, vf_coarse_softplus(x));
     APPLY(COARSE_ELU, vf_select(vf_less(K(0), x), x, vf_mul(p, vf_sub(vf_exp(x), K(1)))));
     APPLY(ERF, vf_erf(x));
+    APPLY(ERFC_GELU, vf_erfc_gelu(x));
     APPLY(EXP, vf_exp(x));
     APPLY(GELU, vf_gelu(x));
     APPLY(GELU_TANH, gated(x, vf_mul(x, vf_fma(vf_mul(x, x), K(0.0713548163f), K(1.59576912f)))));

@@ -124,6 +124,16 @@ def test_runs(check):
         check(c, c.weighted("linear", x, weight, *scales), kernel=runs)
 
 
+def test_runs_finish_tokens_tile_by_tile(check):
+    c, layers = Case(8), []
+    for rows, activation, adds in itertools.product((6, 7, 8), (None, "gelu"), (False, True)):
+        codes, *scales = c("quantize_rows", c.tensor((rows, 256)))
+        terms = c.maybe_floats(40), c.tensor((rows, 40)) if adds else None, c.maybe_floats(40)
+        weight = c.weights((40, 256), "bell")
+        layers.append(c("linear", codes, weight, *terms, *scales, activation=activation))
+    check(c, *layers, kernel=runs)
+
+
 @pytest.mark.parametrize(
     "pair",
     [(16, 16), (-16, -16), (32, -32), (16, 17), (-16, -17), (43, 0), (64, -64), (0, -64)],

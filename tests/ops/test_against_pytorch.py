@@ -164,7 +164,7 @@ FUNCTIONS = {
 def test_functions(name):
     magnitudes = torch.cat([torch.linspace(0, 20, 4001), torch.logspace(-30, 1.9, 500)])
     x = torch.cat([magnitudes, -magnitudes])
-    plain = name.removeprefix("coarse_")
+    plain = name.removeprefix("coarse_").removeprefix("erfc_")
     theirs = FUNCTIONS.get(plain) or getattr(F, plain, None) or getattr(torch, plain)
     close(run(name, x, parameter=0.75), theirs(x.double()).float(), 2e-6)
 

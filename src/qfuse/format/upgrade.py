@@ -41,8 +41,10 @@ _OPERANDS_1 = {
     }.items()
     for op in ops.split()
 }
-# Version 1 computed these less accurately.
-_COARSE_FUNCTIONS_1 = ("elu", "erf", "softplus")
+# Version 1 computed these less accurately, or more slowly.
+_FUNCTIONS_1 = {name: f"coarse_{name}" for name in ("elu", "erf", "softplus")} | {
+    "gelu": "erfc_gelu"
+}
 _FLOAT32_SUMS_1 = (
     "adaptive_avg_pool", "avg_pool", "cumsum", "layer_norm", "layer_norm_rows", "mean", "softmax",
     "sum",
@@ -93,8 +95,8 @@ def _keep_arithmetic(node: Document) -> None:
     if node["op"] in _FLOAT32_SUMS_1:
         attrs["precise"] = False
     for holder, key in ((node, "op"), (attrs, "activation")):
-        if holder.get(key) in _COARSE_FUNCTIONS_1:
-            holder[key] = f"coarse_{holder[key]}"
+        if isinstance(name := holder.get(key), str):
+            holder[key] = _FUNCTIONS_1.get(name, name)
 
 
 def _objects(parent: Document, key: str) -> list[Document]:

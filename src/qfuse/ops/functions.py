@@ -15,6 +15,10 @@ F = np.float32
 # Minimax fits: e^r on [-ln 2 / 2, ln 2 / 2], and log2(erfc(x)) / x on [0, 4], highest power first.
 EXP = (0.008312521, 0.041890297, 0.16667116, 0.4999923, 1.0, 1.0)
 LOG2_ERFC = (0.00014204167, -0.0036642721, 0.030896174, -0.14969942, -0.91816545, -1.627925)
+# A fit of the 16th root of the normal distribution function on [-5.5, 0].
+NORMAL_ROOT = (
+    -1.7263955e-6, 2.994006e-5, 0.0006393036, 0.001311321, -0.017833, 0.047757596, 0.9576034,
+)  # fmt: skip
 # Taylor's series of erf(x) / x, in powers of x squared.
 ERF = (-0.0008548327, 0.0052239776, -0.026866171, 0.11283792, -0.37612639, 1.1283792)
 # A fit of sin(2 pi t) / t on [0, 1/4], in powers of t squared.
@@ -73,6 +77,15 @@ def _expm1(x: Array) -> Array:
 
 
 def gelu(x: Array) -> Array:
+    """`max(x, 0) - |x| Phi(-|x|)`. Four squarings cost less than an exponential."""
+    z = np.maximum(-np.abs(x), F(-5.5))
+    tail = _polynomial(z, NORMAL_ROOT)
+    for _ in range(4):
+        tail = tail * tail
+    return fma(z, tail, np.maximum(x, F(0)))
+
+
+def _erfc_gelu(x: Array) -> Array:
     """`max(x, 0) - |x| erfc(|x| / sqrt 2) / 2`."""
     z = np.minimum(np.abs(x) * F(0.707106781), F(4))
     return fma(z * F(-0.707106781), _erfc(z), np.maximum(x, F(0)))
@@ -180,4 +193,6 @@ FUNCTIONS: dict[str, Callable[[Array, np.float32], Array]] = {
     "coarse_elu": lambda x, p: np.where(x > 0, x, p * (exp(x) - F(1))),
     "coarse_erf": lambda x, p: _coarse_erf(x),
     "coarse_softplus": lambda x, p: _coarse_softplus(x),
+    # They also keep this one, which takes twice as long.
+    "erfc_gelu": lambda x, p: _erfc_gelu(x),
 }

@@ -34,6 +34,7 @@ FUNCTIONS: dict[str, Callable[[Tensor, float], Tensor]] = {
     "sqrt": lambda x, p: x.apply("Sqrt"),
     "tanh": lambda x, p: x.apply("Tanh"),
 }
+FUNCTIONS["erfc_gelu"] = FUNCTIONS["gelu"]
 FUNCTIONS |= {name: FUNCTIONS[name.removeprefix("coarse_")] for name in ops.FUNCTIONS}
 
 
