@@ -48,6 +48,7 @@ LOOPS = {
     "i8mm": Loop("neoni8mm", "gemm_u8s8_matrix", "usmmla", 32, _MATRIX, ("cortex-a510",)),
     "neon": Loop("neon", "gemm_u8s8_lanes", "sm(ul|la)l2?", 8, ("cortex-a72",), ("cortex-a53",)),
     "int16": Loop("neondot", "gemm_s16", "smlal2?", 4, _DOT + _MATRIX, ("cortex-a55",)),
+    "float": Loop("neondot", "gemm_f32", "fmla", 4, _DOT + _MATRIX, ("cortex-a55",)),
     "4-bit": Loop("neondot", "multiply_nibbles", "sdot", 16, _DOT + _MATRIX, ("cortex-a55",), True),
 }
 

@@ -57,6 +57,14 @@ INLINE void gemm_step(const gemm_block *p, int type, tile_width w, int rows, con
     return;
   }
 #endif
+#ifdef FMA_BY_LANE
+  if (type == QF_F32) {
+    vi step[VECTORS];
+    EACH_VECTOR (v) step[v] = vi_load(b + v * VECTOR_BYTES);
+    UNROLLED (r, rows) vf_fma_by_lane(sums[0][r], a + r * p->pitch_bytes, step);
+    return;
+  }
+#endif
   vi weights[TILE_PANELS][VECTORS];
   if (LANES == 1) w = (tile_width){1, VECTORS}; /* Inlining is not forced there. */
   UNROLLED (j, w.panels)

@@ -169,6 +169,12 @@ INLINE vf vf_clamp_finite(vf a, float low, float high) {
 }
 INLINE vi vf_round(vf a) { return (vi)vcvtnq_s32_f32(a); }
 INLINE vf vf_fma(vf a, vf b, vf c) { return vfmaq_f32(c, a, b); }
+/* vf_fma of one float with a step of a panel. A broadcast would take a product's turn. */
+#define FMA_BY_LANE
+INLINE void vf_fma_by_lane(vi sums[VECTORS], const void *factor, const vi step[VECTORS]) {
+  const vf x = (vf)load_first_lane(factor);
+  for (int v = 0; v < VECTORS; v++) sums[v] = (vi)vfmaq_laneq_f32((vf)sums[v], (vf)step[v], x, 0);
+}
 INLINE vf vf_sqrt(vf a) { return vsqrtq_f32(a); }
 
 INLINE void vf_transpose(vf square[LANES]) {
