@@ -218,7 +218,7 @@ public:
     call.beside_torch = beside_torch;
     if (!seconds.is_none()) {
       const Py_buffer &view = borrowed.add(seconds);
-      require(size_t(view.len) == steps.size() * sizeof(qf_seconds_taken));
+      require(size_t(view.len) >= size_t(threads) * steps.size() * sizeof(qf_seconds_taken));
       call.seconds = static_cast<qf_seconds_taken *>(view.buf);
     }
     qf_int status;

@@ -83,11 +83,12 @@ static void run_tasks(job *j, const turn *t, int thread) {
   const qf_call *call = j->call;
   const qf_step *step = &call->steps[t->step];
   const int owners = step->tasks < t->owners ? (int)step->tasks : t->owners;
+  const qf_int own = thread * call->step_count + t->step;
   qf_task task = {.index = -1,
                   .previous = -1,
                   .round = t->round,
                   .scratch = call->scratch + thread * call->scratch_bytes,
-                  .stage_seconds = !thread && call->seconds ? call->seconds[t->step].stages : 0};
+                  .stage_seconds = call->seconds ? call->seconds[own].stages : 0};
   qf_arguments arguments;
   relocate(step, call->slots, &arguments);
   for (int i = 0; i < owners && !is_over(j, t); i++) {

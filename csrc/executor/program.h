@@ -13,7 +13,7 @@ typedef struct {
   } stages[QF_CHAIN_STAGES];
 } qf_arguments;
 
-/* A step's time, and then the calling thread's time in each stage, if the step is a chain. */
+/* A step's time, which the calling thread takes, and a thread's time in each stage of a chain. */
 typedef struct {
   double step, stages[QF_CHAIN_STAGES];
 } qf_seconds_taken;
@@ -39,7 +39,7 @@ typedef struct {
   char *scratch; /* `scratch_bytes` for each thread */
   qf_int scratch_bytes;
   int threads, beside_torch;
-  qf_seconds_taken *seconds; /* If given, one for each step, filled with zeros. */
+  qf_seconds_taken *seconds; /* If given, zeros for each thread, and in it each step. */
   /* If given, the calling thread asks this every so often whether to give up. */
   int (*interrupted)(void *context);
   void *context;

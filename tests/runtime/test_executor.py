@@ -181,7 +181,7 @@ def test_a_signal_stops_a_call_and_leaves_the_model_usable():
             executor.profile([np.ones((8000, 256), np.float32)])
     finally:
         signal.signal(signal.SIGALRM, previous)
-    assert seen[0] is None or seen[0][-1, 0] == 0
+    assert seen[0] is None or seen[0][0, -1, 0] == 0
     np.testing.assert_array_equal(executor.run(small), expected)
 
 

@@ -170,8 +170,9 @@ class Plan:
         slots = [workspace, *inputs, *outputs]
         if self._isolated:
             slots += [np.empty(size, np.uint8) for size in self._isolated]
-        steps = self._program.schedule.steps
-        seconds = None if timings is None else np.zeros((len(steps), 1 + code("chain_stages")))
+        steps, seconds = self._program.schedule.steps, None
+        if timings is not None:
+            seconds = np.zeros((self._program.target.threads, len(steps), 1 + code("chain_stages")))
         failure = self._native.run(slots, seconds)
         workspaces.append(workspace)
         if failure:
@@ -180,7 +181,7 @@ class Plan:
             symbols = dict(zip(self._program.symbols, self._sizes, strict=False))
             timings += [
                 Timing(step.node, step.variant or step.kernel, time, evaluate(step.macs, symbols))
-                for pair in zip(steps, seconds.tolist(), strict=True)
+                for pair in zip(steps, seconds.sum(0).tolist(), strict=True)
                 for step, time in _shares(*pair)
             ]
         return outputs
@@ -194,7 +195,7 @@ class Plan:
 
 
 def _shares(step: Step, seconds: list[float]) -> list[tuple[Step, float]]:
-    """A chain's time is shared among its stages as the calling thread's was, if it took part."""
+    """A chain's time is shared among its stages as the threads' was, unless no clock ticked."""
     total, *own = seconds
     if not step.stages:
         return [(step, total)]
