@@ -16,7 +16,9 @@ typedef ptrdiff_t qf_int;
 #define QF_SPAN_MR 6 /* See microkernels/overflow_bound.h. */
 #define QF_SEGMENT_STEPS 16
 #define QF_SEGMENT_BOUNDS 16
-#define QF_CACHE_BLOCK 64 /* See operators/cache.h. */
+#define QF_SHALLOW_STEPS 128 /* The most that microkernels/gemm_shallow.h takes. */
+#define QF_SPARSE_PANELS 8   /* See microkernels/gemm_sparse.h. */
+#define QF_CACHE_BLOCK 64    /* See operators/cache.h. */
 #define QF_HIDDEN \
   -1e38f /* A key whose mask is no more than this has a weight of exactly zero ... */
 #define QF_VISIBLE -1e30f /* ... if another key of the row has at least this. */
@@ -28,7 +30,8 @@ typedef ptrdiff_t qf_int;
 /* The GEMM microkernels, by what they multiply: uint8 codes by int8 weights, the same with int16
  * accumulation in fixed groups or in spans proved at run time, int16 by int16, or floats. The last
  * two are U8S8 on Arm's lanes and on its matrix products. */
-#define QF_GEMM_TYPES(X) X(U8S8) X(U8S8_INT16) X(U8S8_SPANS) X(S16) X(F32) X(U8S8_LANES) X(U8S8_MATRIX)
+#define QF_GEMM_TYPES(X) X(U8S8) X(U8S8_INT16) X(U8S8_SPANS) X(U8S8_SHALLOW) \
+  X(S16) X(S16_PAIRED) X(F32) X(U8S8_LANES) X(U8S8_MATRIX)
 
 #define QF_FUNCTIONS(X) \
   X(IDENTITY) X(ABS) X(COS) X(ELU) X(ERF) X(EXP) X(GELU) X(GELU_TANH) X(HARDSIGMOID) X(HARDSWISH) \
@@ -98,9 +101,9 @@ typedef ptrdiff_t qf_int;
 
 #define QF_FIELDS_gemm(PTR, INT, INTS, REAL, PART) \
   PART(tensor, x) PTR(weights) PART(epilogue, epilogue) PART(window, window) INT(groups) \
-  INT(group_inputs) INT(group_rows) INT(group_columns) PTR(order) PTR(limits) INT(rows) \
-  INT(columns) INT(direct) INT(whole_codes) PTR(live) INT(overlay) PART(nibbles, nibbles) \
-  PART(grid, grid) INT(k) INT(im2col_bytes)
+  INT(group_inputs) INT(group_rows) INT(group_columns) PTR(order) PTR(limits) PTR(peaks) \
+  INT(skips_zeros) INT(rows) INT(columns) INT(direct) INT(whole_codes) PTR(live) INT(overlay) \
+  PART(nibbles, nibbles) PART(grid, grid) INT(k) INT(im2col_bytes)
 
 #define QF_FIELDS_depthwise(PTR, INT, INTS, REAL, PART) \
   PART(tensor, x) PTR(weights) PART(epilogue, epilogue) PART(window, window) INT(images) \
@@ -108,7 +111,7 @@ typedef ptrdiff_t qf_int;
 
 #define QF_FIELDS_winograd(PTR, INT, INTS, REAL, PART) \
   PART(tensor, x) PTR(weights) PART(epilogue, epilogue) PART(window, window) INT(images) \
-  INT(out_channels) PART(grid, grid)
+  INT(out_channels) PTR(column_terms) PART(grid, grid)
 
 #define QF_FIELDS_pack(PTR, INT, INTS, REAL, PART) \
   PART(tensor, x) PTR(packed) INT(matrices) INT(k) INT(columns) INT(column_stride) \

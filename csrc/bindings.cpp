@@ -17,6 +17,7 @@ extern "C" {
 #include "executor/int16_groups.h"
 #include "executor/program.h"
 #include "executor/weight_limits.h"
+#include "platform/cpu.h"
 #include "platform/hardware.h"
 #include "platform/system.h"
 #include "platform/threads.h"
@@ -291,7 +292,7 @@ void find_int16_groups(nb::handle panels, nb::handle reordered, nb::handle order
 }
 
 // Both are dense: [panels, k, 16] words, and SEGMENT_BOUNDS uint16 for each segment of each panel.
-void find_weight_limits(nb::handle panels, nb::handle limits) {
+void find_weight_limits(nb::handle panels, bool centred, nb::handle limits) {
   Borrowed borrowed(2);
   const Py_buffer &from = borrowed.add(panels), &to = borrowed.add(limits);
   require(from.ndim == 3);
@@ -300,7 +301,7 @@ void find_weight_limits(nb::handle panels, nb::handle limits) {
   require(from.len == count * bytes && to.len == 2 * count * bounds);
   Unlocked unlocked;
   for (qf_int i = 0; i < count; i++)
-    qf_find_weight_limits(static_cast<const int8_t *>(from.buf) + i * bytes, k,
+    qf_find_weight_limits(static_cast<const int8_t *>(from.buf) + i * bytes, k, centred,
                           static_cast<uint16_t *>(to.buf) + i * bounds);
 }
 #endif
@@ -339,7 +340,7 @@ nb::dict constants() {
   QF_TYPES(CONSTANT) QF_GEMM_TYPES(CONSTANT) QF_FUNCTIONS(CONSTANT) QF_OPERATIONS(CONSTANT);
   QF_STATUSES(CONSTANT) QF_CELLS(CONSTANT);
   QF_KERNELS(KERNEL) CONSTANT(STATUS_COUNT) CONSTANT(RANK) CONSTANT(MAX_THREADS);
-  CONSTANT(CACHE_BLOCK) CONSTANT(CHAIN_STAGES);
+  CONSTANT(CACHE_BLOCK) CONSTANT(CHAIN_STAGES) CONSTANT(SHALLOW_STEPS);
   CONSTANT(INT16_STEPS) CONSTANT(SEGMENT_STEPS) CONSTANT(SEGMENT_BOUNDS) QF_FORMULAS(FORMULA);
   return all;
 }
@@ -385,5 +386,6 @@ NB_MODULE(_native, module) {
   module.def("find_int16_groups", find_int16_groups).def("find_weight_limits", find_weight_limits);
 #endif
   module.attr("STRUCTS") = structs();
+  module.attr("ZEN") = (qf_cpu_features() & QF_CPU_ZEN) != 0;
   module.attr("CONSTANTS") = constants();
 }

@@ -30,12 +30,12 @@ static void join(squares *restrict to, const squares *restrict a, const squares 
 }
 
 /* The largest quarter of an input's squared norm that is safe, for the even and the odd lanes.
- * No code is negative, so the positive weights bound a sum above, and the negative ones below. */
-static void write_limits(const squares *s, uint16_t limits[2]) {
+ * If none is negative, the positive weights bound a sum above, and the negative ones below. */
+static void write_limits(const squares *s, int centred, uint16_t limits[2]) {
   int32_t largest[LANES];
   for (int i = 0; i < LANES; i++) {
     const int32_t up = s->positive[i], down = s->negative[i];
-    largest[i] = up > down ? up : down;
+    largest[i] = centred ? up + down : up > down ? up : down;
   }
   for (int half = LANES / 2; half >= 2; half /= 2)
     for (int i = 0; i < half; i++)
@@ -49,7 +49,7 @@ static void write_limits(const squares *s, uint16_t limits[2]) {
   }
 }
 
-void qf_find_weight_limits(const int8_t *panel, qf_int k, uint16_t *limits) {
+void qf_find_weight_limits(const int8_t *panel, qf_int k, int centred, uint16_t *limits) {
   for (qf_int first = 0; first < k; first += QF_SEGMENT_STEPS, limits += QF_SEGMENT_BOUNDS) {
     squares parts[QUADS + 3]; /* The quads, the halves, and the whole. */
     memset(parts, 0, QUADS * sizeof(squares));
@@ -57,6 +57,7 @@ void qf_find_weight_limits(const int8_t *panel, qf_int k, uint16_t *limits) {
       add_step(&parts[(step - first) / 4], panel + step * QF_INT16_STEP_BYTES);
     for (int i = 0; i < 3; i++) join(&parts[QUADS + i], &parts[2 * i], &parts[2 * i + 1]);
     static const int order[QF_SEGMENT_BOUNDS / 2] = {0, 1, 2, 3, 4, 6, 5, 6};
-    for (int i = 0; i < QF_SEGMENT_BOUNDS / 2; i++) write_limits(&parts[order[i]], limits + 2 * i);
+    for (int i = 0; i < QF_SEGMENT_BOUNDS / 2; i++)
+      write_limits(&parts[order[i]], centred, limits + 2 * i);
   }
 }

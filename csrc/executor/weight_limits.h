@@ -4,7 +4,8 @@
 
 #include "int16_groups.h"
 
-/* Writes QF_SEGMENT_BOUNDS limits for each segment of a panel of `k` steps. */
-void qf_find_weight_limits(const int8_t *panel, qf_int k, uint16_t *limits);
+/* Writes QF_SEGMENT_BOUNDS limits for each segment of a panel of `k` steps. With `centred`,
+ * they hold for inputs of either sign. */
+void qf_find_weight_limits(const int8_t *panel, qf_int k, int centred, uint16_t *limits);
 
 #endif

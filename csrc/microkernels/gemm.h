@@ -8,7 +8,7 @@
 /* AVX2's loops are limited by their number of instructions, so two steps share the loop's own. */
 #define STEPS_A_TURN (LANES == 8 ? 2 : 1)
 
-#define MAX_PANELS (INT16_SUMS ? 4 : TILE_PANELS)
+#define MAX_PANELS (INT16_SUMS ? QF_SPARSE_PANELS : TILE_PANELS)
 
 /* What one panel's sums start from, and where they go. */
 typedef struct {
@@ -33,7 +33,9 @@ typedef struct {
   cold_rows cold[2]; /* For U8S8 only. */
   /* For spans only: the rows' norms, and the panels' limits on them. */
   const char *norms, *limits;
+  const char *peaks; /* For sparse rows only. */
   char *scratch;
+  const int32_t *row_terms; /* For S16_PAIRED only. */
   target to[MAX_PANELS];
 } gemm_block;
 

@@ -8,6 +8,7 @@
 #include "gemm.h"
 
 #define CHUNK_STEPS 256
+#define SPAN_PANELS 4
 
 /* For a chunk of K, a bit at the first quad of each span of 16, 8 and 4 steps that is proved, and
  * at each quad that is not. */
@@ -22,7 +23,7 @@ INLINE qf_int norm_bytes(qf_int rows, qf_int k) {
 
 /* The microkernel's scratch. It follows the norms, and so is also what `prove` reads past them. */
 INLINE qf_int proof_bytes(qf_int rows, qf_int k) {
-  const qf_int proofs = MAX_PANELS * ceil_div(rows, QF_SPAN_MR) * ceil_div(k, CHUNK_STEPS);
+  const qf_int proofs = SPAN_PANELS * ceil_div(rows, QF_SPAN_MR) * ceil_div(k, CHUNK_STEPS);
   return proofs * (qf_int)sizeof(spans);
 }
 
@@ -156,7 +157,7 @@ INLINE void start_panel(const gemm_block *p, qf_int j, span_panel *panel) {
 
 /* Panels are used in the order of their addresses, so each tile fetches its share of the next. */
 OUTLINED void gemm_u8s8_spans(const gemm_block *p) {
-  span_panel panels[MAX_PANELS], *const end = panels + p->panels;
+  span_panel panels[SPAN_PANELS], *const end = panels + p->panels;
   for (qf_int j = 0; j < p->panels; j++) start_panel(p, j, &panels[j]);
   const qf_int step = (int)(PANEL_BYTES * QF_SPAN_MR + p->count - 1) / (int)p->count;
   qf_int row = 0;
@@ -171,7 +172,7 @@ OUTLINED void gemm_u8s8_spans(const gemm_block *p) {
 
 #else
 #define gemm_u8s8_spans 0
-#define measure_rows(rows, count, pitch, k, norms) (void)(count)
+#define measure_rows(rows, count, pitch, k, zero_point, norms) (void)(count)
 #endif
 
 #endif

@@ -10,12 +10,15 @@
 
 #include "panel.h"
 
-/* For each pair of codes, at least a quarter of the sum of their squares. */
-INLINE vi quarter_squares(const char *row, qf_int steps) {
+/* For each pair of codes, at least a quarter of the sum of their squares. With a `centre`, those of
+ * their distances from it. */
+INLINE vi quarter_squares(const char *row, qf_int steps, const vi *centre) {
   const vi zero = vi_set(0);
   const vi present =
       _mm256_cmpgt_epi32(vi_set((int32_t)steps), _mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7));
-  const vi x = steps >= 8 ? vi_load(row) : _mm256_maskload_epi32((const int *)row, present);
+  vi x = steps >= 8 ? vi_load(row) : _mm256_maskload_epi32((const int *)row, present);
+  if (centre) x = vi_or(_mm256_subs_epu8(x, *centre), _mm256_subs_epu8(*centre, x));
+  if (centre && steps < 8) x = vi_and(x, present);
   return _mm256_maddubs_epi16(x, _mm256_avg_epu8(_mm256_avg_epu8(x, zero), zero));
 }
 
@@ -27,14 +30,15 @@ INLINE vi add_neighbours(vi a, vi b) {
 }
 
 /* The largest norms among a tile's rows, over the `steps` that are left of a segment. */
-INLINE vi segment_norms(const char *const rows[QF_SPAN_MR], qf_int at, qf_int steps) {
+INLINE vi segment_norms(const char *const rows[QF_SPAN_MR], qf_int at, qf_int steps,
+                        const vi *centre) {
   vi quads = vi_set(0), longer = quads;
   UNROLLED (pair, QF_SPAN_MR / 2) {
     vi sums[2];
     UNROLLED (r, 2) {
       const char *row = rows[2 * pair + r] + at;
-      const vi second = steps > 8 ? quarter_squares(row + 32, steps - 8) : vi_set(0);
-      sums[r] = add_neighbours(quarter_squares(row, steps), second);
+      const vi second = steps > 8 ? quarter_squares(row + 32, steps - 8, centre) : vi_set(0);
+      sums[r] = add_neighbours(quarter_squares(row, steps, centre), second);
     }
     /* Quads 0 and 2 of both rows, then quads 1 and 3. */
     const vi q = add_neighbours(sums[0], sums[1]);
@@ -48,18 +52,46 @@ INLINE vi segment_norms(const char *const rows[QF_SPAN_MR], qf_int at, qf_int st
   return _mm256_permutevar8x32_epi32(both, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7));
 }
 
-/* Writes a vector of norms for each segment of each tile. They serve every column. */
-OUTLINED void measure_rows(const char *first, qf_int count, qf_int pitch, qf_int k, char *norms) {
+INLINE void measure_tiles(const char *first, qf_int count, qf_int pitch, qf_int k, const vi *centre,
+                          char *norms) {
   for (qf_int row = 0; row < count; row += QF_SPAN_MR) {
     const char *rows[QF_SPAN_MR];
     UNROLLED (r, QF_SPAN_MR) rows[r] = first + min(row + r, count - 1) * pitch;
     qf_int step = 0;
     for (; step + QF_SEGMENT_STEPS <= k; step += QF_SEGMENT_STEPS, norms += VECTOR_BYTES)
-      vi_store(norms, segment_norms(rows, 4 * step, QF_SEGMENT_STEPS));
+      vi_store(norms, segment_norms(rows, 4 * step, QF_SEGMENT_STEPS, centre));
     if (step == k) continue;
-    vi_store(norms, segment_norms(rows, 4 * step, k - step));
+    vi_store(norms, segment_norms(rows, 4 * step, k - step, centre));
     norms += VECTOR_BYTES;
   }
+}
+
+/* Writes a vector of norms for each segment of each tile. They serve every column. */
+OUTLINED void measure_rows(const char *first, qf_int count, qf_int pitch, qf_int k,
+                           qf_int zero_point, char *norms) {
+  const vi centre = _mm256_set1_epi8((char)zero_point);
+  if (zero_point)
+    measure_tiles(first, count, pitch, k, &centre, norms);
+  else
+    measure_tiles(first, count, pitch, k, 0, norms);
+}
+
+/* Limits that hold for all of some panels, which each have `bytes` of them. */
+INLINE void least_limits(const char *limits, qf_int panels, qf_int bytes, vi *least) {
+  for (qf_int i = 0; i < bytes; i += VECTOR_BYTES, least++) {
+    *least = vi_load(limits + i);
+    for (qf_int j = 1; j < panels; j++)
+      *least = _mm256_min_epu16(*least, vi_load(limits + j * bytes + i));
+  }
+}
+
+/* The longest span that is sure to fit at every place in a tile: 16, 8 or 4 steps, or else 0. */
+INLINE uint8_t common_length(const char *norms, const char *limits, qf_int bytes) {
+  vi excess = vi_set(0);
+  for (qf_int i = 0; i < bytes; i += VECTOR_BYTES)
+    excess = vi_or(excess, _mm256_subs_epu16(vi_load(norms + i), vi_load(limits + i)));
+  const int fails = ~_mm256_movemask_ps(vf_from_bits(_mm256_cmpeq_epi32(excess, vi_set(0))));
+  return (uint8_t)max(max(16 * !(fails & 0x20), 8 * !(fails & 0x50)), 4 * !(fails & 0x0F));
 }
 
 /* A bit for each bound of four segments that holds: 16 for the quads, then 16 for longer spans. */

@@ -72,8 +72,12 @@ INLINE void write_vectors(const requantizer *o, qf_int first, int rows, int vect
     vi_store_two_parts(to + r * pitch, to + s * pitch, o->width, sums[r], sums[s], zero_point);
   }
 #elif defined(STORES_TWO_ROWS)
-  UNROLLED (r, rows / 2)
-    vi_store_two_rows(to + 2 * r * pitch, to + (2 * r + 1) * pitch, sums + 2 * r, zero_point);
+  if (zero_point)
+    UNROLLED (r, rows / 2)
+      vi_store_two_rows(to + 2 * r * pitch, to + (2 * r + 1) * pitch, sums + 2 * r, zero_point);
+  else
+    UNROLLED (r, rows / 2)
+      vi_store_two_rows(to + 2 * r * pitch, to + (2 * r + 1) * pitch, sums + 2 * r, 0);
   if (rows % 2) vi_store_codes(to + (rows - 1) * pitch, sums[rows - 1], zero_point);
 #else
   UNROLLED (r, rows) vi_store_codes(to + r * pitch, sums[r], zero_point);

@@ -5,6 +5,8 @@
 #include "gemm_amx.h"
 #include "gemm_arm.h"
 #include "gemm_int16.h"
+#include "gemm_paired.h"
+#include "gemm_shallow.h"
 #include "gemm_spans.h"
 
 #define MICROKERNEL(function, rows, terms, limited, cost)   \
@@ -28,7 +30,9 @@ static const struct {
 #endif
     [QF_U8S8_INT16] = MICROKERNEL(gemm_u8s8_int16, QF_INT16_MR, 4, 1, U8S8_CYCLES),
     [QF_U8S8_SPANS] = MICROKERNEL(gemm_u8s8_spans, QF_SPAN_MR, 4, 1, U8S8_CYCLES),
+    [QF_U8S8_SHALLOW] = MICROKERNEL(gemm_u8s8_shallow, QF_SPAN_MR, 4, 1, U8S8_CYCLES),
     [QF_S16] = MICROKERNEL(gemm_s16, MR, 2, 0, S16_CYCLES),
+    [QF_S16_PAIRED] = MICROKERNEL(gemm_s16_paired, PAIRED_MR, 2, 0, PAIRED_CYCLES),
     [QF_F32] = MICROKERNEL(gemm_f32, MR, 1, 0, F32_CYCLES),
     [QF_U8S8_LANES] = MICROKERNEL(gemm_u8s8_lanes, INTERLEAVED_MR, 4, PAIR_LIMITED, U8S8_CYCLES),
     [QF_U8S8_MATRIX] = MICROKERNEL(gemm_u8s8_matrix, INTERLEAVED_MR, 4, 0, U8S8_CYCLES / 2),

@@ -9,6 +9,7 @@
  * panels that follow the sums. */
 #include "../microkernels/bytes.h"
 #include "../microkernels/gemm_nibbles.h"
+#include "../microkernels/gemm_sparse.h"
 #include "../microkernels/table.h"
 #include "gemv.h"
 #include "tasks.h"
@@ -168,11 +169,15 @@ INLINE int multiplies_bytes(const qf_epilogue *e) {
   return microkernels[e->gemm_type].packing.kr == 4;
 }
 
+INLINE int takes_spans(const qf_epilogue *e) {
+  return INT16_SUMS && (e->gemm_type == QF_U8S8_SPANS || e->gemm_type == QF_U8S8_SHALLOW);
+}
+
 /* Four panels of codes are a cache line. Where their weights are few enough to stay near, a tile
  * writes them one after the other, so that no line of the output is fetched more than once. */
 INLINE qf_int panels_at_once(const qf_gemm *p) {
   const qf_epilogue *e = &p->epilogue;
-  return e->gemm_type == QF_U8S8_SPANS && e->bounded && p->k <= 128 ? MAX_PANELS : TILE_PANELS;
+  return takes_spans(e) && e->bounded && p->k <= 128 ? SPAN_PANELS : TILE_PANELS;
 }
 
 INLINE qf_int gemm_expanded_bytes(const qf_gemm *p) {
@@ -197,23 +202,28 @@ INLINE qf_int measured_rows(const qf_gemm *p) {
 }
 
 INLINE qf_int gemm_spans_bytes(const qf_gemm *p) {
-  if (p->epilogue.gemm_type != QF_U8S8_SPANS) return 0;
-  return norm_bytes(measured_rows(p), p->k) + proof_bytes(p->grid.row_block, p->k);
+  if (!takes_spans(&p->epilogue)) return 0;
+  const qf_int rows = p->grid.row_block, sparse = p->skips_zeros ? sparse_bytes(rows) : 0;
+  return norm_bytes(measured_rows(p), p->k) + max(proof_bytes(rows, p->k), sparse);
 }
 
-INLINE void measure_block(const qf_gemm *p, qf_task task, const block *b, gemm_block *m) {
+/* Returns whether the rows are sparse. Those need no norms. */
+INLINE int measure_block(const qf_gemm *p, qf_task task, const block *b, gemm_block *m) {
   char *const norms = task.scratch + gemm_sums_bytes(p) + gemm_im2col_bytes(p);
   const qf_int all = p->grid.columns_first, before = all ? b->row : 0;
-  if (all ? task.previous < 0 || p->groups > 1 : !has_rows(&p->grid, task, b))
+  m->peaks = (const char *)p->peaks;
+  const int sparse = p->skips_zeros && is_sparse(m);
+  if (all ? task.previous < 0 || p->groups > 1 : !sparse && !has_rows(&p->grid, task, b))
     measure_rows(m->rows - before * m->pitch_bytes, all ? p->rows : b->rows, m->pitch_bytes, p->k,
-                 norms);
+                 p->x.zero_point, norms);
   m->norms = norms + norm_bytes(before, p->k);
   m->scratch = norms + norm_bytes(measured_rows(p), p->k);
+  return sparse;
 }
 
 INLINE qf_int gemm_interleaved_bytes(const qf_gemm *p) {
   if (!reads_interleaved(p->epilogue.gemm_type)) return 0;
-  return interleaved_bytes(sums_per_output(&p->x) * p->grid.row_block, p->k);
+  return interleaved_bytes(gemm_parts(p) * p->grid.row_block, p->k);
 }
 
 INLINE void interleave_block(const qf_gemm *p, qf_task task, const block *b, gemm_block *m) {
@@ -256,13 +266,25 @@ INLINE qf_grid gemm_grid(const qf_gemm *p, qf_team team) {
   return grid;
 }
 
+/* With `skips_zeros`, sparse rows go to gemm_sparse.h, in wide blocks. Where those are too few to
+ * share out, the step does without. */
+INLINE void widen_blocks(qf_gemm *p, qf_team team) {
+  qf_grid wide = p->grid;
+  wide.column_block = round_up(wide.column_block, QF_SPARSE_PANELS * PANEL);
+  const qf_int tasks = blocks_in(&wide);
+  if (takes_spans(&p->epilogue) && (tasks % team.threads == 0 || tasks >= 4 * team.threads))
+    p->grid = wide;
+  else
+    p->skips_zeros = 0;
+}
+
 /* With `direct`, the input's rows are the windows, and serve if they need no widening or padding.
  */
 PREPARE qf_prepare_gemm(void *arguments, qf_team team) {
   qf_gemm *p = (qf_gemm *)arguments;
   const qf_int terms = p->window.kernel_height * p->window.kernel_width * p->window.channels;
   /* For a few rows, reading the weights takes longer than multiplying in any way. */
-  if (p->epilogue.gemm_type == QF_U8S8_SPANS && p->rows < 4) p->epilogue.gemm_type = QF_U8S8;
+  if (takes_spans(&p->epilogue) && p->rows < 4) p->epilogue.gemm_type = QF_U8S8;
   p->k = ceil_div(terms, microkernels[p->epilogue.gemm_type].packing.kr);
   const int direct = p->direct && 4 * p->k == terms * size_of(p->x.type) && !converts_windows(p);
   p->epilogue.joined = gemm_parts(p) > 1;
@@ -274,6 +296,7 @@ PREPARE qf_prepare_gemm(void *arguments, qf_team team) {
     p->epilogue.gemm_type = matrix && terms % 8 == 0 ? QF_U8S8_MATRIX : QF_U8S8_LANES;
   }
   p->grid = gemm_grid(p, team);
+  if (INT16_SUMS && p->skips_zeros) widen_blocks(p, team);
   return (qf_work){.tasks = p->groups * blocks_in(&p->grid),
                    .scratch_bytes = gemm_sums_bytes(p) + gemm_im2col_bytes(p) +
                                     gemm_spans_bytes(p) + gemm_interleaved_bytes(p)};
@@ -297,7 +320,7 @@ INLINE const char *panels_from(const qf_gemm *p, qf_task task, qf_int index, qf_
 
 OUTLINED void multiply_block(const qf_gemm *p, qf_task task, const block b) {
   const qf_epilogue *e = &p->epilogue;
-  const qf_int panels = ceil_div(p->grid.columns, PANEL), most = panels_at_once(p);
+  const qf_int panels = ceil_div(p->grid.columns, PANEL);
   const char *input = element(&p->x, b.group * p->group_inputs);
   gemm_block m;
   m.count = gemm_parts(p) * b.rows;
@@ -313,7 +336,10 @@ OUTLINED void multiply_block(const qf_gemm *p, qf_task task, const block b) {
     m.pitch_bytes = p->x.pitch * size_of(p->x.type);
     m.rows = input + b.row * m.pitch_bytes;
   }
-  if (INT16_SUMS && e->gemm_type == QF_U8S8_SPANS) measure_block(p, task, &b, &m);
+  const int sparse = takes_spans(e) && measure_block(p, task, &b, &m);
+  const qf_int most = sparse ? QF_SPARSE_PANELS : panels_at_once(p);
+  void (*const run)(const gemm_block *) =
+      sparse ? gemm_u8s8_sparse : microkernels[e->gemm_type].run;
   if (reads_interleaved(e->gemm_type)) interleave_block(p, task, &b, &m);
   for (qf_int first = b.column; first < b.column + b.columns; first += m.panels * PANEL) {
     const qf_int index = b.group * panels + first / PANEL;
@@ -341,7 +367,7 @@ OUTLINED void multiply_block(const qf_gemm *p, qf_task task, const block b) {
     add_if_cold(&m, p, &e->residual, at);
     m.order = p->order ? (const uint16_t *)p->order + index * (QF_INT16_STEPS + p->k) : 0;
     m.limits = p->limits ? (const char *)p->limits + index * norm_bytes(1, p->k) : 0;
-    (half && left <= PANEL / 2 ? half : microkernels[e->gemm_type].run)(&m);
+    (half && left <= PANEL / 2 ? half : run)(&m);
     for (qf_int j = 0; j < m.panels && !m.tokens; j++) {
       if (e->joined) join_sums(&at[j], b.rows * PANEL_BYTES, p->x.zero_point);
       if (!multiplies_bytes(e) || !is_open(&m.to[j].requantizer)) finish(e, &at[j]);

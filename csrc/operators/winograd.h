@@ -1,11 +1,12 @@
 /* Exact integer Winograd F(4x4, 3x3): 36 products for 16 outputs instead of 144. The grid is tiles
  * of 4x4 outputs by output channels. docs/arithmetic.md derives it. A tile of 16-bit codes is
  * transformed as two, its high bytes and its low.
+ * With S16_PAIRED, `column_terms` has a panel for each panel of weights.
  * Scratch: 36 planes of sums for each of TILE_PANELS, 36 of transformed inputs, a tile's outputs,
- * and a padding pixel.
+ * the rows' terms and a padding pixel.
  * Planes are a panel longer than they need be, so that they fall into different cache sets. */
 #include "../microkernels/bytes.h"
-#include "../microkernels/gemm.h"
+#include "../microkernels/table.h"
 #include "tasks.h"
 
 #if WINOGRAD
@@ -155,7 +156,7 @@ INLINE void finish_tiles(const qf_winograd *p, const block *b, qf_int column, co
 
 /* In bytes: the size of each plane, and where each part of the scratch starts. */
 typedef struct {
-  qf_int sum_plane, input_plane, inputs, outputs, padding, end;
+  qf_int sum_plane, input_plane, inputs, outputs, row_terms, padding, end;
 } winograd_scratch;
 
 INLINE winograd_scratch winograd_scratch_of(const qf_winograd *p, qf_int block_rows) {
@@ -167,7 +168,8 @@ INLINE winograd_scratch winograd_scratch_of(const qf_winograd *p, qf_int block_r
   s.input_plane = round_up(tiles * 2 * w->channels, 2 * PANEL_BYTES) + PANEL_BYTES;
   s.inputs = TILE_PANELS * 36 * s.sum_plane;
   s.outputs = s.inputs + 36 * s.input_plane;
-  s.padding = s.outputs + parts * TILE_SUMS_BYTES;
+  s.row_terms = s.outputs + parts * TILE_SUMS_BYTES;
+  s.padding = s.row_terms + 36 * 4 * tiles;
   s.end = s.padding + parts * w->channels;
   return s;
 }
@@ -200,7 +202,8 @@ static int qf_run_winograd(const void *arguments, qf_task task) {
   const qf_int sum_plane = s.sum_plane, input_plane = s.input_plane;
   char *const inputs = task.scratch + s.inputs, *const outputs = task.scratch + s.outputs;
   char *const padding = task.scratch + s.padding;
-  if (!has_rows(&p->grid, task, &b)) {
+  const int fresh = !has_rows(&p->grid, task, &b);
+  if (fresh) {
     corner c = corner_of(w, b.row);
     fill_zeros(padding, &p->x, parts * w->channels);
     for (qf_int tile = 0; tile < b.rows; tile++, next_corner(w, &c))
@@ -220,7 +223,16 @@ static int qf_run_winograd(const void *arguments, qf_task task) {
     for (int i = 0; i < 36; i++, m.weights += TILE_PANELS * m.k * PANEL_BYTES) {
       m.rows = inputs + i * input_plane;
       UNROLLED (j, TILE_PANELS) m.to[j].sums = task.scratch + (36 * j + i) * sum_plane;
-      gemm_s16(&m);
+      if (microkernels[QF_S16_PAIRED].run && p->column_terms) {
+        int32_t *const row_terms = (int32_t *)(task.scratch + s.row_terms) + i * m.count;
+        const char *terms =
+            (const char *)p->column_terms + (36 * column + i * TILE_PANELS * PANEL) * 4;
+        if (fresh && column == b.column) find_row_terms(&m, row_terms);
+        m.row_terms = row_terms;
+        UNROLLED (j, TILE_PANELS)
+          EACH_VECTOR (v) m.to[j].start[v] = vi_load(terms + j * PANEL_BYTES + v * VECTOR_BYTES);
+      }
+      microkernels[p->epilogue.gemm_type].run(&m);
     }
     for (qf_int j = 0; j < m.panels; j++)
       finish_tiles(p, &b, column + j * PANEL, task.scratch + 36 * j * sum_plane, sum_plane,

@@ -39,6 +39,7 @@ unsigned qf_cpu_features(void) {
   if (has_all(saved, tiles) && has_all(d, amx) && may_use_tiles()) features |= QF_CPU_AMX;
   if (a >= 1 && __get_cpuid_count(7, 1, &a, &b, &c, &d) && a & avx_vnni)
     features |= QF_CPU_AVX_VNNI;
+  if (__get_cpuid_count(0, 0, &a, &b, &c, &d) && b == signature_AMD_ebx) features |= QF_CPU_ZEN;
   return features;
 }
 #elif defined(__aarch64__) && defined(__linux__)

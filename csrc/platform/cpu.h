@@ -9,6 +9,7 @@ enum {
   QF_CPU_DOT_PRODUCT = 1 << 3,
   QF_CPU_I8MM = 1 << 4,
   QF_CPU_AMX = 1 << 5, /* Tiles and their int8 product. */
+  QF_CPU_ZEN = 1 << 6, /* AMD's: additions have vector units of their own. */
 };
 
 unsigned qf_cpu_features(void);

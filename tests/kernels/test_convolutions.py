@@ -7,6 +7,7 @@ import pytest
 from support.random_cases import Case, cases
 
 from qfuse.ir import QuantParams
+from qfuse.runtime import machine
 from qfuse.runtime.machine import Isa
 
 KINDS = ["narrow", "full", "eighths"]
@@ -154,17 +155,31 @@ def test_winograd_with_few_channels(check):
 
 
 @pytest.mark.usefixtures("eager_winograd")
-def test_winograd_transforms_of_extreme_patterns(check):
-    """The signs of the transforms' own rows drive each transformed value to its largest."""
+def test_winograd_with_paired_products(check, monkeypatch):
+    monkeypatch.setattr(machine, "ZEN", True)
+    for c in cases(6, seed=22, bits=(8, 16)):
+        inputs, outputs, sizes = c.pick(64, 68, 84), c.pick(64, 72, 100), c.between(3, 23, 2)
+        x, weight = c.factors("narrow", (c.between(1, 2), inputs, *sizes), (outputs, inputs, 3, 3))
+        check(c, c.weighted("conv", x, weight, **SAME), kernel=winograd)
+
+
+@pytest.mark.usefixtures("eager_winograd")
+@pytest.mark.parametrize("largest", [107, 108, 127])
+def test_winograd_transforms_of_extreme_patterns(check, monkeypatch, largest):
+    """The signs of the transforms' own rows drive each transformed value to its largest.
+    Weights of 107 are the largest that allow paired products."""
+    monkeypatch.setattr(machine, "ZEN", True)
     c = Case(8)
     signs = np.array(
         [[1, 1, -1, 1, 1, 1], [1, -1, -1, 1, 1, 1], [1, 1, -1, -1, 1, 1], [1, 1, 1, -1, 1, 1]]
     )
     tiles = [side * np.outer(a, b) > 0 for a in signs for b in signs for side in (1, -1)]
-    codes = np.repeat(np.array(tiles, np.uint8)[:, None] * 255, 32, 1)
+    codes = np.repeat(np.array(tiles, np.uint8)[:, None] * 255, 64, 1)
     taps = np.array([[1, 1, 1], [1, -1, 1]])
     kernels = [side * np.outer(a, b) > 0 for a in taps for b in taps for side in (1, -1)]
-    weight = c.int8(np.repeat(np.where(kernels, 127, -128)[:, None], 32, 1))
+    weight = c.int8(
+        np.tile(np.where(kernels, largest, -largest - (largest == 127))[:, None], (8, 64, 1, 1))
+    )
     inputs = [c.given(codes, QuantParams(1, zero_point)) for zero_point in (0, 255)]
     window = {**SAME, "padding": ((0, 0), (0, 0))}
     check(c, *[c("conv", x, weight, **window) for x in inputs], kernel=winograd)

@@ -89,6 +89,14 @@ INLINE vi vs_products(vi a, vi b) {
   __asm__ volatile("vpmaddubsw %2, %1, %0" : "=x"(products) : "x"(a), "x"(b));
   return products;
 }
+INLINE vi vs_products_at(vi a, const void *b) { return _mm256_maddubs_epi16(a, vi_load(b)); }
+INLINE vi vs_add_products_at(vi sum, vi a, const void *b) {
+  vi products;
+  __asm__ volatile("vpmaddubsw %3, %2, %1\n\tvpaddw %1, %0, %0"
+                   : "+x"(sum), "=x"(products)
+                   : "x"(a), "m"(*(const __m256i_u *)b));
+  return sum;
+}
 INLINE void vs_add_products(vi sums[VECTORS], vi a, const vi b[VECTORS]) {
   vi products;
   __asm__ volatile("vpmaddubsw %4, %2, %3\n\tvpmaddubsw %5, %2, %2\n\t"
@@ -96,6 +104,7 @@ INLINE void vs_add_products(vi sums[VECTORS], vi a, const vi b[VECTORS]) {
                    : "+x"(sums[0]), "+x"(sums[1]), "+x"(a), "=&x"(products)
                    : "x"(b[0]), "x"(b[1]));
 }
+INLINE vi vs_pair_sums(vi halves) { return _mm256_madd_epi16(halves, _mm256_set1_epi16(1)); }
 INLINE vi vs_widened(vi halves, const void *sum) {
   __asm__ volatile("vpmaddwd %1, %0, %0\n\tvpaddd %2, %0, %0"
                    : "+x"(halves)
@@ -125,13 +134,16 @@ INLINE void vi_store_codes(void *p, const vi a[VECTORS], int32_t zero_point) {
 /* vi_store_codes for two panels at once, which fills the vectors. For requantize.h. */
 #define STORES_TWO_ROWS
 INLINE void vi_store_two_rows(void *p, void *q, vi a[2][VECTORS], int32_t zero_point) {
-  const vi zero = _mm256_set1_epi16((int16_t)zero_point);
-  const vi bytes =
-      _mm256_packus_epi16(_mm256_adds_epi16(_mm256_packs_epi32(a[0][0], a[0][1]), zero),
-                          _mm256_adds_epi16(_mm256_packs_epi32(a[1][0], a[1][1]), zero));
-  const vi rows = _mm256_permutevar8x32_epi32(bytes, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7));
-  _mm_storeu_si128(p, _mm256_castsi256_si128(rows));
-  _mm_storeu_si128(q, _mm256_extracti128_si256(rows, 1));
+  vi halves[2];
+  for (int r = 0; r < 2; r++) {
+    halves[r] = _mm256_packs_epi32(a[r][0], a[r][1]);
+    if (zero_point)
+      halves[r] = _mm256_adds_epi16(halves[r], _mm256_set1_epi16((int16_t)zero_point));
+  }
+  const vi bytes = _mm256_packus_epi16(halves[0], halves[1]);
+  const __m128i low = _mm256_castsi256_si128(bytes), high = _mm256_extracti128_si256(bytes, 1);
+  _mm_storeu_si128(p, _mm_unpacklo_epi32(low, high));
+  _mm_storeu_si128(q, _mm_unpackhi_epi32(low, high));
 }
 
 #ifdef __AVXVNNI__
@@ -180,6 +192,25 @@ INLINE vi vs_load_u8(const void *p) { return _mm256_cvtepu8_epi16(_mm_loadu_si12
 INLINE vi vs_add(vi a, vi b) { return _mm256_add_epi16(a, b); }
 INLINE vi vs_sub(vi a, vi b) { return _mm256_sub_epi16(a, b); }
 INLINE vi vs_left(vi a, int n) { return _mm256_slli_epi16(a, n); }
+
+#ifndef __AVXVNNI__
+/* For gemm_paired.h: vi_dot16 of two sums, the odd lanes moved onto the even, and a total. */
+#define PAIRED_CYCLES 0.64
+INLINE vi vi_dot_sums(vi sum, vi a, vi b, vi c, vi d) {
+  vi first, second;
+  __asm__ volatile("vpaddw %4, %3, %1\n\tvpaddw %6, %5, %2\n\tvpmaddwd %2, %1, %1\n\t"
+                   "vpaddd %1, %0, %0"
+                   : "+x"(sum), "=&x"(first), "=x"(second)
+                   : "x"(a), "x"(b), "x"(c), "x"(d));
+  return sum;
+}
+INLINE vi vi_odd_lanes(vi a) { return _mm256_srli_epi64(a, 32); }
+INLINE int32_t vi_total(vi a) {
+  __m128i sums = _mm_add_epi32(_mm256_castsi256_si128(a), _mm256_extracti128_si256(a, 1));
+  sums = _mm_add_epi32(sums, _mm_shuffle_epi32(sums, 0x4E));
+  return _mm_cvtsi128_si32(_mm_add_epi32(sums, _mm_shuffle_epi32(sums, 0xB1)));
+}
+#endif
 
 INLINE vi vf_bits(vf a) { return _mm256_castps_si256(a); }
 INLINE vf vf_from_bits(vi a) { return _mm256_castsi256_ps(a); }

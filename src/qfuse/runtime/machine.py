@@ -16,6 +16,8 @@ from qfuse import _native
 from qfuse.errors import QfuseError
 
 MAX_THREADS = _native.CONSTANTS["MAX_THREADS"]
+ZEN = _native.ZEN
+"""Whether the CPU is AMD's, for which some choices between kernels come out otherwise."""
 _DEVICES = Path("/sys/devices")
 _CGROUPS = Path("/sys/fs/cgroup")
 _MEMBERSHIP = Path("/proc/self/cgroup")

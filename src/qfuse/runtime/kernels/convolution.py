@@ -14,6 +14,7 @@ from qfuse.ir.assumptions import at_least
 from qfuse.ir.sizes import ceil_div, count
 from qfuse.ops.registry import require
 from qfuse.ops.weights import largest_sum
+from qfuse.runtime import machine
 from qfuse.runtime.kernels import gemm, packing
 from qfuse.runtime.kernels.gemm import Packed, PackedWeight, Unpack
 from qfuse.runtime.kernels.volumes import Axis, planes, stack_planes, unstacker
@@ -37,6 +38,8 @@ _GAPS = ("stride_y", "stride_x", "dilation_y", "dilation_x")
 _LARGEST_SETTING = 2**20
 # Winograd's result is 64 times the sum, in an int32.
 _WINOGRAD_LIMIT = 2**25
+# The largest transformed input is 68 times 255, and S16_PAIRED adds a weight to it in an int16.
+_PAIRED_LIMIT = 2**15 - 68 * 255
 _BYTES_PER_CYCLE = 4  # From the last cache or from memory, for one core.
 _JOINING_CYCLES = 8  # For a vector of sums.
 _WIDEST_DEPTHWISE_GAP = 64
@@ -269,6 +272,13 @@ def _winograd_pays(p: Planner, c: Convolution) -> bool:
     return pays_for(1) or (pays_for(BATCH) and p.choose("le", BATCH, c.y.shape[0]))
 
 
+def _pairing_pays(p: Planner, c: Convolution) -> bool:
+    """It trades multiplications for additions, and has work of its own for each row."""
+    outputs, inputs = c.weight.shape[:2]
+    able = "S16_PAIRED" in p.isa.gemm and inputs % 4 == 0
+    return machine.ZEN and able and min(inputs, outputs) >= 64
+
+
 def _winograd_is_exact(weight: Array) -> bool:
     """Bytes run from 0 to 255, so the positive weights, or the negative, bound a sum."""
     rows = weight.reshape(len(weight), -1)
@@ -284,8 +294,12 @@ def _winograd(p: Planner, c: Convolution) -> PackedWeight:
         words = p.keep(packing.winograd_panels(c.weight, p.isa).view(np.int32))
         pairs = words.array().view(np.int16)
         unpack = functools.partial(packing.winograd_weight, pairs, p.isa, c.weight.shape)
+        if _pairing_pays(p, c) and max(pairs.max(), -pairs.min()) < _PAIRED_LIMIT:
+            terms = p.keep(packing.column_terms(pairs, c.weight.shape[1], p.isa.panel))
+            return PackedWeight(words, channels, "S16_PAIRED", column_terms=terms, unpack=unpack)
         return PackedWeight(words, channels, "S16", unpack=unpack)
 
     packed = p.cached(("winograd", c.key), pack)
-    p.emit("winograd", {**c.fields(p, packed), "out_channels": len(c.weight)}, macs=c.macs)
+    fields = {"out_channels": len(c.weight), "column_terms": packed.column_terms}
+    p.emit("winograd", {**c.fields(p, packed), **fields}, macs=c.macs)
     return packed

@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from qfuse.ir import Array, Dim, GroupQuantParams, Node, Shape, Value
+from qfuse import _native
+from qfuse.ir import Array, Dim, GroupQuantParams, Node, Shape
 from qfuse.ir.sizes import count
 from qfuse.ops import operand, quant_of
 from qfuse.ops.matrix import output_gain, sum_scales
@@ -19,6 +20,8 @@ from qfuse.runtime.planning.steps import Fields, code
 from qfuse.runtime.planning.views import Ints, View, constant_view
 
 Unpack = Callable[[], Array]
+_SHALLOW_TERMS = 4 * _native.CONSTANTS["SHALLOW_STEPS"]
+_SPARSE_BLOCK = 128  # The columns and the terms that `gemm_sparse.h` takes at once.
 
 
 @dataclass(frozen=True)
@@ -27,6 +30,7 @@ class Packed:
 
     `order` and `limits` are for the two kinds of int16 accumulation: see `gemm_int16.h` and
     `gemm_spans.h` in `csrc/microkernels`. With `nibbles`, the weights have 4 bits.
+    `peaks` are for `gemm_sparse.h`, and `column_terms` for `gemm_paired.h`.
     """
 
     weights: View
@@ -35,6 +39,8 @@ class Packed:
     order: View | None = None
     limits: View | None = None
     nibbles: Fields | None = None
+    peaks: View | None = None
+    column_terms: View | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -88,7 +94,7 @@ def pack_weights(
     rows: Array,
     groups: int,
     *,
-    spans: bool = False,
+    spans: str | None = None,
     matrix: bool = False,
     widened: bool = False,
     plain: bool = False,
@@ -103,8 +109,8 @@ def pack_weights(
     panels = packing.panels(rows, groups, p.isa.panel)
     if plain:
         return p.keep(panels), gemm_type, None
-    if gemm_type == "U8S8" and spans and "U8S8_SPANS" in p.isa.gemm:
-        return p.keep(panels), "U8S8_SPANS", None
+    if gemm_type == "U8S8" and spans is not None and spans in p.isa.gemm:
+        return p.keep(panels), spans, None
     if gemm_type == "U8S8" and matrix and "U8S8_MATRIX" in p.isa.gemm:
         return p.keep(packing.paired_steps(panels)), "U8S8_MATRIX", None
     groupable = gemm_type == "U8S8" and "U8S8_INT16" in p.isa.gemm
@@ -132,23 +138,43 @@ def pack_rows(p: Planner, weight: Array, groups: int, *, widened: bool = False) 
     if isinstance(quant, GroupQuantParams) and rows.size and not _saturates(p, rows):
         fields, restore = pack_nibbles(p, weight, quant, by_row=False)
         return PackedWeight(fields["codes"], channels, "U8S8", nibbles=fields, unpack=restore)
-    spans = _suits_spans(p.node["x"], len(rows) // groups, rows.shape[1])
+    spans = _span_type(p.node, len(rows) // groups, rows.shape[1])
     weights, gemm_type, order = pack_weights(
         p, rows, groups, spans=spans, matrix=True, widened=widened, plain=p.node["weight"] in p.tied
     )
-    limits = p.keep(packing.weight_limits(weights.array())) if gemm_type == "U8S8_SPANS" else None
+    limits = peaks = None
+    if gemm_type == spans:
+        limits = p.keep(packing.weight_limits(weights.array(), centred=not _is_rectified(p.node)))
+        if groups == 1 and _may_be_sparse(p.node, rows):
+            peaks = p.keep(packing.term_peaks(rows))
     shape, matrix = weight.shape, (len(rows), rows.shape[1])
 
     def unpack() -> Array:
         return from_rows(unpack_weights(weights, gemm_type, order, matrix), shape)
 
-    return PackedWeight(weights, channels, gemm_type, order, limits, unpack=unpack)
+    return PackedWeight(weights, channels, gemm_type, order, limits, peaks=peaks, unpack=unpack)
 
 
-def _suits_spans(x: Value, columns: int, terms: int) -> bool:
-    """Codes that crowd near 0, as after a ReLU, have small norms. Measuring them must pay, too."""
-    rectified = x.dtype == "uint8" and (quant := quant_of(x)) is not None and not quant.zero_point
-    return rectified and terms >= 128 and columns >= 64 and terms * columns >= 2**14
+def _is_rectified(node: Node) -> bool:
+    return (quant := quant_of(node["x"])) is not None and not quant.zero_point
+
+
+def _may_be_sparse(node: Node, rows: Array) -> bool:
+    """Only the large layers deep in a network often are. Each block's own rows then decide."""
+    whole = not any(size % _SPARSE_BLOCK for size in rows.shape)
+    large = rows.shape[1] >= 1024 and rows.size > 2**18
+    return whole and large and _is_rectified(node) and _is_bounded(node)
+
+
+def _span_type(node: Node, columns: int, terms: int) -> str | None:
+    """Codes that crowd near their zero point have small norms. Measuring them must pay, too."""
+    if node["x"].dtype != "uint8" or quant_of(node["x"]) is None or columns < 64:
+        return None
+    if _is_rectified(node):
+        return "U8S8_SPANS" if terms >= 128 and terms * columns >= 2**14 else None
+    # An image's few colours, and the tokens of a linear layer, lie too far from theirs.
+    features = node.op != "linear" and node.operands[1].shape[1] not in range(8)
+    return "U8S8_SHALLOW" if features and terms <= _SHALLOW_TERMS else None
 
 
 def epilogue(
@@ -236,6 +262,8 @@ def multiply(
         "nibbles": packed.nibbles,
         "order": packed.order,
         "limits": packed.limits,
+        "peaks": packed.peaks,
+        "skips_zeros": packed.peaks is not None,
         # Spans measure all rows at once.
         "live": chosen or (p.live_rows if packed.limits is None else None),
         "overlay": chosen is not None,

@@ -49,14 +49,20 @@ def paired_steps(packed: Array, *, undo: bool = False) -> Array:
     return paired
 
 
-def weight_limits(packed: Array) -> Array:
+def weight_limits(packed: Array, *, centred: bool) -> Array:
     """For dense panels of int8, the norms of inputs up to which sums fit in 16 bits."""
     flat = packed.reshape(-1, *packed.shape[2:])
     steps, bounds = (_native.CONSTANTS[f"SEGMENT_{name}"] for name in ("STEPS", "BOUNDS"))
     segments = len(flat) * round_up(flat.shape[1], steps) // steps
     limits = np.zeros((segments + 3, bounds), np.uint16)  # The kernel reads four at a time.
-    _native.find_weight_limits(flat, limits[:segments])
+    _native.find_weight_limits(flat, centred, limits[:segments])
     return limits.view(np.uint8)
+
+
+def term_peaks(rows: Array) -> Array:
+    """For each term, half the magnitude of its largest weight, rounded up."""
+    peaks: Array = np.maximum(rows.max(0), -rows.min(0).astype(np.int16))
+    return ((peaks + 1) // 2).astype(np.uint8)
 
 
 def split_groups(weight: Array, groups: int, joined: int) -> Array:
@@ -131,6 +137,16 @@ def winograd_panels(weight: Array, isa: Isa) -> Array:
         taps = np.ascontiguousarray(pairs.swapaxes(2, 3)).view(np.int16).reshape(1, 3, -1)
         place[...] = _transform_taps(_transform_taps(taps).reshape(6, 3, -1)).reshape(place.shape)
     return packed
+
+
+def column_terms(packed: Array, inputs: int, panel: int) -> Array:
+    """For each panel of `winograd_panels`, minus the sum of the products of its pairs of steps."""
+    terms = []
+    for block in packed:
+        steps = block.reshape(-1, inputs // 4, 2, 2 * panel)
+        halves = np.multiply(steps[:, :, 0], steps[:, :, 1], dtype=np.int32).sum(1, np.int32)
+        terms.append(-halves[:, ::2] - halves[:, 1::2])
+    return np.stack(terms)
 
 
 def _original_taps(rows: Array) -> Array:
