@@ -92,6 +92,7 @@ def main() -> None:
     options = parser.parse_args()
     tokenizer = AutoTokenizer.from_pretrained(options.model)
     model = AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.float32).eval()
+    model.config.use_cache = False
     if options.calibration:
         ids = windows(tokenizer, options.calibration, CALIBRATION_WINDOWS)
         quantize(model, ids, options.bits, options.file)

@@ -24,7 +24,7 @@ from qfuse.quantization.weights import note_ungroupable
 from qfuse.recipe import Recipe
 from qfuse.runtime.input_ranges import RangeObserver
 from qfuse.runtime.stream import Stream
-from qfuse.spill import is_large, spill
+from qfuse.spill import forget_spilled, is_large, spill
 
 # The graph at each of the early stages, and under "lowered".
 StageGraphs: TypeAlias = dict[str, Graph]
@@ -141,6 +141,7 @@ class ModelCompilation(Compilation):
         stages = _spill_early_stages(stages)
         if self.borrows:
             _own_floats(stages.values())
+        forget_spilled()
         return stages
 
 

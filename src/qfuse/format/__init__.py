@@ -31,7 +31,7 @@ def _parts(graphs: Sequence[Graph], extra: Mapping[str, Any] | None) -> list[byt
     try:
         document, tensors = encode(graphs, extra or {})
         # Whatever the reader would refuse is refused now, while the user still has the model.
-        decode(json.loads(json.dumps(document)), tensors)
+        decode(json.loads(json.dumps(document)), tensors, expands=False)
         return container.pack(document, tensors)
     except Unreadable as error:
         raise QfuseError(f"The model cannot be saved: {error.problem}.") from None

@@ -3,6 +3,8 @@
 import zlib
 from typing import Any
 
+import numpy as np
+
 from qfuse import ops
 from qfuse.errors import QfuseError
 from qfuse.format import container, rules
@@ -41,17 +43,20 @@ _PAIRS = {"complex64": "float32", "complex128": "float64"}
 _DTYPES = {*container.DTYPES.values(), *FLOAT_TYPES, *_PAIRS}
 
 
-def decode(document: dict[str, Any], tensors: list[Array]) -> tuple[list[Graph], dict[str, Any]]:
+def decode(
+    document: dict[str, Any], tensors: list[Array], *, expands: bool = True
+) -> tuple[list[Graph], dict[str, Any]]:
+    """Unless it `expands` them, 4-bit weights are all zeros, which is enough for the checks."""
     upgrade(document)
     fields(document, "its contents", "version graphs extra")
-    decoder = _Decoder(tensors)
+    decoder = _Decoder(tensors, expands)
     graphs = [decoder.graph(item) for item in expect(document["graphs"], list, "the graph list")]
     return graphs, expect(decoder.data(document["extra"]), dict, "the extra data")
 
 
 class _Decoder:
-    def __init__(self, tensors: list[Array]) -> None:
-        self.tensors = tensors
+    def __init__(self, tensors: list[Array], expands: bool) -> None:
+        self.tensors, self.expands = tensors, expands
         self.sizes: dict[str, sizes.Dim] = {}
         self.values: list[Value] = []
         self.expanded: dict[tuple[Any, ...], Array] = {}
@@ -118,6 +123,8 @@ class _Decoder:
         check(valid, "a 4-bit weight's groups do not fit it")
         blocks = (shape[0], -(-shape[1] // BLOCK), BLOCK // 2)
         check((nibbles.dtype, nibbles.shape) == ("uint8", blocks), "a 4-bit weight is misshapen")
+        if not self.expands:
+            return np.broadcast_to(np.int8(0), shape)
         key = (*map(id, (nibbles, quant.codebooks, quant.selectors)), quant.group, shape)
         if key not in self.expanded:
             self.expanded[key] = from_nibbles(nibbles, quant, shape[1])
