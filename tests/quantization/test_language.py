@@ -1,5 +1,6 @@
 """Language models are quantized layer by layer, with rotated inputs and a tied table held once."""
 
+import mmap
 import tempfile
 import tracemalloc
 
@@ -11,6 +12,7 @@ from torch import nn
 
 import qfuse
 from qfuse import spill
+from qfuse.frontends.torch import capture_borrowing
 from qfuse.ir.constants import distinct_constants
 from qfuse.quantization.language.fitting import _inverted
 
@@ -182,6 +184,24 @@ def test_a_large_model_that_writes_to_its_weights_is_left_as_it_was(large):
     before = model.table.weight.clone()
     quantized(model)
     assert torch.equal(model.table.weight, before)
+
+
+def test_a_poor_result_gets_the_search_though_a_large_model_is_not_run(large, monkeypatch):
+    monkeypatch.setattr("qfuse.quantization.language.calibrator.POOR_DB", 100)
+    monkeypatch.setattr("qfuse.quantization.language.calibrator.logit_errors", lambda *_: (1, 1))
+    model = Model(depth=1)
+    q = quantized(model)
+    assert q.report().to_dict()["trials"]
+    assert unseen_db(q, model) > 35
+
+
+def test_a_large_model_of_bfloat16_is_widened_into_a_file(large):
+    model = Model(depth=1).bfloat16()
+    table = capture_borrowing(model, (ids(1),), {}).body.nodes[0]["weight"].data
+    assert isinstance(table.base, mmap.mmap)
+    q = quantized(model)
+    assert len(tables(q)) == 1
+    assert snr_db(model.float()(ids(3)), q(ids(3)).float()) > 35
 
 
 def test_a_bad_id_names_its_batch_though_a_large_model_is_not_run(large):
