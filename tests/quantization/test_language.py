@@ -9,6 +9,7 @@ import pytest
 import torch
 from support.checks import snr_db
 from torch import nn
+from transformers.pytorch_utils import Conv1D
 
 import qfuse
 from qfuse import spill
@@ -202,6 +203,15 @@ def test_a_large_model_of_bfloat16_is_widened_into_a_file(large):
     q = quantized(model)
     assert len(tables(q)) == 1
     assert snr_db(model.float()(ids(3)), q(ids(3)).float()) > 35
+
+
+def test_a_large_models_transposed_weights_go_into_a_file(large):
+    model = Model(depth=0, width=128, tied=False)
+    model.head = Conv1D(VOCABULARY, 128).eval()
+    graph = capture_borrowing(model, (ids(1),), {})
+    (weight,) = (node["weight"].data for node in graph.walk() if node.op == "linear")
+    assert isinstance(weight.base, mmap.mmap)
+    assert np.array_equal(weight, model.head.weight.detach().T)
 
 
 def test_a_bad_id_names_its_batch_though_a_large_model_is_not_run(large):

@@ -25,7 +25,7 @@ from qfuse.frontends.torch.simplify import simplify
 from qfuse.frontends.torch.symbols import Symbols, Unbound
 from qfuse.frontends.torch.tensors import dtype_name, to_array
 from qfuse.ir import Block, Graph, Node, Size, Source, Value, constant
-from qfuse.spill import Spill
+from qfuse.spill import Spill, forget_spilled
 from qfuse.torch_internals import HigherOrderOperator, tree_leaves, tree_map, tree_map_only
 
 # Python's arithmetic on floats that come from sizes or from `item()`.
@@ -59,7 +59,7 @@ def translate(
     It takes the tensor placeholders that are not among `constants`, and gives one output for
     each tensor or symbolic number returned. `translations`, keyed like "aten.add", come before
     ours and before constant folding. Without `copy`, constants share the weights' memory.
-    Those that must be converted to float32 go to the `spill`.
+    Those that must be converted to float32 or transposed go to the `spill`.
     """
     outputs = None
     if isinstance(program, ExportedProgram):
@@ -293,6 +293,11 @@ class _Translator:
             self.nodes.append(fallback)
             return self.numbers(result, call.expected)
         self.nodes += nodes
+        if self.spill:
+            for weight in (made["weight"] for made in nodes if made.operator.has_weight):
+                if weight.data is not None and weight.data.flags.owndata:
+                    weight.data = self.spill.keep(weight.data)
+                    forget_spilled()
         return result
 
     def numbers(self, result: Any, traced: Any) -> Any:
