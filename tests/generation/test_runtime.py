@@ -39,10 +39,12 @@ def test_it_gives_the_modules_tokens_and_imports_no_framework(path):
 
 def test_a_cache_gives_the_bits_of_a_whole_pass_whatever_it_saw_before(model, monkeypatch):
     monkeypatch.setattr(decoder, "_CHUNK", 16)
+    monkeypatch.setattr(decoder, "_SMALLEST_CAPACITY", 1)
     ids, cache = token_ids(3, 70).numpy(), Cache(model.decoder())
     whole = model(input_ids=ids, attention_mask=np.ones_like(ids)).logits
     calls = [([0], 1), ([0], 40), ([0, 0], 41), ([0, 1], 42), ([1, 0], 43), ([1, 1], 70)]
-    for rows, end in [*calls, ([1], 20), ([2, 1, 0], 21), ([2, 1, 0], 21)]:
+    growing = [([2], 1), ([2], 64), ([2], 65)]
+    for rows, end in [*calls, ([1], 20), ([2, 1, 0], 21), ([2, 1, 0], 21), *growing]:
         np.testing.assert_array_equal(cache.logits(ids[rows, :end]), whole[rows, end - 1])
 
 

@@ -174,7 +174,10 @@ class Cache:
         # A step that fails may have overwritten what follows.
         self._ids = ids[:, :past].copy()
         if not past or length > self._capacity or len(parents) != len(self._arrays[0]):
-            self._move(parents, past, max(2 ** (length - 1).bit_length(), _SMALLEST_CAPACITY))
+            capacity = max(2 * length, _SMALLEST_CAPACITY)
+            self._move(
+                parents, past, round_up(min(capacity, self._decoder.context or capacity), BLOCK)
+            )
         elif moved := [row for row in range(batch) if parents[row] != row]:
             for value, array in zip(self._decoder.step.caches, self._arrays, strict=True):
                 filled = _filled(value, array, past)
