@@ -47,7 +47,7 @@ def capture_borrowing(
         if few is None or (module := borrowing_copy(model, *few)) is None:
             return None
         try:
-            return _capture(module, *few, borrows=True)
+            return _capture(module, few[0], few[1], borrows=True)
         except (NotExportable, QfuseError):
             return None
 

@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import asdict
+from typing import Any
 
 import numpy as np
 
@@ -75,7 +76,7 @@ class LanguageCalibrator(Calibrator):
         progress("Measuring the error")
         qdq = candidate.qdq()
         error, softmax = logit_errors(head, inputs, lower(qdq), judged, self._threads)
-        notes = asdict(Methods(per_token=True, equalize=False)) | {"trials": []}
+        notes: dict[str, Any] = asdict(Methods(per_token=True, equalize=False)) | {"trials": []}
         qdq.metadata["qfuse.methods"] = notes
         for layer in spared:
             why = "the errors of the last layers weigh most"

@@ -70,7 +70,7 @@ class Fitter:
             quants = [ChannelQuantParams(np.concatenate([quant.scales for quant in quants]))]
         bias = layer.operand("bias")
         weight = constant(codes, quants[0], layer["weight"].name)
-        return weight, offsets if bias is None else offsets + bias.data
+        return weight, offsets if bias is None else offsets + np.asarray(bias.data)
 
     @cached_property
     def _inverse(self) -> Array:

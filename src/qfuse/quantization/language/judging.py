@@ -60,6 +60,6 @@ def _logits(layer: Node, rows: Array) -> Array:
     if isinstance(weight.quant, ChannelQuantParams):
         logits *= weight.quant.scales
     if bias is not None:
-        logits += bias.data
+        logits += np.asarray(bias.data)
     logits -= logits.mean(1, keepdims=True)
     return logits

@@ -151,6 +151,7 @@ def table_fields(p: Planner, table: View, ids: View) -> dict[str, Any]:
     scales = constant_view(quant.scales) if isinstance(quant, ChannelQuantParams) else None
     require(scales or table.dtype == "float32", "the table is neither float32 nor int8")
     require(ids.dtype == "int64", "ids must be int64")
+    stored: dict[str, Any]
     if isinstance(quant, GroupQuantParams) and quant.selectors.size:
         # An embedding is packed as a linear layer is, so that one which is tied to it shares it.
         by_row = p.node.op == "embedding_bag"
