@@ -1,6 +1,6 @@
 /* A 16-bit lane can hold 255 times 128 of either sign. Steps may thus share a group while, in every
  * lane, their positive weights add up to at most 128, and so do their negative ones. That is bin
- * packing, done here by first fit with the heaviest steps first. Only AVX2's kernels accumulate in
+ * packing, done here one group at a time, each around the heaviest step that is left. Only AVX2's kernels accumulate in
  * int16, so this is compiled for AVX2. */
 #include "int16_groups.h"
 
@@ -11,13 +11,13 @@
 #define LANES (QF_INT16_STEP_BYTES / 2)
 #define LIMIT 128
 #define WINDOW 256 /* Steps packed at a time. More choice would gain little. */
+#define CHOICE 64 /* Of partners for a group. */
 
 typedef struct {
   uint8_t sums[2 * LANES]; /* Each lane's positive weights, then each one's negative. */
 } load;
 
 typedef struct {
-  load room;
   int length, steps[QF_INT16_STEPS];
 } group;
 
@@ -44,26 +44,48 @@ static int fits(const load *room, const load *l) {
   return _mm256_testz_si256(over, over);
 }
 
+/* A depth-first search for a long group around one step. */
+typedef struct {
+  const load *loads;
+  group path, best;
+} search;
+
+/* Adds `step` to the path, and then whichever of the `count` lighter `others` still fit. */
+static void extend(search *s, load room, int step, const uint8_t *others, int count) {
+  for (int i = 0; i < 2 * LANES; i++) room.sums[i] -= s->loads[step].sums[i];
+  s->path.steps[s->path.length++] = step;
+  if (s->path.length > s->best.length) s->best = s->path;
+  const int length = s->path.length, spare = QF_INT16_STEPS - length;
+  uint8_t fitting[CHOICE];
+  int found = 0;
+  for (int i = 0; i < count && found < (spare > 1 ? CHOICE : spare); i++) {
+    fitting[found] = others[i];
+    found += fits(&room, &s->loads[others[i]]);
+  }
+  /* Other partners for the first step are worth trying only while there is no group of three. */
+  const int enough = length == 1 ? 3 : QF_INT16_STEPS;
+  for (int i = 0; s->best.length < enough && s->best.length < length + found - i; i++)
+    extend(s, room, fitting[i], fitting + i + 1, found - i - 1);
+  s->path.length--;
+}
+
 static int pack_window(const int8_t *steps, int count, group *groups) {
-  load loads[WINDOW];
-  int weights[WINDOW], starts[257] = {0}, sorted[WINDOW], open[WINDOW], opened = 0, total = 0;
+  load loads[WINDOW], empty;
+  int weights[WINDOW], starts[257] = {0}, total = 0;
+  uint8_t left[WINDOW]; /* The heaviest first. */
   for (int i = 0; i < count; i++)
     starts[(weights[i] = 255 - weigh(steps + i * QF_INT16_STEP_BYTES, &loads[i])) + 1]++;
   for (int i = 0; i < 256; i++) starts[i + 1] += starts[i];
-  for (int i = 0; i < count; i++) sorted[starts[weights[i]]++] = i;
-  for (int i = 0; i < count; i++) {
-    const load *l = &loads[sorted[i]];
-    int at = 0;
-    while (at < opened && !fits(&groups[open[at]].room, l)) at++;
-    if (at == opened) {
-      memset(&groups[total].room, LIMIT, sizeof(load));
-      groups[total].length = 0, open[opened++] = total++;
+  for (int i = 0; i < count; i++) left[starts[weights[i]]++] = (uint8_t)i;
+  memset(&empty, LIMIT, sizeof empty);
+  while (count) {
+    search s = {.loads = loads};
+    extend(&s, empty, left[0], left + 1, count - 1);
+    groups[total++] = s.best;
+    for (int k = 0; k < s.best.length; k++) {
+      uint8_t *const taken = memchr(left, s.best.steps[k], (size_t)count);
+      memmove(taken, taken + 1, (size_t)(left + --count - taken));
     }
-    group *g = &groups[open[at]];
-    for (int j = 0; j < 2 * LANES; j++) g->room.sums[j] -= l->sums[j];
-    g->steps[g->length++] = sorted[i];
-    if (g->length == QF_INT16_STEPS)
-      memmove(open + at, open + at + 1, sizeof(int) * (--opened - at));
   }
   return total;
 }
