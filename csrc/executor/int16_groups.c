@@ -1,7 +1,7 @@
 /* A 16-bit lane can hold 255 times 128 of either sign. Steps may thus share a group while, in every
  * lane, their positive weights add up to at most 128, and so do their negative ones. That is bin
- * packing, done here one group at a time, each around the heaviest step that is left. Only AVX2's kernels accumulate in
- * int16, so this is compiled for AVX2. */
+ * packing, done here one group at a time, each around the heaviest step that is left. Only AVX2's
+ * kernels accumulate in int16, so this is compiled for AVX2. */
 #include "int16_groups.h"
 
 #ifdef __AVX2__
@@ -11,7 +11,7 @@
 #define LANES (QF_INT16_STEP_BYTES / 2)
 #define LIMIT 128
 #define WINDOW 256 /* Steps packed at a time. More choice would gain little. */
-#define CHOICE 64 /* Of partners for a group. */
+#define CHOICE 64  /* Of partners for a group. */
 
 typedef struct {
   uint8_t sums[2 * LANES]; /* Each lane's positive weights, then each one's negative. */

@@ -27,10 +27,9 @@ typedef struct {
 typedef struct {
   const char *rows, *weights;
   qf_int count, pitch_bytes, step_bytes, k, panels, cold_count;
-  /* For fixed groups only: the steps' order, and where tiles go if they take `write_tokens`. */
-  const uint16_t *order;
-  const patch *tokens;
-  cold_rows cold[2]; /* For U8S8 only. */
+  const uint16_t *order; /* For fixed groups only. */
+  const patch *tokens;   /* For those and spans: where tiles go, if they take `write_tokens`. */
+  cold_rows cold[2];     /* For U8S8 only. */
   /* For spans only: the rows' norms, and the panels' limits on them. */
   const char *norms, *limits;
   const char *peaks; /* For sparse rows only. */

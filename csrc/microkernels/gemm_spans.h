@@ -112,7 +112,7 @@ INLINE void span_tile(const gemm_block *p, span_panel *panel, int rows, qf_int f
   span_cursor c = {.a = p->rows + first * p->pitch_bytes,
                    .b = panel->weights,
                    .from = (const char *)panel->starts,
-                   .to = panel->to->sums + (is_open(out) ? 0 : first * PANEL_BYTES),
+                   .to = panel->to->sums + (is_open(out) || p->tokens ? 0 : first * PANEL_BYTES),
                    .pitch = p->pitch_bytes,
                    .ahead_step = ahead_step,
                    .ahead = panel->ahead};
@@ -129,11 +129,14 @@ INLINE void span_tile(const gemm_block *p, span_panel *panel, int rows, qf_int f
     c.b += CHUNK_STEPS * PANEL_BYTES;
     c.from = c.to;
   }
-  if (!is_open(out)) return;
+  if (!is_open(out) && !p->tokens) return;
   vi sums[QF_SPAN_MR][VECTORS];
   UNROLLED (r, rows)
     EACH_VECTOR (v) sums[r][v] = vi_load(c.to + r * PANEL_BYTES + v * VECTOR_BYTES);
-  write_tile(out, first, rows, sums);
+  if (p->tokens)
+    write_tokens(out->epilogue, p->tokens, first, rows, sums);
+  else
+    write_tile(out, first, rows, sums);
 }
 
 /* All proofs come first, so that no branch of the tiles waits for a vector's result. */

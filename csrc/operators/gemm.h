@@ -361,7 +361,8 @@ OUTLINED void multiply_block(const qf_gemm *p, qf_task task, const block b) {
       starting_sums(e, at[j].channels, m.to[j].start);
       m.to[j].sums = at[j].sums, m.to[j].requantizer = requantizer_of(e, &at[j]);
     }
-    m.tokens = INT16_SUMS && e->gemm_type == QF_U8S8_INT16 && holds_tokens(e, at) ? at : 0;
+    m.tokens =
+        INT16_SUMS && (p->order || e->gemm_type == QF_U8S8_SPANS) && holds_tokens(e, at) ? at : 0;
     m.cold_count = 0;
     add_if_cold(&m, p, &e->y, at);
     add_if_cold(&m, p, &e->residual, at);

@@ -257,3 +257,13 @@ def test_spans_are_exact_on_both_sides_of_their_bound(check, steps, sign):
             c("linear", c.given(levels[:, None].repeat(128, 1), QuantParams(1, 0)), weight)
         )
     check(c, *results, kernel=spans)
+
+
+def test_tokens_after_a_gelu_take_spans(check):
+    """Results that are all negative have the zero point 255, and few spans are proved."""
+    for c, rows, high in zip(cases(3), (4, 13, 9), (3, 3, 0), strict=True):
+        x = c.given(c.rng.uniform(-6, high, (rows, 4)).astype(np.float32))
+        repeating = constant(np.tile(np.eye(4, dtype=np.float32), (257, 1)))
+        codes, *scales = c("quantize_rows", c("linear", x, repeating, activation="gelu"))
+        terms = c.maybe_floats(70), c.tensor((rows, 70)), None
+        check(c, c("linear", codes, c.weights((70, 1028), "bell"), *terms, *scales), kernel=spans)

@@ -131,20 +131,25 @@ def unpack_weights(
     return rows.astype(np.int8) if gemm_type == "S16" else rows
 
 
-def pack_rows(p: Planner, weight: Array, groups: int, *, widened: bool = False) -> PackedWeight:
-    """A layer's weights for `gemm`. With `widened`, they become int16."""
+def pack_rows(
+    p: Planner, weight: Array, groups: int, *, widened: bool = False, small_tokens: bool = False
+) -> PackedWeight:
+    """A layer's weights for `gemm`. With `widened`, they become int16.
+
+    With `small_tokens`, the input has a scale for each row, and codes that crowd near 0.
+    """
     channels, rows = channel_terms(p, weight, groups), as_rows(weight)
     quant = p.node["weight"].quant
     if isinstance(quant, GroupQuantParams) and rows.size and not _saturates(p, rows):
         fields, restore = pack_nibbles(p, weight, quant, by_row=False)
         return PackedWeight(fields["codes"], channels, "U8S8", nibbles=fields, unpack=restore)
-    spans = _span_type(p.node, len(rows) // groups, rows.shape[1])
+    spans = "U8S8_SPANS" if small_tokens else _span_type(p.node, len(rows) // groups, rows.shape[1])
     weights, gemm_type, order = pack_weights(
         p, rows, groups, spans=spans, matrix=True, widened=widened, plain=p.node["weight"] in p.tied
     )
     limits = peaks = None
     if gemm_type == spans:
-        limits = p.keep(packing.weight_limits(weights.array(), centred=not _is_rectified(p.node)))
+        limits = p.keep(packing.weight_limits(weights.array(), centred=spans == "U8S8_SHALLOW"))
         if groups == 1 and _may_be_sparse(p.node, rows):
             peaks = p.keep(packing.term_peaks(rows))
     shape, matrix = weight.shape, (len(rows), rows.shape[1])

@@ -18,7 +18,9 @@ from qfuse.runtime.planning.views import View, constant_view, dense, row_major
 @plans("linear")
 def linear(p: Planner, x: View, weight: View, bias: Any, residual: Any, *rest: Any) -> View:
     _, row_scale, row_zero_point, slope = rest
-    packed = p.cached("gemm", lambda: gemm.pack_rows(p, gemm.weight_of(p, x), 1))
+    packed = p.cached(
+        "gemm", lambda: gemm.pack_rows(p, gemm.weight_of(p, x), 1, small_tokens=_suits_spans(p))
+    )
     p.release("weight", packed.unpack)
     over = overlay(p) if packed.limits is None else None
     y, (columns, k) = over.y if over else p.output(), weight.shape
@@ -32,6 +34,18 @@ def linear(p: Planner, x: View, weight: View, bias: Any, residual: Any, *rest: A
     shape, chosen = (1, rows, columns), over and over.rows
     gemm.multiply(p, tensor(*p.rows(x)), packed, finish, window, shape, direct=True, chosen=chosen)
     return y
+
+
+def _suits_spans(p: Planner) -> bool:
+    """Whether the layer reads many plain results of a GELU, and has no rows to skip."""
+    quantizer = p.node["x"].producer
+    if quantizer is None or quantizer.op != "quantize_rows" or p.live_rows is not None:
+        return False
+    source, (columns, terms) = quantizer["x"].producer, p.node["weight"].shape
+    plain = quantizer.operand("shift") is None and quantizer.attrs["rotation"] == 1
+    gelu = source is not None and "gelu" in str(source.attrs.get("activation"))
+    chosen = any(user.op == "where" for user in p.node.output.users)
+    return plain and gelu and not chosen and at_least(terms, 1024) and at_least(columns, 64)
 
 
 def _pack_second(p: Planner, b: View, matrices: Dim) -> View:
