@@ -57,9 +57,15 @@ INLINE void spread_pair(qf_int size, char *to, const char *first, const char *se
 INLINE void spread_pairs(const code_line *line, qf_int size, qf_int at, qf_int step, qf_int gap,
                          char *to, const char *end) {
   float spare[2][PANEL];
-  for (; to != end; to += PANEL_BYTES, at += step)
+  for (; to != end; to += PANEL_BYTES, at += step) {
+    if (LANES > 1 && line->width == PANEL && at >= 0) /* Most pairs need no check of their own. */
+      for (; at < line->bytes - gap; at += step) {
+        spread_pair(size, to, line->start + at, line->start + at + gap);
+        if ((to += PANEL_BYTES) == end) return;
+      }
     spread_pair(size, to, pixel_at(line, size, at, spare[0]),
                 pixel_at(line, size, at + gap, spare[1]));
+  }
 }
 
 #ifdef ZIPS_CODES

@@ -17,6 +17,15 @@ typedef struct {
   qf_int pixel, line, tap_x, tap_y, taps_x, taps_y, phases, odd_width;
 } spread_layout;
 
+/* For AVX2, GCC would load a vector again for each use, and the loads would set the pace. */
+INLINE vi load_once(const char *from) {
+  vi a = vi_load(from);
+#if INT16_SUMS
+  __asm__("" : "+x"(a));
+#endif
+  return a;
+}
+
 /* Neighbouring pixels of one line. The first is the patch's `row`. */
 INLINE void depthwise_tile(int type, int pixels, const spread_layout s, const char *inputs,
                            const char *weights, const target *to, qf_int row, char *sums_to) {
@@ -34,10 +43,11 @@ INLINE void depthwise_tile(int type, int pixels, const spread_layout s, const ch
 #endif
       EACH_VECTOR (v) {
         const char *tap = inputs + j * s.tap_y + k * s.tap_x + v * VECTOR_BYTES;
+        vi weight[2], lanes = to->start[v];
         UNROLLED (i, pixels) {
-          const vi weight = vi_load(weights + i % s.phases * PANEL_BYTES + v * VECTOR_BYTES);
-          const vi lanes = vi_load(tap + i / s.phases * s.pixel);
-          sums[i][v] = multiply_add(type, sums[i][v], lanes, weight);
+          if (i < s.phases) weight[i] = load_once(weights + i * PANEL_BYTES + v * VECTOR_BYTES);
+          if (i % s.phases == 0) lanes = load_once(tap + i / s.phases * s.pixel);
+          sums[i][v] = multiply_add(type, sums[i][v], lanes, weight[i % s.phases]);
         }
       }
     }
