@@ -137,6 +137,7 @@ OUTLINED void finish_stages(const qf_epilogue *e, const patch *at, int reads_sum
   SPECIAL(.reads_sums = 1, .integer = 1, .output = CODES16, .residual = CODES16);
   SPECIAL(.reads_sums = 1, .integer = 1, .output = CODES);
   SPECIAL(.reads_sums = 1, .integer = 1, .output = FLOATS);
+  SPECIAL(.reads_sums = 1, .integer = 1, .output = FLOATS, .clamped = 1);
   SPECIAL(.reads_sums = 1, .output = CODES);
   SPECIAL(.reads_sums = 1, .output = CODES16);
   SPECIAL(.reads_sums = 1, .output = CODES16, .clamped = 1);
@@ -152,6 +153,10 @@ OUTLINED void finish_stages(const qf_epilogue *e, const patch *at, int reads_sum
   SPECIAL_WIDTH(PANEL / 2, .reads_sums = 1, .integer = 1, .output = CODES16);
   SPECIAL_WIDTH(PANEL / 2, .reads_sums = 1, .integer = 1, .output = CODES);
   SPECIAL_WIDTH(PANEL / 2, .reads_sums = 1, .integer = 1, .output = CODES, .residual = CODES);
+  SPECIAL_WIDTH(PANEL / 2, .reads_sums = 1, .integer = 1, .output = FLOATS);
+  SPECIAL_WIDTH(PANEL / 2, .reads_sums = 1, .integer = 1, .output = FLOATS, .clamped = 1);
+  SPECIAL_WIDTH(PANEL / 2, .reads_sums = 1, .output = CODES16);
+  SPECIAL_WIDTH(PANEL / 2, .reads_sums = 1, .output = FLOATS);
   SPECIAL_WIDTH(PANEL / 2, .reads_sums = 1, .output = FLOATS, .clamped = 1);
 #endif
   finish_pass(e, at, s);

@@ -136,14 +136,27 @@ OUTLINED void spread_codes(const qf_depthwise *p, const region *r, char *to) {
     spread_sized(p, DEPTHWISE_CODES, 1, *r, to);
 }
 
+INLINE void spread_real_lines(const qf_depthwise *p, const qf_tensor t, const region r,
+                              qf_int width, char *to) {
+  const qf_int lines = p->window.height, pixels = p->window.width, spacing = p->spacing;
+  for (qf_int y = r.y; y < r.y + r.lines; y++) {
+    const qf_int start = (r.image * lines + y) * pixels * t.pitch + r.channel;
+    const size_t inside = y >= 0 && y < lines ? (size_t)pixels : 0;
+    for (qf_int j = 0, x = r.x; j < r.pixels; j++, x += spacing, to += PANEL_BYTES)
+      if ((size_t)x < inside)
+        store_panel(to, load_reals(&t, start + x * t.pitch, width));
+      else
+        store_panel(to, panel_of(vf_set(0)));
+  }
+}
+
 OUTLINED void spread_reals(const qf_depthwise *p, const region *r, char *to) {
-  const qf_window *w = &p->window;
-  for (qf_int y = r->y; y < r->y + r->lines; y++)
-    for (qf_int j = 0, x = r->x; j < r->pixels; j++, x += p->spacing, to += PANEL_BYTES) {
-      const qf_int index = ((r->image * w->height + y) * w->width + x) * p->x.pitch + r->channel;
-      const int outside = y < 0 || y >= w->height || x < 0 || x >= w->width;
-      store_panel(to, outside ? panel_of(vf_set(0)) : load_reals(&p->x, index, r->width));
-    }
+  if (LANES > 1 && p->x.type == QF_FLOAT32 && r->width == PANEL)
+    spread_real_lines(p, p->x, *r, PANEL, to);
+  else if (LANES > 1 && p->x.type == QF_FLOAT32 && r->width == PANEL / 2)
+    spread_real_lines(p, p->x, *r, PANEL / 2, to);
+  else
+    spread_real_lines(p, p->x, *r, r->width, to);
 }
 
 #endif

@@ -52,21 +52,28 @@ INLINE void largest_codes(const uint8_t *x, const pool_area area, uint8_t *y, in
   for (int c = 0; c < n; c++) y[c] = largest[c];
 }
 
-/* The same for `n` channels, at least 16, under a square of `side` taps, which then unroll. */
-INLINE void largest_in_square(const uint8_t *x, pool_area area, int side, uint8_t *y, qf_int n) {
-  area.planes = 1, area.lines = area.pixels = side;
-  qf_int done = 0;
-  for (; done + 64 <= n; done += 64) largest_codes(x + done, area, y + done, 64);
-  for (; done < n; done += 16)
-    largest_codes(x + min(done, n - 16), area, y + min(done, n - 16), 16);
-}
-
 INLINE void largest_codes16(const uint16_t *x, const pool_area area, uint16_t *y, int n) {
-  uint16_t largest[PANEL];
+  uint16_t largest[PANEL > 16 ? PANEL : 16];
   for (int c = 0; c < n; c++) largest[c] = 0;
   EACH_TAP(at, area)
   EACH_CODE(c, n) largest[c] = x[at + c] > largest[c] ? x[at + c] : largest[c];
   for (int c = 0; c < n; c++) y[c] = largest[c];
+}
+
+/* The same for `n` channels, at least 16, under a square of `side` taps, which then unroll. */
+INLINE void largest_in_square(const qf_pool *p, pool_area area, int side, qf_int out, qf_int n) {
+  const uint8_t *const x = (const uint8_t *)p->x.data;
+  uint8_t *const y = (uint8_t *)p->y.data + out;
+  area.planes = 1, area.lines = area.pixels = side;
+  qf_int done = 0;
+  if (p->x.type == QF_UINT16)
+    for (; done < n; done += 16) {
+      const qf_int at = min(done, n - 16);
+      largest_codes16((const uint16_t *)p->x.data + at, area, (uint16_t *)p->y.data + out + at, 16);
+    }
+  for (; done + 64 <= n; done += 64) largest_codes(x + done, area, y + done, 64);
+  for (; done < n; done += 16)
+    largest_codes(x + min(done, n - 16), area, y + min(done, n - 16), 16);
 }
 
 INLINE panel largest_reals(const float *x, const pool_area area, qf_int n) {
@@ -164,7 +171,7 @@ static int qf_run_pool(const void *arguments, qf_task task) {
   const qf_int line_pitch = p.across.size * p.x.pitch;
   qf_int z = planes % p.deep.outputs, image = planes / p.deep.outputs;
   const int wide_codes =
-      LANES > 1 && p.operation != QF_SUM && p.x.type == QF_UINT8 && b.columns >= 16;
+      LANES > 1 && p.operation != QF_SUM && p.x.type != QF_FLOAT32 && b.columns >= 16;
   pool_window deep = window_of(&p.deep, z), down = window_of(&p.down, y);
   for (qf_int pixel = b.row; pixel < b.row + b.rows; pixel++) {
     const pool_window across = window_of(&p.across, x);
@@ -185,7 +192,7 @@ static int qf_run_pool(const void *arguments, qf_task task) {
     qf_int left = b.columns;
     UNROLLED (taps, 4)
       if (taps > 1 && taps == side) {
-        largest_in_square((const uint8_t *)p.x.data, area, taps, (uint8_t *)p.y.data + out, left);
+        largest_in_square(&p, area, taps, out, left);
         left = 0;
       }
     for (qf_int n; left > 0; left -= n, area.first += n, out += n) {

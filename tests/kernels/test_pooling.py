@@ -29,10 +29,10 @@ def test_windows(check, op):
         check(c, c(op, x, ceil_mode=c.chance(), **attrs), kernel="pool")
 
 
-@pytest.mark.parametrize("channels", [16, 29, 64, 150])
-def test_maxima_of_codes_in_small_squares(check, channels):
-    c = Case(channels)
-    x = c.tensor((2, channels, 7, 6), QuantParams(1, 0), "codes")
+@pytest.mark.parametrize(("channels", "bits"), [(16, 8), (29, 8), (64, 8), (150, 8), (24, 16)])
+def test_maxima_of_codes_in_small_squares(check, channels, bits):
+    c = Case(channels, (bits,))
+    x = c.tensor((2, channels, 7, 6), c.refined(QuantParams(1, 0)), "codes")
     window = {"padding": (1, 1), "stride": (2, 1), "dilation": (1, 2), "ceil_mode": False}
     check(c, *[c("max_pool", x, kernel=(side, side), **window) for side in (2, 3)], kernel="pool")
 

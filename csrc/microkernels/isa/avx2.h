@@ -168,7 +168,8 @@ INLINE void vi_pair_codes(char *to, const void *first, const void *second) {
   /* Loads fill both halves of a vector at no cost, while a shuffle across them is slow. */
   const vi a = _mm256_broadcastsi128_si256(_mm_loadu_si128(first));
   const vi b = _mm256_broadcastsi128_si256(_mm_loadu_si128(second));
-  const vi order = _mm256_setr_epi8(0, -1, 1, -1, 2, -1, 3, -1, 4, -1, 5, -1, 6, -1, 7, -1, 8, -1, 9, -1, 10, -1, 11, -1, 12, -1, 13, -1, 14, -1, 15, -1);
+  const vi order = _mm256_setr_epi8(0, -1, 1, -1, 2, -1, 3, -1, 4, -1, 5, -1, 6, -1, 7, -1, 8, -1,
+                                    9, -1, 10, -1, 11, -1, 12, -1, 13, -1, 14, -1, 15, -1);
   vi_store(to, _mm256_shuffle_epi8(_mm256_unpacklo_epi8(a, b), order));
   vi_store(to + sizeof(vi), _mm256_shuffle_epi8(_mm256_unpackhi_epi8(a, b), order));
 }

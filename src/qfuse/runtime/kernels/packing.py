@@ -61,8 +61,9 @@ def weight_limits(packed: Array, *, centred: bool) -> Array:
 
 def term_peaks(rows: Array) -> Array:
     """For each term, half the magnitude of its largest weight, rounded up."""
-    peaks: Array = np.maximum(rows.max(0), -rows.min(0).astype(np.int16))
-    return ((peaks + 1) // 2).astype(np.uint8)
+    peaks = np.maximum(rows.max(0), -rows.min(0).astype(np.int16))
+    halves: Array = (peaks + 1) // 2
+    return halves.astype(np.uint8)
 
 
 def split_groups(weight: Array, groups: int, joined: int) -> Array:
