@@ -122,7 +122,9 @@ class _Decoder:
         valid = all(isinstance(size, int) for size in shape) and quant.fits(shape)
         check(valid, "a 4-bit weight's groups do not fit it")
         blocks = (shape[0], -(-shape[1] // BLOCK), BLOCK // 2)
-        check((nibbles.dtype, nibbles.shape) == ("uint8", blocks), "a 4-bit weight is misshapen")
+        check(
+            (nibbles.dtype.name, nibbles.shape) == ("uint8", blocks), "a 4-bit weight is misshapen"
+        )
         if not self.expands:
             return np.broadcast_to(np.int8(0), shape)
         key = (*map(id, (nibbles, quant.codebooks, quant.selectors)), quant.group, shape)

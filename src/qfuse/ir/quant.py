@@ -105,8 +105,8 @@ class GroupQuantParams(ChannelQuantParams):
             len(shape) == 2
             and 0 < self.group < 2**31
             and self.group % BLOCK == 0
-            and (books.dtype, books.shape[1:]) == (np.int8, (LEVELS,))
-            and (selectors.dtype, selectors.shape)
-            == (np.uint8, (shape[0], -(-shape[1] // self.group)))
+            and (books.dtype.name, books.shape[1:]) == ("int8", (LEVELS,))
+            and (selectors.dtype.name, selectors.shape)
+            == ("uint8", (shape[0], -(-shape[1] // self.group)))
             and selectors.max(initial=0) < len(books) <= MAX_CODEBOOKS
         )

@@ -32,7 +32,7 @@ class Codebooks:
     def nearest(self, steps: Array, selectors: Array) -> Array:
         """For each number, the nearest level of the codebook that is selected for it."""
         halves = np.clip(2 * steps + 256, 0, 511).astype(np.intp)
-        return self._nearest.take(halves + 512 * selectors.astype(np.intp))
+        return np.asarray(self._nearest.take(halves + 512 * selectors.astype(np.intp)))
 
     def within(self, steps: Array, selectors: Array, low: Array, high: Array) -> Array:
         """The nearest levels between bounds that include zero, for a few numbers."""
