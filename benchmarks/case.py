@@ -80,6 +80,18 @@ class Case:
         """One batch of `size` calibration samples."""
         return {k: v[np.arange(size) % len(v)] for k, v in self.calibration.items()}
 
+    def hard_example(self, size: int) -> Batch:
+        """What is slowest for qfuse: no padding to skip, and noise at the extremes of the range."""
+        rng = np.random.default_rng(0)
+
+        def hard(name: str, array: Array) -> Array:
+            if name == "attention_mask":
+                return np.ones_like(array)
+            values = [array.min(), array.max()] if array.dtype.kind == "f" else array[array > 0]
+            return rng.choice(values, array.shape)
+
+        return {name: hard(name, array) for name, array in self.example(size).items()}
+
     def onnx(self, batch: int) -> Path:
         """The float model with static shapes, which every peer starts from."""
 

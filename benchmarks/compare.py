@@ -16,6 +16,7 @@ Row = dict[str, Any]
 MIN_AGREEMENT = 0.9
 COLUMNS = {
     "latency_ms": ("ms", "{:.2f}"),
+    "hard_ms": ("hard input", "{:.2f}"),
     "agreement": ("agrees", "{:.1%}"),
     "snr_db": ("SNR dB", "{:.1f}"),
     "accuracy": ("accuracy", "{:.1%}"),
@@ -72,7 +73,10 @@ def compare(
         rows[FLOAT] = quality(case, case.float_outputs) | {"file_mb": weights / 1e6}
     example = case.example(batch)
     calls = {name: partial(run, example) for name, run in runs.items()}
-    for name, latency in median_latencies(calls, turns).items():
+    calls["hard"] = partial(runs[QFUSE.name], case.hard_example(batch))
+    latencies = median_latencies(calls, turns)
+    ours["hard_ms"] = latencies.pop("hard") * 1e3
+    for name, latency in latencies.items():
         rows[name]["latency_ms"] = latency * 1e3
     fastest = min(rivals, key=lambda name: rows[name]["latency_ms"], default=None)
     return {
