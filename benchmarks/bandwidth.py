@@ -1,6 +1,6 @@
 """Generation's share of the memory bandwidth: python -m benchmarks.bandwidth FILE.qf
 
-A step is taken to read the whole file, as that of a model with a tied embedding does, and the cache.
+A step is taken to read the cache and the whole file, as it does with a tied embedding.
 """
 
 import argparse

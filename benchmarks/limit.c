@@ -1,5 +1,5 @@
 /* An instruction set's int8 inner loop with nothing around it, and its data in the first-level
- * cache. The set's header from csrc/isa comes first. */
+ * cache. The set's header from csrc/microkernels/isa comes first. */
 enum { DEPTH = 64, PITCH = DEPTH + 16, WIDTH = TILE_PANELS * VECTORS, STEPS_A_TURN = LANES == 8 ? 4 : 1 };
 
 #define UNROLLED(i, count) _Pragma("GCC unroll 16") for (int i = 0; i < (count); i++)

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.data import Batch
-from benchmarks.timing import median_latencies
+from benchmarks.timing import median_latencies, seconds
 from qfuse.runtime.machine import choose_isa
 
 REPEATS = 40_000
@@ -28,6 +28,8 @@ BUILDS = {
 
 
 def bare_loop(isa: str) -> Callable[[int], int]:
+    if isa not in BUILDS:
+        raise SystemExit(f"There is no bare loop for {isa}. Set QFUSE_ISA to another set.")
     header, needed = BUILDS[isa]
     with tempfile.TemporaryDirectory() as folder:
         library, source = Path(folder) / "limit.so", Path(__file__).with_suffix(".c")
@@ -39,13 +41,14 @@ def bare_loop(isa: str) -> Callable[[int], int]:
 
 
 def rates(model: Any, example: Batch, threads: int, turns: int) -> tuple[float, float]:
-    """The model's and the loop's rate, in 10⁹ multiply-adds a second and thread."""
+    """The model's median rate and the loop's best, in 10⁹ multiply-adds a second and thread."""
     multiply = bare_loop(choose_isa().name)
     macs = sum(step.macs for step in model.profile(**example))
+    loops: list[float] = []
     with ThreadPoolExecutor(threads) as pool:
-        calls = {
-            "model": partial(model, **example),
-            "loop": lambda: sum(pool.map(multiply, [REPEATS] * threads)),
-        }
-        seconds = median_latencies(calls, turns)
-    return macs / threads / seconds["model"] / 1e9, multiply(REPEATS) / seconds["loop"] / 1e9
+
+        def loop() -> None:
+            loops.append(seconds(lambda: sum(pool.map(multiply, [REPEATS] * threads))))
+
+        latency = median_latencies({"model": partial(model, **example), "loop": loop}, turns)
+    return macs / threads / latency["model"] / 1e9, multiply(REPEATS) / min(loops) / 1e9

@@ -56,7 +56,12 @@ def generate(
 ) -> None:
     """Generate text, or transcribe a recording, and print it as it comes."""
     model = runtime.load(model_file, threads=threads)
-    sampling: dict[str, Any] = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "seed": seed}
+    sampling: dict[str, Any] = {
+        "temperature": temperature,
+        "top_k": top_k,
+        "top_p": top_p,
+        "seed": seed,
+    }
     tokens = functools.partial(
         model.generate, max_new_tokens=max_new_tokens, language=language, **sampling
     )

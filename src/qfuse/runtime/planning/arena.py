@@ -24,7 +24,8 @@ def place(
     """
     taken: list[list[tuple[int, int]]] = [[] for _ in range(_step_count(lifetimes))]
     sizes = {buffer: evaluate(buffer.size, symbols or {}) for buffer in lifetimes}
-    offsets, total = {}, 0
+    offsets: dict[Buffer, int] = {}
+    total = 0
     for buffer in order or sorted(lifetimes, key=lambda buffer: -sizes[buffer]):
         line, offset = [buffer], 0
         while heirs and line[-1] in heirs:
