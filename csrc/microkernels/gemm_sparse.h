@@ -40,9 +40,10 @@ INLINE uint64_t survey(const char *row, const char *peaks, uint16_t loads[SLAB_P
   return needed;
 }
 
-/* Whether a sample of the rows says that this beats spans. The costs are cycles on Zen 3. */
+/* Whether a sample of the rows says that this beats spans. The costs are cycles on Zen 3, but
+ * that of spans is set a tenth too low, since they lose less when the core is shared. */
 OUTLINED int is_sparse(const gemm_block *p) {
-  const qf_int a_pair = 7, a_sum = 35, a_row = 25, a_slab = 900, with_spans = 360;
+  const qf_int a_pair = 7, a_sum = 35, a_row = 25, a_slab = 900, with_spans = 320;
   qf_int slabs = 0, pairs = 0, total = 0;
   for (qf_int step = 0, row = 0; step < p->k; step += SLAB_STEPS)
     for (row %= p->count; row < p->count; row += 11, slabs++) {
