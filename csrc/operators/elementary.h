@@ -38,7 +38,7 @@ INLINE double d_atanh(double x) {
 }
 
 INLINE double d_hypot(double a, double b) {
-  const int infinite = (d_abs(a) == D_INFINITY) | (d_abs(b) == D_INFINITY);
+  const int infinite = (int)(d_abs(a) == D_INFINITY) | (d_abs(b) == D_INFINITY);
   return d_select(infinite, D_INFINITY, d_sqrt(a * a + b * b));
 }
 

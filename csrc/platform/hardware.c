@@ -31,9 +31,11 @@ static void find_cores_and_caches(const relation *all, DWORD bytes, qf_hardware 
   int fastest = -1;
   GROUP_AFFINITY example = {0};
   FOR_EACH(r, all, bytes, RelationProcessorCore) {
-    if (!is_allowed(r->Processor.GroupMask[0]) || r->Processor.EfficiencyClass < fastest) continue;
-    if (r->Processor.EfficiencyClass > fastest) found->cores = 0;
-    fastest = r->Processor.EfficiencyClass;
+    /* EfficiencyClass, for which older headers have no name. */
+    const int speed = ((const BYTE *)&r->Processor)[1];
+    if (!is_allowed(r->Processor.GroupMask[0]) || speed < fastest) continue;
+    if (speed > fastest) found->cores = 0;
+    fastest = speed;
     example = r->Processor.GroupMask[0];
     found->cores++;
   }

@@ -2,10 +2,11 @@
 
 import importlib
 import json
+import os
 import shlex
 from importlib import metadata
 from types import ModuleType
-from urllib.parse import unquote, urlparse
+from urllib.parse import urlparse
 
 from qfuse.errors import QfuseError
 
@@ -34,7 +35,8 @@ def missing_extra(error: ModuleNotFoundError) -> Exception:
     package = (error.name or "").partition(".")[0]
     if package not in _EXTRAS:
         return error
-    command = f"pip install {shlex.quote(_requirement(_EXTRAS[package]))}"
+    wanted = _requirement(_EXTRAS[package])
+    command = f'pip install "{wanted}"' if os.name == "nt" else f"pip install {shlex.quote(wanted)}"
     return QfuseError(f"This needs {package}, which is not installed. Install it with: {command}")
 
 
@@ -50,5 +52,7 @@ def _requirement(extra: str) -> str:
     if source := origin.get("vcs_info"):
         return f"qfuse[{extra}] @ {source['vcs']}+{url}@{source['commit_id']}"
     if url.startswith("file:"):
-        return f"{unquote(urlparse(url).path)}[{extra}]"
+        from urllib.request import url2pathname  # It is slow to import.
+
+        return f"{url2pathname(urlparse(url).path)}[{extra}]"
     return f"qfuse[{extra}] @ {url}"

@@ -1,6 +1,7 @@
 import json
 import os
 import pickle
+import threading
 
 import numpy as np
 import pytest
@@ -99,6 +100,7 @@ def test_a_failed_save_leaves_the_old_file_alone(fault, tmp_path, monkeypatch):
     assert path.read_bytes() == b"old"
 
 
+@pytest.mark.skipif(os.name == "nt", reason="Windows has other permissions, and guards links.")
 def test_saving_again_keeps_links_and_permissions(tmp_path):
     path, link = tmp_path / "model.qf", tmp_path / "latest.qf"
     path.touch(0o600)
@@ -113,6 +115,15 @@ def test_saving_again_keeps_links_and_permissions(tmp_path):
 def test_a_bad_destination_is_named(name, cause, tmp_path):
     with pytest.raises(QfuseError, match=cause):
         file.write(tmp_path / name, [specimens.build("mobile_int8")])
+
+
+def test_a_file_is_replaced_while_a_reader_has_it_open(tmp_path):
+    path = tmp_path / "model.qf"
+    path.write_bytes(b"old")
+    with path.open("rb") as reader:
+        threading.Timer(0.05, reader.close).start()  # Windows has to wait for this.
+        file.write_atomically(path, b"new")
+    assert path.read_bytes() == b"new"
 
 
 def test_objects_in_metadata_are_refused_not_pickled():

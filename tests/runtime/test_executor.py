@@ -1,10 +1,11 @@
 """What the executor accepts, what it refuses, and what it keeps between calls."""
 
 import ctypes
-import ctypes.util
 import gc
 import platform
 import signal
+import sys
+import threading
 import weakref
 from unittest import mock
 
@@ -174,13 +175,15 @@ def test_a_signal_stops_a_call_and_leaves_the_model_usable():
         seen.append(frame.f_locals.get("seconds"))
         raise KeyboardInterrupt
 
-    previous = signal.signal(signal.SIGALRM, stop)
+    previous = signal.signal(signal.SIGINT, stop)
+    timer = threading.Timer(0.3, signal.raise_signal, [signal.SIGINT])
     try:
-        signal.setitimer(signal.ITIMER_REAL, 0.3)
+        timer.start()
         with pytest.raises(KeyboardInterrupt):
             executor.profile([np.ones((8000, 256), np.float32)])
     finally:
-        signal.signal(signal.SIGALRM, previous)
+        timer.cancel()
+        signal.signal(signal.SIGINT, previous)
     assert seen[0] is None or seen[0][0, -1, 0] == 0
     np.testing.assert_array_equal(executor.run(small), expected)
 
@@ -213,9 +216,11 @@ def test_a_profile_lists_steps_but_no_views(graph):
     assert steps[-1].macs == 2 * 10 * 5
 
 
-@pytest.mark.skipif(platform.machine() != "x86_64", reason="The mode's number is that of x86.")
 def test_another_librarys_rounding_mode_changes_nothing_and_is_kept(graph):
-    libm, upward = ctypes.CDLL(ctypes.util.find_library("m")), 0x800
+    if sys.platform == "win32":
+        libm, upward = ctypes.CDLL("ucrtbase"), 0x200
+    else:
+        libm, upward = ctypes.CDLL(None), 0x800 if platform.machine() == "x86_64" else 0x400000
     executor, arrays = Executor(graph, threads=2), specimens.example(graph)
     expected = executor.run(arrays)
     libm.fesetround(upward)

@@ -76,6 +76,12 @@ def test_a_bad_thread_count_is_refused(threads):
         machine.choose_threads(threads)
 
 
+def test_the_system_tells_its_cores_caches_and_memory():
+    assert 1 <= machine.choose_threads() <= os.cpu_count()
+    assert 16 << 10 <= machine.cache_bytes(1) <= machine.cache_bytes(2) <= 16 << 20
+    assert 1 << 28 <= machine.memory_limit() <= 1 << 46
+
+
 def test_a_numpy_integer_counts_threads():
     assert machine.choose_threads(np.int64(3)) == 3
 

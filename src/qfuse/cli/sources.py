@@ -65,11 +65,12 @@ class Source:
 def load_source(name: str) -> Source:
     if os.path.isfile(name):
         return _from_file(Path(name))
-    prefix, _, rest = name.partition(":")
+    drive, path = os.path.splitdrive(name)  # On Windows a file's path may have a colon too.
+    prefix, _, rest = path.partition(":")
     if prefix in ("timm", "hf") and rest:
         model, metadata = (hubs.load_timm if prefix == "timm" else hubs.load_transformer)(rest)
     elif re.fullmatch(r"[\w.]+", rest):
-        model, metadata = _from_factory(prefix, rest), {}
+        model, metadata = _from_factory(drive + prefix, rest), {}
     else:
         raise QfuseError(f"{name} is not a file or a model's name. A model is {_FORMS}.")
     return Source(model.eval(), _parameters(model), metadata)

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import stat
+import time
 
 from qfuse.errors import QfuseError
 
@@ -13,7 +14,7 @@ def write_atomically(path: str | os.PathLike[str], *data: bytes | memoryview) ->
         raise QfuseError(f"Expected the path of a file, but got {type(path).__name__}.")
     name = os.fspath(path)
     target = os.path.realpath(name)  # A link keeps pointing at the file.
-    if name.endswith(os.sep) or (os.path.exists(target) and not os.path.isfile(target)):
+    if not os.path.basename(name) or (os.path.exists(target) and not os.path.isfile(target)):
         raise QfuseError(f"Cannot write {name!r}: it is not a regular file. Give a file's name.")
     partial = os.path.join(os.path.dirname(target), f".qfuse-{os.urandom(8).hex()}.partial")
     try:
@@ -23,7 +24,7 @@ def write_atomically(path: str | os.PathLike[str], *data: bytes | memoryview) ->
             stream.writelines(data)
             stream.flush()
             os.fsync(stream.fileno())
-        os.replace(partial, target)
+        _replace(partial, target)
     except OSError as error:
         raise QfuseError(
             f"Cannot write {name!r}: {error.strerror}. Choose a writable folder that has room."
@@ -31,3 +32,12 @@ def write_atomically(path: str | os.PathLike[str], *data: bytes | memoryview) ->
     finally:
         with contextlib.suppress(OSError):
             os.unlink(partial)
+
+
+def _replace(source: str, target: str) -> None:
+    """Windows refuses while a reader or a virus scanner has either file open, which soon ends."""
+    for pause in (0.01, 0.05, 0.2, 0.5, 1.0) if os.name == "nt" else ():
+        with contextlib.suppress(PermissionError):
+            return os.replace(source, target)
+        time.sleep(pause)
+    os.replace(source, target)

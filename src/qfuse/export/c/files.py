@@ -31,7 +31,7 @@ class EntryPoint(NamedTuple):
 
 
 def _render(template: str, name: str, **parts: object) -> str:
-    text = (Path(__file__).parent / "templates" / f"{template}.in").read_text()
+    text = (Path(__file__).parent / "templates" / f"{template}.in").read_text("utf-8")
     return Template(text).substitute(
         {"banner": syntax.BANNER} | parts, name=name, NAME=name.upper()
     )
@@ -103,7 +103,7 @@ def kernels(source: Source) -> dict[str, str]:
     def add(paths: Iterable[str]) -> None:
         for path in paths:
             if path not in texts:
-                texts[path] = (root / path).read_text()
+                texts[path] = (root / path).read_text("utf-8")
                 included = re.findall(r'^#include "(.+)"', texts[path], re.MULTILINE)
                 add(posixpath.normpath(f"{path}/../{other}") for other in included)
 
