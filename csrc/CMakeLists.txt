@@ -1,6 +1,7 @@
 # The executor and its kernels, as the library qfuse_executor. Nothing here needs Python.
 option(QFUSE_WERROR "Treat warnings as errors" OFF)
 option(QFUSE_SANITIZE "Build with the address and undefined-behaviour sanitizers" OFF)
+option(QFUSE_EVERY_ISA "Fail if the compiler cannot build some instruction set" OFF)
 set(QFUSE_SKIP_ISAS "" CACHE STRING "Instruction sets to leave out, for a quicker build")
 
 include(CheckCSourceCompiles)
@@ -50,6 +51,8 @@ function(try_isa name header)
     int main(void) { sum = vi_dot8(sum, a, b); }" QFUSE_COMPILES_${name})
   if(QFUSE_COMPILES_${name})
     add_isa(${name} ${header} ${ARGN})
+  elseif(QFUSE_EVERY_ISA)
+    message(FATAL_ERROR "This compiler cannot build the ${name} kernels.")
   else()
     message(WARNING "This compiler cannot build the ${name} kernels, so slower ones will run.")
   endif()
