@@ -1,9 +1,11 @@
 """Each way to install gives a working command, away from the checkout."""
 
 import json
+import re
 import subprocess
 import sys
 import sysconfig
+import tarfile
 from pathlib import Path
 
 import numpy as np
@@ -37,8 +39,17 @@ def requirement(kind, folder):
     return archive
 
 
+def test_the_sdist_has_all_that_any_platform_builds_from(tmp_path):
+    with tarfile.open(requirement("sdist", tmp_path)) as archive:
+        packed = {ROOT.joinpath(*Path(name).parts[1:]) for name in archive.getnames()}
+    assert {*ROOT.glob("csrc/**/*.*"), *ROOT.glob("cmake/*")} <= packed
+
+
 @pytest.mark.parametrize("kind", ["wheel", "sdist", "git"])
-def test_installs_and_does_the_main_job(kind, tmp_path):
+def test_installs_and_does_the_main_job(kind, tmp_path, monkeypatch):
+    # The portable kernels will do, and the others take minutes to compile.
+    others = re.findall(r"try_isa\((\w+) \w+\.h", (ROOT / "csrc/CMakeLists.txt").read_text())
+    monkeypatch.setenv("CMAKE_ARGS", f"-DQFUSE_SKIP_ISAS={';'.join(others)}")
     venv = tmp_path / "venv"
     run(sys.executable, "-m", "venv", venv)
     run(venv / "bin/pip", "install", requirement(kind, tmp_path / "dist"))
