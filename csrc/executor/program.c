@@ -1,8 +1,8 @@
 #include "program.h"
 #include "../platform/clock.h"
+#include "../platform/rounding.h"
 #include "../platform/threads.h"
 
-#include <fenv.h>
 #include <stdatomic.h>
 #include <string.h>
 
@@ -167,11 +167,10 @@ static int run_steps(job *j, int thread, const qf_crew *crew) {
 
 static int work(void *argument, int thread, const qf_crew *crew) {
   /* Another library may have changed the rounding, or flushed subnormal numbers to zero. */
-  fenv_t environment;
-  fegetenv(&environment);
-  fesetenv(FE_DFL_ENV);
+  qf_float_mode mode;
+  qf_use_default_floats(&mode);
   const int over = run_steps(argument, thread, crew);
-  fesetenv(&environment);
+  qf_restore_floats(&mode);
   return over;
 }
 
