@@ -1,6 +1,6 @@
 """Runs tests that need no PyTorch on the qfuse that is installed, with its `onnx` extra.
 
-They need pytest. `--more` adds those that take too long under emulation, and need Hypothesis.
+They need pytest. `--more` adds those that would take too long under emulation.
 Other arguments go to pytest.
 """
 
@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 TESTS = ["runtime", "file/test_version?.py", "file/test_round_trip.py", "project/test_wheel.py"]
-MORE = ["kernels", "ir", "file/test_fuzz.py", "ops/test_definitions.py", "passes/test_lowering.py"]
+MORE = ["kernels", "ir", "ops/test_definitions.py", "passes/test_lowering.py"]
 
 os.chdir(Path(__file__).parents[1])
 patterns = TESTS + MORE if "--more" in sys.argv else TESTS
