@@ -1,14 +1,17 @@
 """`qfuse generate`, on a tiny model whose words are the numbers of their tokens."""
 
+import io
+
 import pytest
 import torch
 import transformers
 from support.decoders import decoder, word_tokenizer
 
 import qfuse
+from qfuse.cli.hubs import _chat_format
 
 
-def test_a_language_model_generates_from_the_command_line(cli, tmp_path):
+def test_a_language_model_generates_from_the_command_line(cli, tmp_path, monkeypatch):
     tokenizer = word_tokenizer()
     tokenizer.chat_template = "<s> 8 {{ messages[0].content }}{{ ' 9' if add_generation_prompt }}"
     tokenizer.save_pretrained("source")
@@ -29,6 +32,18 @@ def test_a_language_model_generates_from_the_command_line(cli, tmp_path):
     assert (result["prompt_tokens"], result["new_tokens"]) == (2, 6)
     assert "context holds 96" in cli("generate", "model.qf", "5 " * 100, code=1).err
     assert "empty" in cli("generate", "model.qf", "", "--no-chat", code=1).err
+    assert "empty" in cli("generate", "model.qf", " ", code=1).err
+    for encoding in ("utf-8-sig", "utf-16"):
+        monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO("5 6\r\n".encode(encoding))))
+        assert cli("generate", "model.qf", "-", "--max-new-tokens", 6).out == printed.out
+
+
+def test_a_chat_template_that_would_lose_the_prompt_is_not_kept(tmp_path):
+    tokenizer = word_tokenizer()
+    tokenizer.chat_template = "<s>{% for part in messages[0].content %}{{ part.text }}{% endfor %}"
+    tokenizer.save_pretrained(tmp_path)
+    with pytest.warns(qfuse.QfuseWarning, match="chat template"):
+        assert _chat_format(str(tmp_path)) == {}
 
 
 @pytest.mark.slow

@@ -35,6 +35,26 @@ def test_any_usual_recording_is_read_at_the_models_rate(tmp_path, name, subtype,
     np.testing.assert_allclose(window.read(16000)[200:-200], tones(1, 16000)[200:-200], atol=0.03)
 
 
+@pytest.mark.parametrize("gains", [(1, -1), (1, -0.98), (32768,), (1e30, 1e30)])
+def test_opposed_channels_and_unscaled_floats_keep_their_sound(tmp_path, gains):
+    soundfile.write(tmp_path / "a.wav", np.outer(tones(1, 8000), gains), 8000, "FLOAT")
+    sound = windows(tmp_path / "a.wav", 30)[0].read(8000)
+    np.testing.assert_allclose(sound, tones(1, 8000) * (2 if gains[0] > 1 else 1), atol=0.01)
+
+
+def test_silence_with_an_offset_stays_silent_when_it_is_resampled(tmp_path):
+    soundfile.write(tmp_path / "a.wav", np.full(8000, -0.01), 8000, "PCM_U8")
+    assert np.ptp(windows(tmp_path / "a.wav", 30)[0].read(16000)) < 1e-6
+
+
+def test_a_codec_that_cannot_seek_is_read_in_windows(tmp_path):
+    soundfile.write(tmp_path / "a.wav", tones(5, 8000), 8000, "GSM610")
+    parts = [part.read(8000) for part in windows(tmp_path / "a.wav", 2)]
+    assert len(parts) > 2
+    whole, _ = soundfile.read(tmp_path / "a.wav")
+    np.testing.assert_allclose(np.concatenate(parts), whole, atol=1e-6)
+
+
 def test_a_long_recording_is_cut_in_its_pauses_and_nothing_is_lost(tmp_path):
     sound = tones(25, 8000)
     for second in (8.5, 17):
@@ -99,6 +119,7 @@ def test_a_recording_is_transcribed_as_hugging_face_would(cli):
         assert "cut off" in printed.err
     result = cli(*command, "clips/long.wav", "--json")
     assert (result["new_tokens"], result["sound_seconds"]) == (18, pytest.approx(2.5))
-    assert cli(*command, "silent.wav").out == ""
+    printed = cli(*command, "silent.wav")
+    assert (printed.out, "is silent" in printed.err) == ("", True)
     assert "de, en, fr" in cli(*command, "short.wav", "--language", "xx", code=1).err
     assert "Name a WAV file" in cli(*command, "Hello", code=1).err

@@ -2,7 +2,6 @@
 
 import functools
 import os
-import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -17,6 +16,7 @@ from qfuse.cli import recordings
 from qfuse.cli.messages import foreign, note, print_json
 from qfuse.cli.options import Json, ModelFile, Threads
 from qfuse.cli.preprocessing import sound_settings, text_settings
+from qfuse.cli.texts import read_text
 from qfuse.errors import QfuseError
 
 _SAMPLING = "Sampling, in place of the likeliest token"
@@ -70,7 +70,7 @@ def generate(
         if "transcript" in model.metadata:
             figures, summary = _transcribe(model, Path(prompt), tokens, output)
         else:
-            text = sys.stdin.read() if prompt == "-" else prompt
+            text = read_text(Path("-")) if prompt == "-" else prompt
             figures, summary = _continue(model, text, chat, tokens, output)
     finally:
         if output.text and not as_json:
@@ -147,6 +147,8 @@ def _transcribe(
                 note(
                     f"\nWarning: The words up to {heard:.0f} s are cut off. Raise --max-new-tokens."
                 )
+    if not output.count:
+        note(f"Warning: {path} is silent.")
     seconds = sum(output.waits + output.steps)
     figures = {"sound_seconds": heard, "seconds": seconds}
     return figures, f"Transcribed {heard:.1f} s of sound in {seconds:.2f} s"
@@ -168,6 +170,6 @@ def _encode(tokenizer: Any, prompt: str, metadata: Mapping[str, Any], chat: bool
         # A template spells out its special tokens.
         text = prompt.join(around) if around else prompt
         ids: list[int] = tokenizer.encode(text, add_special_tokens=not around).ids
-    if not ids:
+    if not ids or (around and not prompt.strip()):
         raise QfuseError("The prompt is empty. Give a message, or the start of a text.")
     return ids

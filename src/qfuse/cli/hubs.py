@@ -143,6 +143,9 @@ def _chat_format(name: str) -> Metadata:
             return {}
         chat = [{"role": "user", "content": message}]
         text = tokenizer.apply_chat_template(chat, add_generation_prompt=True, tokenize=False)
+    if message not in text:
+        warn(f"The chat template of {name} drops or changes a plain message, so it is not kept.")
+        return {}
     return {"chat": text.split(message)}
 
 

@@ -13,6 +13,10 @@ from qfuse.errors import QfuseError
 SUFFIXES = frozenset({".wav", ".wave", ".flac", ".mp3", ".ogg", ".opus", ".aif", ".aiff"})
 # A window ends at the quietest fifth of a second in its last quarter, which is seldom in a word.
 _PAUSE, _SEARCHED = 0.2, 0.25
+# Channels cancel if their mean has less than this share of the loudest one's amplitude.
+_CANCELLED = 0.1
+# Lossy codecs overshoot full scale, but not by this much. Such floats hold an integer type's range.
+_OVERSHOOT = 2
 
 
 class Window(NamedTuple):
@@ -26,9 +30,23 @@ class Window(NamedTuple):
         """One channel, at `rate` samples a second."""
         import soxr
 
+        sound, own_rate = self.frames()
+        # A constant offset would ring at both ends, and so make silence sound.
+        offset = sound.mean() if sound.size else 0
+        return np.asarray(soxr.resample(sound - offset, own_rate, rate) + offset)
+
+    def frames(self) -> tuple[np.ndarray, int]:
+        """One channel, and the file's rate."""
         with _opened(self.path) as file:
-            sound = _frames(file, self.start, self.stop)
-            return np.asarray(soxr.resample(sound, file.samplerate, rate))
+            if file.seekable():
+                file.seek(self.start)
+            else:  # As with the telephone codecs.
+                file.read(self.start, "int16")
+            channels = file.read(self.stop - self.start, "float32", always_2d=True)
+            if not np.isfinite(channels).all():
+                raise ValueError("some samples are not finite")
+            peak = np.abs(channels).max(initial=0)
+            return _mixed(channels / peak if peak > _OVERSHOOT else channels), file.samplerate
 
 
 def check_recording(path: Path) -> Path:
@@ -45,7 +63,7 @@ def windows(path: Path, seconds: float) -> list[Window]:
         while file.frames - start > longest:
             stop = start + longest
             if count := int(_SEARCHED * longest) // pause:
-                end = _frames(file, stop - count * pause, stop)
+                end, _ = Window(path, stop - count * pause, stop).frames()
                 if len(end) < count * pause:  # The header promised more than there is.
                     break
                 stop -= int(end.reshape(count, pause).var(1)[::-1].argmin()) * pause + pause // 2
@@ -60,7 +78,7 @@ def _opened(path: Path) -> Iterator[Any]:
 
     with (
         path.open("rb") as source,
-        foreign(f"{path} cannot be read as sound", "Save it again as a WAV file."),
+        foreign(f"{path} cannot be read as sound", "Save it again as a 16-bit WAV file."),
     ):
         file = soundfile.SoundFile(source.fileno(), closefd=False)
         if not file.frames:
@@ -68,9 +86,10 @@ def _opened(path: Path) -> Iterator[Any]:
         yield file
 
 
-def _frames(file: Any, start: int, stop: int) -> np.ndarray:
-    file.seek(start)
-    sound: np.ndarray = file.read(stop - start, "float32", always_2d=True).mean(1)
-    if not np.isfinite(sound).all():
-        raise ValueError("some samples are not finite")
-    return sound
+def _mixed(channels: np.ndarray) -> np.ndarray:
+    """Their mean, unless they cancel, as those of a balanced microphone in a stereo socket do."""
+    mean: np.ndarray = channels.mean(1)
+    if not mean.size:
+        return mean
+    loudest: np.ndarray = channels[:, channels.std(0).argmax()]
+    return loudest if mean.std() < _CANCELLED * loudest.std() else mean

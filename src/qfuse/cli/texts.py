@@ -29,7 +29,7 @@ def read_texts(path: Path, columns: Sequence[str] = (), encoding: str | None = N
     """The non-empty texts in a file. `columns` names or numbers a table's columns, or JSON keys."""
     if len(columns) > 2:
         raise QfuseError("--column takes one column, or two for a model of sentence pairs.")
-    content, suffix = _decode(path, encoding), path.suffix.lower()
+    content, suffix = read_text(path, encoding), path.suffix.lower()
     if not content.strip():
         raise QfuseError(f"{path} is empty.")
     if suffix in _JSON:
@@ -46,7 +46,8 @@ def read_texts(path: Path, columns: Sequence[str] = (), encoding: str | None = N
     return whole
 
 
-def _decode(path: Path, encoding: str | None) -> str:
+def read_text(path: Path, encoding: str | None = None) -> str:
+    """A whole file, or standard input for `-`, with plain line ends."""
     data = sys.stdin.buffer.read() if str(path) == "-" else path.read_bytes()
     detected = detect_encoding(data).lower()
     # A byte-order mark is more reliable than the option, which is for all of a command's files.
