@@ -43,6 +43,7 @@ def test_a_family_generates_as_its_whole_pass_and_close_to_float(family):
     # A sink follows the last key, so its place in softmax's sum depends on the length.
     tolerance = 1e-5 if family == "gpt_oss" else 0
     torch.testing.assert_close(steps, q(ids).logits[:, 4:], rtol=0, atol=tolerance)
+    assert Model(q.graph).decoder().step.switches is None
     assert "torch" not in [node.op for node in q.graph.walk()]
     with torch.no_grad():
         expected = model(ids).logits[:, 4:]
@@ -92,6 +93,18 @@ def test_a_model_whose_tokens_meet_otherwise_is_refused(model, reason):
     assert runtime_model(token_ids(1, 4).numpy()).shape == (1, 4, 96)
     with pytest.raises(qfuse.QfuseError, match=f"cannot generate.*{reason}"):
         runtime_model.generate([5, 6])
+
+
+def test_the_cache_is_computed_again_when_a_long_sequence_gets_other_positions(monkeypatch):
+    monkeypatch.setattr("qfuse.runtime.generation.decoder._CHUNK", 8)
+    limit = {"original_max_position_embeddings": 20}
+    rope = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [4.0] * 4, **limit}
+    q = quantized(decoder("phi3", num_hidden_layers=1, rope_parameters=rope, **limit))
+    model, ids = Model(q.graph), token_ids(2, 30).numpy()
+    cache = Cache(model.decoder())
+    for end in (19, 20, 21, 22, 30, 18):
+        whole = q(torch.from_numpy(ids[:, :end])).logits
+        np.testing.assert_array_equal(cache.logits(ids[:, :end]), whole[:, -1])
 
 
 def test_a_model_whose_python_runs_does_not_generate_in_float():

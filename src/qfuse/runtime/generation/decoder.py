@@ -31,6 +31,8 @@ _SMALLEST_CAPACITY = 16 * BLOCK
 _CHUNK = 512
 # A step's logits may differ from a whole pass's by this share of their spread.
 _TOLERANCE = 1e-2
+# The names that configurations have for the most tokens of a sequence.
+_CONTEXTS = ("max_target_positions", "max_position_embeddings", "max_seq_len")
 
 # An encoder's inputs, by name.
 Sources: TypeAlias = Mapping[str, Array]
@@ -53,7 +55,8 @@ class Decoder:
         own = step.graph.inputs[len(whole.inputs) :]
         self._executor = Executor(step.graph, in_place=own, **options)
         self._encoder = Executor(step.encoder, **options) if step.encoder else None
-        context = self.setting("max_target_positions") or self.setting("max_position_embeddings")
+        self._switches = Executor(step.switches, **options) if step.switches else None
+        context = next(filter(None, map(self.setting, _CONTEXTS)), None)
         self.context = context if isinstance(context, int) and context > 0 else None
         self._check()
         # Where the whole pass has not packed a weight itself, the step's is the only copy.
@@ -100,8 +103,11 @@ class Decoder:
         encoded = self._encoder.run(self._inputs(ids, chosen))
         return encoded if np.array_equal(distinct, rows) else [array[order] for array in encoded]
 
+    def switches(self, ids: Array, sources: Sources) -> list[Array]:
+        return self._switches.run(self._inputs(ids, sources)) if self._switches else []
+
     def run(self, ids: Array, past: int, sources: Sources, kept: list[Array]) -> Array:
-        """The last logits. `kept` has caches of `past` tokens, and then the encoder's results."""
+        """The last logits. `kept` has caches of `past` tokens, encoder results and switches."""
         positions = np.arange(past, ids.shape[1])
         return self._executor.run([*self._inputs(ids, sources), positions, *kept])[0][:, 0]
 
@@ -135,6 +141,7 @@ class Decoder:
         sizes = dict.fromkeys(symbols_in(tuple(v.shape[1:] for v in self.sources)), length)
         sources = {v.name: np.ones((batch, *resolve(v.shape[1:], sizes))) for v in self.sources}
         kept = [*self.empty_caches(batch, BLOCK), *self.encode(sources, np.arange(batch))]
+        kept += self.switches(ids, sources)
         expected = self.run(ids, 0, sources, kept)
         for past, end in itertools.pairwise((0, length // 2, length - 1, length)):
             actual = self.run(ids[:, :end], past, sources, kept)
@@ -159,6 +166,7 @@ class Cache:
         self._capacity = 0
         self._sources: Sources = {}
         self._encoded: list[Array] = []
+        self._switches: list[Array] = []
         # For each row, the first of its neighbours that have the same source, as beams do.
         self._origins = np.zeros(0, np.int64)
 
@@ -170,6 +178,10 @@ class Cache:
             np.array_equal(x, self._sources.get(k, ())) for k, x in sources.items()
         ):
             self._start(sources, batch)
+        switches = self._decoder.switches(ids, self._sources)
+        if not all(map(np.array_equal, switches, self._switches)):
+            self._ids = self._ids[:, :0]
+        self._switches = switches
         parents, past = self._common_start(ids[:, :-1])
         # A step that fails may have overwritten what follows.
         self._ids = ids[:, :past].copy()
@@ -183,7 +195,7 @@ class Cache:
                 filled = _filled(value, array, past)
                 filled[moved] = filled[parents[moved]]
         for start in range(past, length, _CHUNK):
-            kept = [*self._arrays, *self._encoded]
+            kept = [*self._arrays, *self._encoded, *switches]
             logits = self._decoder.run(ids[:, : start + _CHUNK], start, self._sources, kept)
         self._ids = ids.copy()
         return logits

@@ -30,13 +30,15 @@ class Step(NamedTuple):
     """`graph` gives the last token's logits.
 
     It takes a whole pass's inputs, the new tokens' positions, the `caches`, and the results of
-    `encoder`. It writes the new keys and values into the caches and returns none, so an executor
-    must do that in place. `copies` pairs values of the whole pass with those of these graphs.
+    `encoder` and of `switches`. It writes the new keys and values into the caches and returns
+    none, so an executor must do that in place. They hold only until a switch changes. `copies`
+    pairs values of the whole pass with those of these graphs.
     """
 
     graph: Graph
     caches: list[Value]
     encoder: Graph | None
+    switches: Graph | None
     copies: list[tuple[Value, Value]]
 
 
@@ -72,11 +74,13 @@ def derive_step(whole: Graph) -> Step:
     _cache_cross_attention(graph)
     encoded = _encoded(graph)
     encoder, encoder_copies = _split_off(graph, encoded)
+    decisions = _decisions(graph)
+    switches, _ = _split_off(graph, decisions)
     try:
         rewriter = _Rewriter(token_input(graph))
         logits = rewriter.rewrite(graph.body)
         params = [*graph.inputs, rewriter.places, *rewriter.caches]
-        for value in encoded:
+        for value in (*encoded, *decisions):
             params.append(value.like())
             value.replace_with(params[-1])
         graph.body.end.detach()
@@ -88,7 +92,7 @@ def derive_step(whole: Graph) -> Step:
     except (InvalidGraph, ShapeError) as error:
         raise cannot_generate(f"its tokens meet outside attention ({error})") from None
     pairs = [(v, encoder_copies[copy]) for v, copy in copies.items() if copy in encoder_copies]
-    return Step(step, rewriter.caches, encoder, [*copies.items(), *pairs])
+    return Step(step, rewriter.caches, encoder, switches, [*copies.items(), *pairs])
 
 
 def _encoded(graph: Graph) -> list[Value]:
@@ -104,6 +108,20 @@ def _encoded(graph: Graph) -> list[Value]:
                 encoded.update(node.outputs)
     readers = [node for node in graph.body.nodes if changing.intersection(node.outputs)]
     return list(dict.fromkeys(v for node in readers for v in node.operands if v in encoded))
+
+
+def _decisions(graph: Graph) -> list[Value]:
+    """What the model decides for a whole sequence, such as to stretch a long one's positions."""
+    ids, learned = token_input(graph), set[Value]()
+    growing, length, found = {ids}, symbols_in(ids.shape[1]), []
+    for node in graph.body.nodes:
+        if node.operator.has_weight or learned.intersection(node.operands):
+            learned.update(node.outputs)
+        elif growing.intersection(node.operands) or length & symbols_in((*node.attrs.values(),)):
+            whole = [v for v in node.outputs if not length & symbols_in(v.shape)]
+            found += [v for v in whole if v.dtype == "bool"]
+            growing.update(node.outputs)
+    return found
 
 
 def _cache_cross_attention(graph: Graph) -> None:
