@@ -186,6 +186,8 @@ def test_min_snr_db_is_reached(goal, share, tmp_path):
     q = quantize(model, data, min_snr_db=goal)
     assert snr_db(q(x), model(x)) > goal - 1
     assert q.report().to_dict()["int8_mac_share"] >= share
+    floats = [precision for _, precision in upgrades(q) if precision == "float"]
+    assert str(q.report()).count("four bytes each") == len(floats)
     q.recipe.save(tmp_path / "recipe.toml")
     assert Recipe.load(tmp_path / "recipe.toml").min_snr_db == goal
 

@@ -169,10 +169,11 @@ def _errors(graph: Graph, comparison: Comparison | None) -> Iterator[tuple[str, 
 def _notes(graph: Graph) -> Iterator[str]:
     yield from journal.read(graph, "notes")
     for entry in journal.read(graph, "precision"):
+        memory = " Its weights take four bytes each." * (entry["precision"] == "float")
         yield (
             f"Automatic precision chose {entry['precision']} for {entry['layer']}, which caused "
             f"{entry['error_share']:.0%} of the error, for an estimated "
-            f"{entry['time_share']:.1%} more time."
+            f"{entry['time_share']:.1%} more time.{memory}"
         )
     for node in graph.walk():
         if node.blocks:
