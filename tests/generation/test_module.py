@@ -112,3 +112,13 @@ def test_what_cannot_be_done_is_refused(options, message):
 def test_another_kind_of_model_has_no_generate():
     q = qfuse.quantize(torch.nn.Linear(8, 8).eval(), [torch.randn(8, 8)])
     assert not hasattr(q, "generate")
+
+
+@pytest.mark.parametrize(
+    "ids", [[[5, 6]], torch.tensor([5, 6]), torch.tensor([[5.5]]), torch.zeros(1, 0).long()]
+)
+def test_a_prompt_that_is_no_batch_of_ids_is_refused(ids):
+    _, q = llama()
+    for args, kwargs in (((ids,), {}), ((), {"input_ids": ids})):
+        with pytest.raises(qfuse.QfuseError, match="tensor of token ids"):
+            q.generate(*args, **kwargs, max_new_tokens=2)

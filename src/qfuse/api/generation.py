@@ -70,6 +70,11 @@ def generate(decoder: Decoder, described: Any, defaults: Any, /, *args: Any, **k
     for name in _UNSUPPORTED:
         if settings.get(name) is not None and settings[name] is not False:
             raise QfuseError(f"A quantized model cannot generate with {name}. Leave that out.")
+    tokens = {name: kwargs.get(name) for name in ("input_ids", "decoder_input_ids")}
+    if described.main_input_name == "input_ids":
+        tokens["The prompt"] = args[0] if args else kwargs.get("inputs")
+    for name, ids in tokens.items():
+        _check_ids(name, ids)
     for config in filter(None, (defaults, given)):
         vars(config).update(_OWN_CACHE)
     kwargs = {name: item for name, item in kwargs.items() if name not in _OWN_CACHE}
@@ -80,6 +85,15 @@ def generate(decoder: Decoder, described: Any, defaults: Any, /, *args: Any, **k
     if len(args) > 1:
         return generator.generate(args[0], given, *args[2:], **kwargs)
     return generator.generate(*args, generation_config=given, **kwargs)
+
+
+def _check_ids(name: str, ids: Any) -> None:
+    is_batch = isinstance(ids, torch.Tensor) and ids.ndim == 2 and ids.numel()
+    if ids is not None and (not is_batch or ids.is_floating_point()):
+        raise QfuseError(
+            f"{name} must be a tensor of token ids, of shape [batch, length], and not empty. "
+            'Call generate(**tokenizer(text, return_tensors="pt")) on some text.'
+        )
 
 
 class _Plain(PreTrainedModel, GenerationMixin):  # type: ignore[misc]
