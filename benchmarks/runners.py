@@ -202,8 +202,11 @@ class ExecuTorch(Quantizer):
         dynamic = case.network.transformer
         config = xnnpack.get_symmetric_quantization_config(is_per_channel=True, is_dynamic=dynamic)
         export = partial(torch.export.export, args=(), kwargs=tensors(case.example(batch)))
+        quantizer = xnnpack.XNNPACKQuantizer().set_global(config)
+        if dynamic:
+            # This step serves static additions alone, and would turn a mask's indices into floats.
+            quantizer.transform_for_annotation = lambda module: module
         with torch.no_grad():
-            quantizer = xnnpack.XNNPACKQuantizer().set_global(config)
             observed = prepare_pt2e(export(case.model).module(), quantizer)
             for sample in _peer_calibration(case, batch)[: 1 if dynamic else None]:
                 observed(**tensors(sample))
