@@ -17,8 +17,7 @@ INLINE void sum_zeros(const char *b, qf_int k, qf_int zero_point, zero_sums zero
   vi sums[VECTORS], weights[VECTORS];
   EACH_VECTOR (v) zeros[0][v] = sums[v] = vi_set(0);
   for (; k > 0; k -= 4) {
-    UNROLLED (i, 4) {
-      if (i == k) break;
+    for (qf_int i = 0; i < min(k, 4); i++) {
       EACH_VECTOR (v) weights[v] = vi_load(b + v * VECTOR_BYTES);
       vs_add_products(sums, codes, weights);
       b += PANEL_BYTES;
