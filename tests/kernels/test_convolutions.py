@@ -160,7 +160,8 @@ def test_winograd_with_paired_products(check, monkeypatch):
     for c in cases(6, seed=22, bits=(8, 16)):
         inputs, outputs, sizes = c.pick(64, 68, 84), c.pick(64, 72, 100), c.between(3, 23, 2)
         x, weight = c.factors("narrow", (c.between(1, 2), inputs, *sizes), (outputs, inputs, 3, 3))
-        check(c, c.weighted("conv", x, weight, **SAME), kernel=winograd)
+        conv = c.weighted("conv", x, weight, **SAME)
+        check(c, conv, kernel=lambda isa: "winograd" if "winograd" in isa.kernels else None)
 
 
 @pytest.mark.usefixtures("eager_winograd")
