@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+import transformers
 from support.decoders import decoder, quantized, token_ids
 from torch import nn
 
@@ -95,6 +96,9 @@ def test_a_model_whose_tokens_meet_otherwise_is_refused(model, reason):
         runtime_model.generate([5, 6])
 
 
+@pytest.mark.skipif(
+    transformers.__version__.startswith("5.0."), reason="its LongRoPE is captured define-by-run"
+)
 def test_the_cache_is_computed_again_when_a_long_sequence_gets_other_positions(monkeypatch):
     monkeypatch.setattr("qfuse.runtime.generation.decoder._CHUNK", 8)
     limit = {"original_max_position_embeddings": 20}

@@ -193,6 +193,8 @@ def test_non_maximum_suppression():
 
 def test_groups_of_rows_have_a_layer_each():
     pytest.importorskip("transformers.integrations.moe")
+    if not hasattr(torch.ops.transformers, "grouped_mm_fallback"):
+        pytest.skip("this version of transformers has no such operator")
     weights = randn(4, 8, 12)
 
     def inputs(*ends):

@@ -1,6 +1,7 @@
 """ONNX Runtime's weights with a scale for each block, against ONNX Runtime."""
 
 import numpy as np
+import onnxruntime
 import pytest
 from onnx import TensorProto, helper
 from support.onnx_models import agrees, expected, model, noise, snr_db, steps
@@ -33,6 +34,8 @@ def layer(bits=4, depth=80, zeros=None, inputs="x, w, scales, zeros, , bias", **
     [(4, None), (4, "packed"), (4, "float"), (8, None), (8, "packed"), (2, None)],
 )
 def test_a_product_is_one_linear_layer(bits, zeros):
+    if bits == 2 and onnxruntime.__version__.startswith("1.23."):
+        pytest.skip("ONNX Runtime 1.23 has no weights of 2 bits")
     assert steps(agrees(layer(bits, zeros=zeros), noise(2, 3, 80))) == {"linear": 1}
 
 
