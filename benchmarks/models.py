@@ -66,7 +66,7 @@ MAIN = {
     ),
 }
 
-# Other families, which the kernels are not tuned on.
+# Other families, whose times do not guide the tuning of kernels.
 HELD_OUT = {
     "regnet": Network("RegNetY-400MF", "torchvision", "regnet_y_400mf", judged=False),
     "efficientnet": Network("EfficientNet-B0", "torchvision", "efficientnet_b0", judged=False),
