@@ -81,7 +81,7 @@ class Case:
         return {k: v[np.arange(size) % len(v)] for k, v in self.calibration.items()}
 
     def hard_example(self, size: int) -> Batch:
-        """Meant to be slow for qfuse: no padding to skip, and noise at the extremes of the range."""
+        """Meant to be slow for qfuse: no padding, and noise at the extremes of the range."""
         rng = np.random.default_rng(0)
 
         def hard(name: str, array: Array) -> Array:
