@@ -147,12 +147,24 @@ def files(
                 rows[runner] += [snrs, f"{task.kept(remembered, reference):.1%}"]
         if latency:
             table.add_column("ms")
+            table.add_column("times qfuse's")
             calls = {runner: functools.partial(run, evaluation[0]) for runner, run in runs.items()}
-            for runner, seconds in median_latencies(calls, turns).items():
-                rows[runner].append(f"{seconds * 1e3:.3f}")
+            times = median_latencies(calls, turns)
+            for runner, seconds in times.items():
+                rows[runner] += [f"{seconds * 1e3:.3f}", f"{seconds / times['qfuse']:.2f}"]
         for runner, cells in rows.items():
             table.add_row(runner, *cells)
         console.print(table, "")
+
+
+class _Imported(runners.Qfuse):
+    """From the file that the peers start from."""
+
+    def warm_up(self, case: Case, batch: int) -> None:
+        case.onnx(batch)
+
+    def quantize(self, case: Case, batch: int, folder: Path) -> None:
+        qfuse.quantize(case.onnx(1), batches(case.calibration, 1)).save(folder / "model.qf")
 
 
 @app.command()
@@ -161,22 +173,21 @@ def networks(
     models: Models = "main",
     threads: Threads = 2,
     turns: Turns = 5,
-    requantize: Requantize = True,
+    requantize: Annotated[bool, typer.Option(help="Replace the cached imported model.")] = True,
     cache: Cache = DEFAULT_CACHE,
 ) -> None:
-    """The benchmark's networks, quantized from PyTorch and from their export to ONNX."""
+    """The benchmark's networks, quantized from PyTorch and from their export to ONNX.
+
+    The direct models and their outputs are those that `python -m benchmarks compare` has cached.
+    """
     table = Table("network", "direct ms", "imported ms", "direct dB", "imported dB", box=None)
+    forms = runners.QFUSE, _Imported("qfuse-imported")
     for name in GROUPS.get(models) or models.split(","):
-        case, direct = Case(name, data, cache), runners.QFUSE
-        direct.ensure(case, 1, requantize)
-        if requantize or not (path := case.folder / "imported.qf").exists():
-            quantized = qfuse.quantize(case.onnx(1), batches(case.calibration, 1))
-            quantized.save(path := case.folder / "imported.qf")
-        imported, example = qfuse.load(path, threads=threads), case.example(1)
-        outputs = np.concatenate([imported(batch) for batch in batches(case.evaluation, 1)])
-        snrs = [snr_db(case.float_outputs, y) for y in (direct.outputs(case, threads), outputs)]
-        runs = {"direct": direct.open(direct.folder(case, 1), threads), "imported": imported}
-        calls = {runner: functools.partial(run, example) for runner, run in runs.items()}
+        case = Case(name, data, cache)
+        forms[1].ensure(case, 1, requantize)
+        snrs = [snr_db(case.float_outputs, form.outputs(case, threads)) for form in forms]
+        runs = {form.name: form.open(form.folder(case, 1), threads) for form in forms}
+        calls = {runner: functools.partial(run, case.example(1)) for runner, run in runs.items()}
         times = [f"{seconds * 1e3:.2f}" for seconds in median_latencies(calls, turns).values()]
         table.add_row(case.network.title, *times, *(f"{snr:.1f}" for snr in snrs))
     console.print(table)
