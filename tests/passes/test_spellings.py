@@ -8,7 +8,7 @@ from support.drafts import Draft, fused, names, refusals
 from support.specimens import example
 
 from qfuse import Recipe, Rule
-from qfuse.ir import symbol
+from qfuse.ir import constant, symbol
 
 N, T = symbol("n"), symbol("t")
 
@@ -181,6 +181,19 @@ def test_what_is_not_attention(options, why):
     graph = fused(d.graph(attend(d, (N, 2), **options)[1]))
     assert "attention" not in names(graph)
     assert why in refusals(graph)
+
+
+@pytest.mark.parametrize(("last", "rows"), [(True, 1), (False, 5)])
+def test_a_mask_of_keys_is_not_repeated_for_each_query(last, rows):
+    d = Draft()
+    q, k, v = d.input(1, 2, 5, 4), d.input(1, 2, 4, 5), d.input(1, 2, 5, 4)
+    queries = constant(np.array([True] * 4 + [last]).reshape(1, 1, 5, 1))
+    seen = d("and", queries, d("lt", d.input(1, 1, 1, 5), 0.5))
+    scores = d("add", d("matmul", q, k), d("where", 0, -1e4, seen))
+    arrays = [d.rng.random(x.shape, np.float32) for x in d.params]
+    graph = fused(d.graph(d("matmul", d("softmax", scores, axis=3), v)), arrays)
+    (attention,) = (node for node in graph.walk() if node.op == "attention")
+    assert attention["mask"].shape == (1, 1, rows, 5)
 
 
 def test_attention_whose_weights_are_returned_is_not_fused():

@@ -3,6 +3,7 @@
 from qfuse.ir import Graph, Refusal, Rule, rewrite
 from qfuse.passes import journal
 from qfuse.passes.dead_channels import remove_dead_channels
+from qfuse.passes.masks import narrow_masks
 from qfuse.passes.projections import merge_projections
 from qfuse.passes.rules import (
     activations,
@@ -21,12 +22,13 @@ from qfuse.passes.shuffles import fold_shuffles
 from qfuse.passes.simplify import simplify
 from qfuse.recipe import Recipe
 
+_AFTER_ATTENTION = [*moments.RULES, *attention.SCALES, *canonical.RULES]
 # A later phase would take apart what an earlier one must see whole.
 PHASES: list[list[Rule]] = [
     canonical.RULES,
     activations.RULES,
     [*norms.RULES, *attention.RULES, *canonical.RULES],
-    [*moments.RULES, *attention.SCALES, *canonical.RULES],
+    _AFTER_ATTENTION,
     [layout.SINK, *canonical.RULES],
     [*folding.RULES, norms.ABSORB, hoisting.AFFINE],
     [folding.JOIN, *canonical.RULES],
@@ -45,6 +47,8 @@ def fuse(graph: Graph, recipe: Recipe | None = None) -> Graph:
     refusals: list[Refusal] = []
     for rules in PHASES:
         simplify(fused.body)
+        if rules is _AFTER_ATTENTION:
+            narrow_masks(fused.body)
         refusals += filter(_is_missed_fusion, rewrite(fused.body, rules))
     fold_shuffles(fused.body)
     remove_dead_channels(fused)
