@@ -7,6 +7,8 @@ from support.specimens import example
 
 from qfuse import Recipe, Rule, ops, quantization
 from qfuse.ir import QuantParams, symbol
+from qfuse.quantization.calibration.ranges import quant_for
+from qfuse.quantization.observer_groups import share_wide_scales
 from qfuse.quantization.steps import reason, steps
 
 N, T = symbol("n"), symbol("t")
@@ -92,6 +94,30 @@ def test_a_part_shares_the_scale_of_its_concatenation_unless_others_read_it():
     first, second = (part.quant for part in cat.operands)
     assert second == cat.output.quant
     assert first.scale < second.scale / 10
+
+
+@pytest.mark.parametrize(("refusals", "coded"), [(1, True), (2, False)])
+def test_parts_stay_codes_while_any_reader_of_their_concatenation_is_int8(refusals, coded):
+    d = Draft()
+    x = d.input(N, 3, 6, 6)
+    parts = [d.conv(x, 4, 3), d.conv(x, 4, 1)]
+    joined = d("cat", *parts, axis=1)
+    results = [d.conv(joined, 4, 1), d.conv(joined, 4, 3)]
+    refused = {y.producer: "it is sensitive" for y in results[:refusals]}
+    placement = quantization.place(d.graph(*results), Recipe(), refused)
+    assert [value in placement.readers for value in (*parts, joined)] == [coded] * 3
+
+
+@pytest.mark.parametrize(("ends", "shared"), [((0, 4), True), ((0, 99), False), ((-3, 0.5), False)])
+def test_a_wide_part_takes_its_concatenations_scale_if_that_covers_it_finely(ends, shared):
+    d = Draft()
+    part = d.conv(x := d.input(N, 3, 6, 6), 4, 3)
+    joined = d("cat", part, d.conv(part, 4, 1), axis=1)
+    groups = quantization.place(d.graph(d.conv(joined, 4, 1)), Recipe()).groups
+    owners = {value: group for group in groups for value in group.values}
+    ranges = {x: (0, 2), part: (0, 1), joined: ends}
+    own = {owners[value]: quant_for(*ranges[value], bits=16) for value in ranges}
+    assert share_wide_scales(own) == own | {owners[part]: own[owners[joined if shared else part]]}
 
 
 def test_squeeze_and_excite_stays_on_codes():

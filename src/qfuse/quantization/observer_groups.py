@@ -5,12 +5,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from qfuse.ir import Node, Value
+from qfuse.ir import Node, QuantParams, Value
 from qfuse.passes.kinds import activation, passes_codes
 
 Readers: TypeAlias = Mapping[Value, Sequence[tuple[Node, int]]]
 
 _FIXED = {"sigmoid": (0.0, 1.0), "hardsigmoid": (0.0, 1.0), "tanh": (-1.0, 1.0)}
+# 16-bit codes may become so many times coarser, if a concatenation then only copies them.
+_COARSER = 8
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,6 +52,26 @@ def find_observer_groups(readers: Readers) -> list[ObserverGroup]:
     for value in readers:
         groups[find(value)].append(value)
     return [_group(values, observed, readers) for values in groups.values()]
+
+
+def share_wide_scales(
+    quants: Mapping[ObserverGroup, QuantParams],
+) -> dict[ObserverGroup, QuantParams]:
+    """Gives groups of 16 bits that concatenations connect the coarsest scale that suits each."""
+    owners = {value: group for group in quants for value in group.values}
+    families = {group: [group] for group in quants}
+    for cat in dict.fromkeys(n for group in quants for n in group.nodes if n.op == "cat"):
+        met = [owners[value] for value in (*cat.operands, cat.output) if value in owners]
+        family = list(dict.fromkeys(member for group in met for member in families[group]))
+        families |= dict.fromkeys(family, family)
+
+    def coarsest(own: QuantParams, family: list[ObserverGroup]) -> QuantParams:
+        low, high = own.range
+        near = [quants[group] for group in family if quants[group].scale <= _COARSER * own.scale]
+        covering = [quant for quant in near if quant.range[0] <= low and high <= quant.range[1]]
+        return max(covering, key=lambda quant: quant.scale)
+
+    return {group: coarsest(quants[group], family) for group, family in families.items()}
 
 
 def _shares(node: Node, value: Value, readers: Readers) -> bool:

@@ -171,6 +171,8 @@ class _Placer:
             and (node.op != "pad" or node not in self.reasons)
         ):
             return self._wishes(node.output)
+        if node in self.refused and self._is_joined_for_codes(value):
+            return {Use.TAKES}
         if node in self.reasons or self.modes.get(node) == "per_token":
             return {Use.FLOAT}
         if passes_codes(node):
@@ -189,6 +191,14 @@ class _Placer:
         if value in self.roots and node.output in self.roots:
             return set()  # The chain becomes one table, so its links are never stored.
         return {Use.NEEDS if not is_light(node) or value in self.coded_lineage else Use.TAKES}
+
+    def _is_joined_for_codes(self, value: Value) -> bool:
+        """Whether it is a concatenation that an int8 layer reads.
+
+        To join floats for one other reader would turn every part into floats for all of its own.
+        """
+        joined = value.producer is not None and value.producer.op == "cat"
+        return joined and any(self.modes.get(user) == "static" for user in value.users)
 
     def _choose_form(self, value: Value) -> None:
         uses = {use: wishes for use, wishes in reversed(self.uses[value].items()) if wishes}

@@ -17,6 +17,7 @@ from qfuse.quantization.calibration.observers import Observer
 from qfuse.quantization.calibration.plan import CalibrationPlan
 from qfuse.quantization.calibration.sample import Piece
 from qfuse.quantization.calibration.statistics import Key, Statistics
+from qfuse.quantization.observer_groups import share_wide_scales
 from qfuse.quantization.weights import has_pair_limit, quantize_weight, weight_group
 from qfuse.recipe import Recipe
 
@@ -271,6 +272,7 @@ class Converter:
                 candidate.ranges[group] = {v: seen[v] for v in group.observed if v in seen}
             if asked_bits == "auto" and not wide and (finer := choose_for(group, 16)):
                 candidate.wide[group] = finer
+        candidate.wide = share_wide_scales(candidate.wide)
         for node in self.plan.inner(placement):
             if quant := choose(node, [node], []):
                 candidate.quants[node] = quant
