@@ -138,9 +138,15 @@ INLINE gemm_block local_copy(const gemm_block *given, int type) {
   p.pitch_bytes = given->pitch_bytes;
   p.step_bytes = given->step_bytes;
   p.k = given->k;
-  p.cold_count = type == QF_U8S8 || type == QF_U8S8_INT16 ? given->cold_count : 0;
+  const int bytes = type == QF_U8S8 || type == QF_U8S8_INT16;
+  p.cold_count = bytes ? given->cold_count : 0;
   for (qf_int i = 0; i < p.cold_count; i++) p.cold[i] = given->cold[i];
-  UNROLLED (j, TILE_PANELS) p.to[j] = given->to[j];
+  /* A copy of the whole target would wait for the caller's stores to its parts. */
+  UNROLLED (j, TILE_PANELS) {
+    EACH_VECTOR (v) p.to[j].start[v] = given->to[j].start[v];
+    p.to[j].sums = given->to[j].sums;
+    if (bytes) p.to[j].requantizer = given->to[j].requantizer;
+  }
   p.order = type == QF_U8S8_INT16 ? given->order : 0;
   p.tokens = type == QF_U8S8_INT16 ? given->tokens : 0;
   return p;

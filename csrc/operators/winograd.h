@@ -61,18 +61,29 @@ INLINE vi load_bytes(const char *pixel, qf_int channel, qf_int size, int which) 
   return vi_and(which == HIGH_BYTE ? vi_right(codes, 8) : codes, vi_set(0x00FF00FF));
 }
 
-INLINE void transform_tile(const qf_winograd *p, corner c, qf_int size, int which,
-                           const char *padding, char *to, qf_int plane) {
-  const qf_window w = p->window;
-  const char *pixels[6][6];
-  for (qf_int i = 0, y = c.y - w.top; i < 6; i++, y++)
-    for (qf_int j = 0, x = c.x - w.left; j < 6; j++, x++)
-      pixels[i][j] =
-          y < 0 || y >= w.height || x < 0 || x >= w.width
-              ? padding
-              : (char *)p->x.data + ((c.image * w.height + y) * w.width + x) * p->x.pitch * size;
-  for (qf_int next = 0; next < w.channels; next += 2 * LANES) {
-    const qf_int channel = min(next, w.channels - 2 * LANES);
+/* Where each of a tile's inputs is. Most tiles lie inside the image, and need no check. */
+INLINE void find_pixels(const qf_winograd *p, corner c, const char *padding,
+                        const char *pixels[6][6]) {
+  const qf_window *w = &p->window;
+  const qf_int y = c.y - w->top, x = c.x - w->left, pixel = p->x.pitch * size_of(p->x.type);
+  const qf_int line = w->width * pixel, first = (c.image * w->height + y) * line + x * pixel;
+  const char *const input = (const char *)p->x.data;
+  if (y >= 0 && y + 6 <= w->height && x >= 0 && x + 6 <= w->width) {
+    UNROLLED (i, 6)
+      UNROLLED (j, 6) pixels[i][j] = input + first + i * line + j * pixel;
+    return;
+  }
+  for (qf_int i = 0; i < 6; i++)
+    UNROLLED (j, 6) {
+      const int inside = (size_t)(y + i) < (size_t)w->height && (size_t)(x + j) < (size_t)w->width;
+      pixels[i][j] = inside ? input + (first + i * line + j * pixel) : padding;
+    }
+}
+
+INLINE void transform_tile(const char *pixels[6][6], qf_int channels, qf_int size, int which,
+                           char *to, qf_int plane) {
+  for (qf_int next = 0; next < channels; next += 2 * LANES) {
+    const qf_int channel = min(next, channels - 2 * LANES);
     vi halfway[6][6], d[6], t[6];
     for (int j = 0; j < 6; j++) {
       UNROLLED (i, 6) d[i] = load_bytes(pixels[i][j], channel, size, which);
@@ -89,11 +100,14 @@ INLINE void transform_tile(const qf_winograd *p, corner c, qf_int size, int whic
 
 OUTLINED void winograd_inputs(const qf_winograd *p, corner c, const char *padding, char *to,
                               qf_int plane) {
+  const qf_int channels = p->window.channels;
+  const char *pixels[6][6];
+  find_pixels(p, c, padding, pixels);
   if (p->x.type == QF_UINT16) {
-    transform_tile(p, c, 2, HIGH_BYTE, padding, to, plane);
-    transform_tile(p, c, 2, LOW_BYTE, padding, to + 2 * p->window.channels, plane);
+    transform_tile(pixels, channels, 2, HIGH_BYTE, to, plane);
+    transform_tile(pixels, channels, 2, LOW_BYTE, to + 2 * channels, plane);
   } else {
-    transform_tile(p, c, 1, LOW_BYTE, padding, to, plane);
+    transform_tile(pixels, channels, 1, LOW_BYTE, to, plane);
   }
 }
 
