@@ -118,6 +118,7 @@ OUTLINED void gemm_u8s8_shallow(const gemm_block *p) {
     if (!lengths[i]) continue;
     if (done < row) multiply_plainly(p, done, row);
     for (qf_int n = 0; n < share; n++, ahead += PANEL_BYTES) PREFETCH(ahead);
+    if (p->cold_count) fetch_cold_rows(p, (int)p->panels, row, QF_SPAN_MR);
     shallow_tiles(p, row, lengths[i], zeros);
     done = row + QF_SPAN_MR;
   }

@@ -1,4 +1,4 @@
-"""Convolutions whose 16-bit sums are proved from their inputs: shallow ones, and sparse ones."""
+"""Layers whose 16-bit sums are proved from their inputs: shallow ones, and sparse ones."""
 
 import numpy as np
 import pytest
@@ -32,6 +32,17 @@ def test_shallow_layers_of_every_loudness(check):
         x = image(c, zero_point + c.rng.normal(size=(rows, k)) * loudness, zero_point)
         weight = c.int8(np.clip(c.rng.normal(0, 30, (columns, k, 1, 1)), -64, 64))
         results = c.weighted("conv", x, weight, **PLAIN), c("conv", x, weight, quant=c.q(), **PLAIN)
+        check(c, *results, kernel=named("U8S8_SHALLOW"))
+
+
+def test_shallow_linear_layers_whose_weights_form_no_groups(check):
+    for c in cases(6):
+        rows, columns, k = c.pick(1, 3, 7, 50), c.pick(64, 100), c.pick(128, 201, 512)
+        loudness = c.rng.choice([10, 30, 200], (rows // 6 + 1, 1)).repeat(6, 0)[:rows]
+        codes = np.clip(127 + c.rng.normal(size=(rows, k)) * loudness, 0, 255)
+        x = c.given(codes.astype(np.uint8), QuantParams(0.03, 127))
+        weight = c.int8(c.rng.integers(-64, 65, (columns, k)))
+        results = c("linear", x, weight, c.floats(columns)), c("linear", x, weight, quant=c.q())
         check(c, *results, kernel=named("U8S8_SHALLOW"))
 
 

@@ -1,6 +1,6 @@
 """What convolutions, linear layers and matrix products share: weights, epilogue, `gemm` step."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -94,28 +94,26 @@ def pack_weights(
     rows: Array,
     groups: int,
     *,
-    spans: str | None = None,
-    matrix: bool = False,
+    choices: Sequence[str] = ("U8S8_INT16",),
     widened: bool = False,
-    plain: bool = False,
 ) -> tuple[View, str, View | None]:
     """Panels, their microkernel and their order. Weights that could saturate U8S8 go to S16.
 
-    `plain` panels keep their steps in order, so that a table can read its rows from them.
+    Other int8 weights take the first of the `choices` that the CPU has and that suits them.
     """
     gemm_type = "F32" if rows.dtype == np.float32 else "U8S8"
     if widened or (gemm_type == "U8S8" and _saturates(p, rows)):
         rows, gemm_type = rows.astype(np.int16), "S16"
     panels = packing.panels(rows, groups, p.isa.panel)
-    if plain:
-        return p.keep(panels), gemm_type, None
-    if gemm_type == "U8S8" and spans is not None and spans in p.isa.gemm:
-        return p.keep(panels), spans, None
-    if gemm_type == "U8S8" and matrix and "U8S8_MATRIX" in p.isa.gemm:
-        return p.keep(packing.paired_steps(panels)), "U8S8_MATRIX", None
-    groupable = gemm_type == "U8S8" and "U8S8_INT16" in p.isa.gemm
-    if groupable and (grouped := packing.int16_groups(panels)):
-        return p.keep(grouped[0]), "U8S8_INT16", constant_view(grouped[1].view(np.uint8))
+    for kind in choices if gemm_type == "U8S8" else ():
+        if kind not in p.isa.gemm:
+            continue
+        if kind == "U8S8_MATRIX":
+            return p.keep(packing.paired_steps(panels)), kind, None
+        if kind != "U8S8_INT16":
+            return p.keep(panels), kind, None
+        if grouped := packing.int16_groups(panels):
+            return p.keep(grouped[0]), kind, constant_view(grouped[1].view(np.uint8))
     return p.keep(panels), gemm_type, None
 
 
@@ -143,13 +141,11 @@ def pack_rows(
     if isinstance(quant, GroupQuantParams) and rows.size and not _saturates(p, rows):
         fields, restore = pack_nibbles(p, weight, quant, by_row=False)
         return PackedWeight(fields["codes"], channels, "U8S8", nibbles=fields, unpack=restore)
-    spans = "U8S8_SPANS" if small_tokens else _span_type(p.node, len(rows) // groups, rows.shape[1])
-    weights, gemm_type, order = pack_weights(
-        p, rows, groups, spans=spans, matrix=True, widened=widened, plain=p.node["weight"] in p.tied
-    )
+    choices = _microkernels(p, len(rows) // groups, rows.shape[1], small_tokens)
+    weights, gemm_type, order = pack_weights(p, rows, groups, choices=choices, widened=widened)
     limits = peaks = None
-    if gemm_type == spans:
-        limits = p.keep(packing.weight_limits(weights.array(), centred=spans == "U8S8_SHALLOW"))
+    if gemm_type in ("U8S8_SPANS", "U8S8_SHALLOW"):
+        limits = p.keep(packing.weight_limits(weights.array(), centred=gemm_type == "U8S8_SHALLOW"))
         if groups == 1 and _may_be_sparse(p.node, rows):
             peaks = p.keep(packing.term_peaks(rows))
     shape, matrix = weight.shape, (len(rows), rows.shape[1])
@@ -171,15 +167,29 @@ def _may_be_sparse(node: Node, rows: Array) -> bool:
     return whole and large and _is_rectified(node) and _is_bounded(node)
 
 
-def _span_type(node: Node, columns: int, terms: int) -> str | None:
-    """Codes that crowd near their zero point have small norms. Measuring them must pay, too."""
+def may_skip_rows(p: Planner) -> bool:
+    """Whether only some of a linear layer's rows may be needed. Spans would compute them all."""
+    return p.live_rows is not None or any(user.op == "where" for user in p.node.output.users)
+
+
+def _microkernels(p: Planner, columns: int, terms: int, small_tokens: bool) -> list[str]:
+    """Those that may beat U8S8 on this layer, the best first."""
+    node, usual = p.node, ["U8S8_MATRIX", "U8S8_INT16"]
+    if node["weight"] in p.tied:  # A table reads its rows from the panels, so they stay in order.
+        return []
+    if small_tokens:
+        return ["U8S8_SPANS", *usual]
+    # Spans need codes that crowd near their zero point, and enough work to pay for measuring them.
     if node["x"].dtype != "uint8" or quant_of(node["x"]) is None or columns < 64:
-        return None
+        return usual
     if _is_rectified(node):
-        return "U8S8_SPANS" if terms >= 128 and terms * columns >= 2**14 else None
-    # An image's few colours, and the tokens of a linear layer, lie too far from theirs.
-    features = node.op != "linear" and node.operands[1].shape[1] not in range(8)
-    return "U8S8_SHALLOW" if features and terms <= _SHALLOW_TERMS else None
+        return ["U8S8_SPANS", *usual] if terms >= 128 and terms * columns >= 2**14 else usual
+    if terms > _SHALLOW_TERMS:
+        return usual
+    # The rows of a linear layer often lie too far from theirs, and an image's few colours do.
+    if node.op == "linear":
+        return usual if terms < 128 or may_skip_rows(p) else [*usual, "U8S8_SHALLOW"]
+    return usual if node["weight"].shape[1] in range(8) else ["U8S8_SHALLOW", *usual]
 
 
 def epilogue(

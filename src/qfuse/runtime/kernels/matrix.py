@@ -39,13 +39,12 @@ def linear(p: Planner, x: View, weight: View, bias: Any, residual: Any, *rest: A
 def _suits_spans(p: Planner) -> bool:
     """Whether the layer reads many plain results of a GELU, and has no rows to skip."""
     quantizer = p.node["x"].producer
-    if quantizer is None or quantizer.op != "quantize_rows" or p.live_rows is not None:
+    if quantizer is None or quantizer.op != "quantize_rows" or gemm.may_skip_rows(p):
         return False
     source, (columns, terms) = quantizer["x"].producer, p.node["weight"].shape
     plain = quantizer.operand("shift") is None and quantizer.attrs["rotation"] == 1
     gelu = source is not None and "gelu" in str(source.attrs.get("activation"))
-    chosen = any(user.op == "where" for user in p.node.output.users)
-    return plain and gelu and not chosen and at_least(terms, 1024) and at_least(columns, 64)
+    return plain and gelu and at_least(terms, 1024) and at_least(columns, 64)
 
 
 def _pack_second(p: Planner, b: View, matrices: Dim) -> View:
