@@ -1,9 +1,10 @@
 """Checks that a graph's symbols and signature refer to things that exist."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 
 from qfuse.format.rules import Damaged, brief, check
-from qfuse.ir import Block, Branch, Graph, Leaf, Size, Tree, Value
+from qfuse.ir import Block, Graph, Size, Value
+from qfuse.ir.signature import leaves_in
 from qfuse.ir.sizes import symbols_in
 
 
@@ -55,16 +56,8 @@ def check_state(graph: Graph) -> None:
 def check_signature(graph: Graph) -> None:
     parameters, results = graph.signature.parameters, graph.outputs
     check(len({p.name for p in parameters}) == len(parameters), "two parameters have one name")
-    given = {leaf.index for parameter in parameters for leaf in _leaves(parameter.tree)}
+    given = {leaf.index for parameter in parameters for leaf in leaves_in(parameter.tree)}
     check(given == set(range(len(graph.inputs))), "the parameters do not fit the inputs")
-    for leaf in _leaves(graph.signature.result):
+    for leaf in leaves_in(graph.signature.result):
         check(0 <= leaf.index < len(results), "the result names an output that does not exist")
         check(not leaf.scalar or set(results[leaf.index].shape) <= {1}, "a scalar is a tensor")
-
-
-def _leaves(tree: Tree) -> Iterator[Leaf]:
-    if isinstance(tree, Leaf):
-        yield tree
-    elif isinstance(tree, Branch):
-        for child in tree.children:
-            yield from _leaves(child)

@@ -51,6 +51,12 @@ class Branch:
 Tree: TypeAlias = Leaf | Fixed | Branch
 
 
+def leaves_in(tree: Tree) -> list[Leaf]:
+    if isinstance(tree, Branch):
+        return [leaf for child in tree.children for leaf in leaves_in(child)]
+    return [tree] if isinstance(tree, Leaf) else []
+
+
 class Record(dict[Any, Any]):
     """Stands in for an output class: a mapping whose fields are also attributes and numbered."""
 

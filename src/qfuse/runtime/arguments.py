@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 
 from qfuse.errors import QfuseError, warn
-from qfuse.ir import Branch, Fixed, Graph, Leaf, Signature, Tree
+from qfuse.ir import Fixed, Graph, Signature
+from qfuse.ir.signature import leaves_in
 from qfuse.ir.sizes import resolve
 from qfuse.ops.interpreter import Symbols, bind_sizes
 
@@ -39,12 +40,6 @@ def takes_liberties(graph: Graph) -> bool:
     return UNREAD_KEYS in graph.metadata or ZERO_DEFAULTS in graph.metadata
 
 
-def leaf_indices(tree: Tree) -> list[int]:
-    if isinstance(tree, Branch):
-        return [index for child in tree.children for index in leaf_indices(child)]
-    return [tree.index] if isinstance(tree, Leaf) else []
-
-
 def _lenient_leaves(graph: Graph, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
     unread, zeros = graph.metadata.get(UNREAD_KEYS, {}), graph.metadata.get(ZERO_DEFAULTS, [])
     if not (isinstance(unread, dict) and all(type(x) is list for x in (zeros, *unread.values()))):
@@ -57,7 +52,7 @@ def _lenient_leaves(graph: Graph, args: Sequence[Any], kwargs: Mapping[str, Any]
         if name in unread and isinstance(item, Mapping):
             item = {key: value for key, value in item.items() if key not in unread[name]}
         elif name in zeros and item is None:
-            absent.update(leaf_indices(parameter.tree))
+            absent.update(leaf.index for leaf in leaves_in(parameter.tree))
             item = Signature((), parameter.tree).unflatten([np.zeros(())] * len(graph.inputs))
         else:
             continue

@@ -15,8 +15,8 @@ from qfuse.frontends.torch.replay import Replay
 from qfuse.frontends.torch.snapshots import Snapshot
 from qfuse.frontends.torch.tensors import same
 from qfuse.ir import Graph, Size
+from qfuse.ir.signature import leaves_in
 from qfuse.ir.sizes import symbols_in
-from qfuse.runtime.arguments import leaf_indices
 from qfuse.torch_internals import tree_leaves, tree_map_only
 
 
@@ -123,7 +123,7 @@ def zero_defaults(module: nn.Module, call: inspect.BoundArguments, graph: Graph)
         tensors = tensors_in(call.arguments.get(name))
         if declared is None or not (declared.default is None or declared.default is declared.empty):
             continue
-        own = [graph.inputs[index] for index in leaf_indices(parameter.tree)]
+        own = [graph.inputs[leaf.index] for leaf in leaves_in(parameter.tree)]
         others = {n for v in graph.inputs if v not in own for n in v.shape if isinstance(n, Size)}
         known = {size.symbol for size in others}
         is_sized = all(value.is_float and symbols_in(value.shape) <= known for value in own)
