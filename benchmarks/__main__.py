@@ -53,7 +53,7 @@ def compare_command(
     """Latency, accuracy, time to quantize and file size of qfuse, float and every peer."""
     results = []
     for case in _cases(models, data, cache):
-        ours = compare.prepare(case, QFUSE, batch, threads, requantize)
+        ours = compare.prepare(case, QFUSE, threads, requantize)
         results.append(
             compare.compare(
                 case, ours, batch=batch, threads=threads, turns=turns, fresh=fresh, everyone=True
@@ -96,7 +96,7 @@ def accuracy(
     """Everything but latency, so the machine need not be quiet."""
     for case in _cases(models, data, cache):
         rows = {
-            runner.name: compare.prepare(case, runner, 1, threads, requantize and runner is QFUSE)
+            runner.name: compare.prepare(case, runner, threads, requantize and runner is QFUSE)
             for runner in [QFUSE, *peers(case.network)]
         }
         console.print(compare.grid(case.network.title, rows), "")

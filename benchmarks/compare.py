@@ -44,11 +44,10 @@ def quality(case: Case, outputs: Array) -> Row:
     return row
 
 
-def prepare(case: Case, runner: Quantizer, batch: int, threads: int, fresh: bool) -> Row:
+def prepare(case: Case, runner: Quantizer, threads: int, fresh: bool) -> Row:
     """Everything about a runner but its latency."""
     row = runner.ensure(case, 1, fresh)
     row["file_mb"] = row.pop("file_bytes") / 1e6
-    runner.ensure(case, batch)
     return row | quality(case, runner.outputs(case, threads))
 
 
@@ -60,11 +59,12 @@ def compare(
     timed: list[Quantizer] = [QFUSE]
     rivals = []
     for peer in peers(case.network):
-        rows[peer.name] = prepare(case, peer, batch, threads, fresh)
+        rows[peer.name] = prepare(case, peer, threads, fresh)
         agrees = rows[peer.name].get("agreement", 1.0) >= MIN_AGREEMENT
         if agrees:
             rivals.append(peer.name)
         if agrees or everyone:
+            peer.ensure(case, batch)
             timed.append(peer)
     runs = {runner.name: runner.open(runner.folder(case, batch), threads) for runner in timed}
     if everyone:
