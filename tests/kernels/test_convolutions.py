@@ -63,6 +63,17 @@ def test_transposed(check, kind):
         check(c, draw(c, "conv_transpose", kind, *channels, longest=5))
 
 
+@pytest.mark.parametrize("kind", KINDS)
+def test_transposed_into_tiles_of_few_channels(check, kind):
+    for c in cases(8, seed=5, bits=(8, 16)):
+        stride = c.pick((2, 2), (3,), (1, 4), (2, 2, 2))
+        zeros, ones = (0,) * len(stride), (1,) * len(stride)
+        window = {"padding": ((0, 0),) * len(stride), "dilation": ones, "output_padding": zeros}
+        x_shape = (c.between(1, 2), c.pick(3, 24), *c.between(1, 6, len(stride)))
+        factors = c.factors(kind, x_shape, (c.pick(1, 3, 8), x_shape[1], *stride))
+        check(c, c.weighted("conv_transpose", *factors, stride=stride, groups=1, **window))
+
+
 @pytest.mark.parametrize("kind", ["full", "eighths"])
 def test_depthwise(check, kind):
     for c in cases(35, seed=3):

@@ -31,6 +31,9 @@ def layers():
         results.append(c("conv", x, c.weights(shape, "bell"), stride=(1,) * axes, **window))
         spread = {"stride": (2,) * axes, "output_padding": (0,) * axes}
         results.append(c("conv_transpose", x, c.weights(shape, "bell"), **spread, **window))
+    tiles = {"stride": (2, 3), "padding": ((0, 0),) * 2, "dilation": (1, 1), "groups": 1}
+    x, weight = c.tensor((1, 5, 4, 4), c.q()), c.weights((3, 5, 2, 3), "bell")
+    results.append(c("conv_transpose", x, weight, output_padding=(0, 0), **tiles))
     return c.graph(results), c.arrays
 
 

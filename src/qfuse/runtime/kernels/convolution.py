@@ -129,6 +129,9 @@ def conv_transpose(p: Planner, x: View, _: View, bias: Any, residual: Any, *rest
     weight, (stride, dilation, before) = gemm.weight_of(p, x), zip(*_axes(p), strict=True)
     order, padding = last(1, len(x.shape)), numbers(before)
     y = p.place_in_cat() or p.output(order)
+    if residual is None and rest[-1] is None and _phases_share_a_panel(p, weight):
+        p.release("weight", _tile(p, x, weight, y))
+        return y
     counts = [s if at_least(n, s) else number(n) for s, n in zip(stride, y.shape[2:], strict=True)]
     require(math.prod(counts) <= 4096, "its stride is too large")
     phases: list[tuple[list[list[int]], Unpack]] = []
@@ -154,6 +157,30 @@ def conv_transpose(p: Planner, x: View, _: View, bias: Any, residual: Any, *rest
     if counts == list(stride):  # Only then does every tap belong to a phase.
         p.release("weight", functools.partial(_join_phases, phases, weight.shape, weight.dtype))
     return y
+
+
+def _phases_share_a_panel(p: Planner, weight: Array) -> bool:
+    """Whether each input makes a tile of its own, in too few channels to fill a panel."""
+    margins = (*itertools.chain(*p.attrs["padding"]), *p.attrs["output_padding"])
+    tiles = weight.shape[2:] == tuple(p.attrs["stride"]) and set(p.attrs["dilation"]) == {1}
+    narrow = p.isa.lanes > 1 and 0 < len(weight) <= p.isa.panel // 2 and p.attrs["groups"] == 1
+    return tiles and narrow and all(n == 0 for n in margins) and weight[0, :1].size <= 64
+
+
+def _tile(p: Planner, x: View, weight: Array, y: View) -> Unpack:
+    """One pointwise product gives all of a tile's pixels, which are then put in their places."""
+    (outputs, inputs), kernel = weight.shape[:2], weight.shape[2:]
+    by_phase = np.moveaxis(weight.reshape(outputs, inputs, -1), 2, 0)
+    stacked = by_phase.reshape(-1, inputs, *[1] * len(kernel))
+    tiles = dense(y.dtype, (x.shape[0], len(stacked), *x.shape[2:]), last(1, weight.ndim), y.quant)
+    unpack = _convolve(p, x, stacked, tiles, None, None, [Axis(1, 1, 0)] * len(kernel), "tiles")
+    for index, phase in enumerate(np.ndindex(kernel)):
+        place = y
+        for axis, (first, step) in enumerate(zip(phase, kernel, strict=True), 2):
+            place = place.slice(axis, first, x.shape[axis], step)
+        p.copy(tiles.slice(1, index * outputs, outputs), place)
+    shape = weight.shape
+    return lambda: np.moveaxis(unpack().reshape(-1, outputs, inputs), 0, 2).reshape(shape)
 
 
 def _join_phases(phases: list[tuple[list[list[int]], Unpack]], shape: Ints, dtype: Any) -> Array:

@@ -72,7 +72,9 @@ def channel_terms(p: Planner, weight: Array, groups: int = 1) -> View:
         short = 255 * 128 * weight[0].size < 2**31
         require(short or largest_sum(weight) < 2**31, "its sums could overflow: keep it float")
         sums = weight.reshape(len(weight), -1).sum(1, dtype=np.int32)
-    return p.keep(packing.channel_panels([sums, *_float_terms(p.node)], groups, p.isa.panel))
+    # A transposed convolution may compute each channel for several pixels at once.
+    terms = [np.resize(term, len(weight)) for term in _float_terms(p.node)]
+    return p.keep(packing.channel_panels([sums, *terms], groups, p.isa.panel))
 
 
 def weight_of(p: Planner, x: View) -> Array:
