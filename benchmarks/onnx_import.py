@@ -1,6 +1,7 @@
 """Models that come in as ONNX: `python -m benchmarks.onnx_import --help`."""
 
 import functools
+import json
 import shutil
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -114,6 +115,18 @@ def _remembered(run: Run) -> Run:
     return once
 
 
+def _accuracy(task: Task, run: Callable[[Batch], Any], reference: Run, record: Path | None) -> Any:
+    """Two cells of the table, which are kept in `record`."""
+    if record and record.exists():
+        return json.loads(record.read_text())
+    remembered = _remembered(_listed(run))
+    snrs = _snrs(remembered, reference, task.batches("evaluation"))
+    cells = [", ".join(f"{snr:.1f}" for snr in snrs), f"{task.kept(remembered, reference):.1%}"]
+    if record:
+        record.write_text(json.dumps(cells))
+    return cells
+
+
 @app.command()
 def files(
     data: Data,
@@ -135,20 +148,22 @@ def files(
             console.print(f"Quantized {name} in {time.process_time() - start:.0f} s of CPU time.")
         runs = {"qfuse": qfuse.load(folder / "model.qf", threads=threads)}
         runs |= dict(_peers(task, folder, threads))
-        evaluation, reference = task.batches("evaluation"), _remembered(float_run(task.path))
+        reference = _remembered(float_run(task.path))
         rows: dict[str, list[str]] = {runner: [] for runner in runs}
         table = Table(name, box=None)
         if accuracy:
             table.add_column("SNR dB")
             table.add_column(task.measure)
             for runner, run in runs.items():
-                remembered = _remembered(_listed(run))
-                snrs = ", ".join(f"{snr:.1f}" for snr in _snrs(remembered, reference, evaluation))
-                rows[runner] += [snrs, f"{task.kept(remembered, reference):.1%}"]
+                record = folder / runner / "accuracy.json"
+                rows[runner] += _accuracy(
+                    task, run, reference, None if runner == "qfuse" else record
+                )
         if latency:
             table.add_column("ms")
             table.add_column("times qfuse's")
-            calls = {runner: functools.partial(run, evaluation[0]) for runner, run in runs.items()}
+            example = task.batches("evaluation")[0]
+            calls = {runner: functools.partial(run, example) for runner, run in runs.items()}
             times = median_latencies(calls, turns)
             for runner, seconds in times.items():
                 rows[runner] += [f"{seconds * 1e3:.3f}", f"{seconds / times['qfuse']:.2f}"]
