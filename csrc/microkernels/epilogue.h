@@ -52,10 +52,10 @@ INLINE qf_int type_of(int kind) {
   return kind == FLOATS ? QF_FLOAT32 : kind == CODES16 ? QF_UINT16 : QF_UINT8;
 }
 
-INLINE int same_stages(const stages a, const stages b) {
-  return a.reads_sums == b.reads_sums && a.integer == b.integer && a.per_row == b.per_row &&
-         a.residual == b.residual && a.clamped == b.clamped && a.output == b.output &&
-         a.width == b.width;
+/* GCC would compare the fields in pairs, by way of memory, and so wait for all earlier stores. */
+INLINE qf_int stages_key(const stages s) {
+  return s.reads_sums | s.integer << 1 | s.per_row << 2 | s.clamped << 3 | s.residual << 4 |
+         s.output << 8 | s.width << 12;
 }
 
 /* One row's results, as far as the pass takes them. */
@@ -111,13 +111,13 @@ INLINE void finish_pass(const qf_epilogue *epilogue, const patch *at, const stag
 #else
 #define SPECIAL(...) SPECIAL_WIDTH(PANEL, __VA_ARGS__)
 #endif
-#define SPECIAL_WIDTH(columns, ...)                       \
-  do {                                                    \
-    const stages fixed = {.width = columns, __VA_ARGS__}; \
-    if (LANES > 1 && same_stages(s, fixed)) {             \
-      finish_pass(e, at, fixed);                          \
-      return;                                             \
-    }                                                     \
+#define SPECIAL_WIDTH(columns, ...)                        \
+  do {                                                     \
+    const stages fixed = {.width = columns, __VA_ARGS__};  \
+    if (LANES > 1 && stages_key(s) == stages_key(fixed)) { \
+      finish_pass(e, at, fixed);                           \
+      return;                                              \
+    }                                                      \
   } while (0)
 
 OUTLINED void finish_stages(const qf_epilogue *e, const patch *at, int reads_sums, int writes) {

@@ -12,6 +12,15 @@
 #include "gemm_arm.h"
 #include "nibbles.h"
 
+/* So many panels, far apart in memory, are read side by side for one row. */
+#define NIBBLE_STREAMS 2
+
+/* A panel's first column, and what its sums start from. */
+typedef struct {
+  vi start[VECTORS];
+  qf_int column;
+} nibble_panel;
+
 #ifdef QUADS
 /* Each row takes four registers. */
 #define NIBBLE_MR (LANES == 8 ? 2 : 4)
@@ -49,8 +58,7 @@ INLINE void look_up_blocks(const strip_cursor *c, int j, vi *first, vi *second) 
   *second = vi_look_up(levels, vi_high_nibbles(codes));
 }
 
-INLINE void add_blocks(const strip_cursor *c, const char *x, qf_int pitch, int rows,
-                       vi sums[NIBBLE_MR][4]) {
+INLINE void add_blocks(const strip_cursor *c, const char *x, qf_int pitch, int rows, vi sums[][4]) {
   UNROLLED (j, 4) {
     vi first, second;
     look_up_blocks(c, j, &first, &second);
@@ -67,46 +75,54 @@ INLINE void pad_last_block(const char *row, qf_int terms, char padded[BLOCK_WEIG
   copy_bytes(padded, row + terms - terms % BLOCK_WEIGHTS, terms % BLOCK_WEIGHTS);
 }
 
-/* Stores one vector of sums for each row, a panel apart. */
-INLINE void multiply_strip(const qf_nibbles *w, qf_int column, const char *x, qf_int pitch,
-                           int rows, vi start, char *to) {
+/* Stores one vector of sums for each stream and row, a panel apart. */
+INLINE void multiply_strips(const qf_nibbles *w, const nibble_panel *panels, int streams, qf_int v,
+                            const char *x, qf_int pitch, int rows, char *to) {
   const qf_int terms = w->terms;
-  strip_cursor c = strip_at(w, column);
+  strip_cursor c[NIBBLE_STREAMS];
   vi sums[NIBBLE_MR][4];
-  UNROLLED (r, rows)
+  UNROLLED (s, streams) c[s] = strip_at(w, panels[s].column + v * LANES);
+  UNROLLED (r, streams * rows)
     UNROLLED (j, 4) sums[r][j] = vi_set(0);
-  for (qf_int i = 0; i + BLOCK_WEIGHTS <= terms; i += BLOCK_WEIGHTS, next_blocks(&c))
-    add_blocks(&c, x + i, pitch, rows, sums);
+  for (qf_int i = 0; i + BLOCK_WEIGHTS <= terms; i += BLOCK_WEIGHTS)
+    UNROLLED (s, streams) {
+      add_blocks(&c[s], x + i, pitch, rows, sums + s * rows);
+      next_blocks(&c[s]);
+    }
   if (terms % BLOCK_WEIGHTS) {
     char last[NIBBLE_MR][BLOCK_WEIGHTS];
     UNROLLED (r, rows) pad_last_block(x + r * pitch, terms, last[r]);
-    add_blocks(&c, last[0], BLOCK_WEIGHTS, rows, sums);
+    UNROLLED (s, streams) add_blocks(&c[s], last[0], BLOCK_WEIGHTS, rows, sums + s * rows);
   }
-  UNROLLED (r, rows) {
+  UNROLLED (r, streams * rows) {
     vi *s = sums[r];
     vi_transpose_quads(s);
-    vi_store(to + r * PANEL_BYTES, vi_add(start, vi_add(vi_add(s[0], s[1]), vi_add(s[2], s[3]))));
+    const vi total = vi_add(vi_add(s[0], s[1]), vi_add(s[2], s[3]));
+    vi_store(to + r * PANEL_BYTES, vi_add(panels[r / rows].start[v], total));
   }
 }
 
-/* A panel of sums for each of `count` rows of codes, with the weights from `column` on. */
-OUTLINED void multiply_nibbles(const qf_nibbles *w, qf_int column, const qf_tensor *x, qf_int count,
-                               const vi start[VECTORS], char *sums) {
-  for (qf_int v = 0; v < VECTORS; v++)
-    for (qf_int first = 0; first < count; first += NIBBLE_MR) {
+/* A panel of sums for each of `count` rows of codes. One row meets NIBBLE_STREAMS `panels`. */
+OUTLINED void multiply_nibbles(const qf_nibbles *w, const nibble_panel *panels, const qf_tensor *x,
+                               qf_int count, char *sums) {
+  for (qf_int v = 0; v < VECTORS; v++, sums += VECTOR_BYTES) {
+    if (count == 1)
+      multiply_strips(w, panels, NIBBLE_STREAMS, v, (const char *)x->data, 0, 1, sums);
+    for (qf_int first = 0; count > 1 && first < count; first += NIBBLE_MR) {
       const char *const row = (const char *)x->data + first * x->pitch;
-      char *const to = sums + first * PANEL_BYTES + v * VECTOR_BYTES;
       UNROLLED (r, NIBBLE_MR)
         if (r + 1 == min(NIBBLE_MR, count - first))
-          multiply_strip(w, column + v * LANES, row, x->pitch, r + 1, start[v], to);
+          multiply_strips(w, panels, 1, v, row, x->pitch, r + 1, sums + first * PANEL_BYTES);
     }
+  }
 }
 
 /* Each panel's last block is written whole, and so may reach this far past the panel. */
 #define EXPANSION_SLACK (BLOCK_WEIGHTS / 4 * PANEL_BYTES)
 
-/* Writes `count` panels from `column` on, as `gemm_u8s8` reads them. */
-OUTLINED void expand_panels(const qf_nibbles *w, qf_int column, qf_int count, char *to) {
+/* With `places`, each step of K goes where they say. */
+INLINE void expand_steps(const qf_nibbles *w, qf_int column, qf_int count, const uint16_t *places,
+                         char *to) {
   const qf_int terms = w->terms, k = ceil_div(terms, 4);
   const vi used = vi_set((int32_t)(UINT32_MAX >> 8 * (4 * k - terms)));
   strip_cursor c = strip_at(w, column);
@@ -117,17 +133,23 @@ OUTLINED void expand_panels(const qf_nibbles *w, qf_int column, qf_int count, ch
       UNROLLED (j, 4) look_up_blocks(&c, j, &steps[j], &steps[4 + j]);
       vi_transpose_quads(steps);
       vi_transpose_quads(steps + 4);
-      UNROLLED (i, 8) vi_store(start + (step + i) * PANEL_BYTES, steps[i]);
+      UNROLLED (i, 8)
+        vi_store(start + (places ? places[step + i] : step + i) * PANEL_BYTES, steps[i]);
     }
-    char *const last = start + (k - 1) * PANEL_BYTES;
+    char *const last = start + (places ? places[k - 1] : k - 1) * PANEL_BYTES;
     vi_store(last, vi_and(vi_load(last), used));
   }
+}
+
+/* Writes `count` panels from `column` on, as `gemm_u8s8` reads them. */
+OUTLINED void expand_panels(const qf_nibbles *w, qf_int column, qf_int count, char *to) {
+  expand_steps(w, column, count, 0, to);
 }
 
 #else
 #define NIBBLE_MR 0
 #define EXPANSION_SLACK 0
-#define multiply_nibbles(w, column, x, count, start, sums) (void)0
+#define multiply_nibbles(w, panels, x, count, sums) (void)panels
 
 OUTLINED void expand_panels(const qf_nibbles *w, qf_int column, qf_int count, char *to) {
   const qf_int terms = w->terms, k = ceil_div(terms, 4);
@@ -143,6 +165,22 @@ OUTLINED void expand_panels(const qf_nibbles *w, qf_int column, qf_int count, ch
     }
   }
 }
+#endif
+
+/* The scratch that follows the slack, for the place of each step of K in a reordered panel. */
+INLINE qf_int place_bytes(qf_int k) { return INT16_SUMS ? round_up(2 * k, PANEL_BYTES) : 0; }
+
+#if INT16_SUMS
+/* Writes one panel as `gemm_u8s8_int16` reads it, given its `order`. */
+OUTLINED void expand_in_order(const qf_nibbles *w, qf_int column, const uint16_t *order, char *to) {
+  const qf_int k = ceil_div(w->terms, 4);
+  uint16_t *const places = (uint16_t *)(to + k * PANEL_BYTES + EXPANSION_SLACK);
+  for (qf_int i = 0; i < k; i++) places[order[QF_INT16_STEPS + i]] = (uint16_t)i;
+  for (qf_int i = k; i % 8; i++) places[i] = (uint16_t)k;
+  expand_steps(w, column, 1, places, to);
+}
+#else
+#define expand_in_order(w, column, order, to) (void)0
 #endif
 
 #ifdef MATRIX_PRODUCTS

@@ -182,7 +182,7 @@ INLINE qf_int panels_at_once(const qf_gemm *p) {
 
 INLINE qf_int gemm_expanded_bytes(const qf_gemm *p) {
   if (!has_nibbles(&p->nibbles)) return 0;
-  return panels_at_once(p) * p->k * PANEL_BYTES + EXPANSION_SLACK;
+  return panels_at_once(p) * p->k * PANEL_BYTES + EXPANSION_SLACK + place_bytes(p->k);
 }
 
 INLINE qf_int gemm_sums_bytes(const qf_gemm *p) {
@@ -309,12 +309,16 @@ INLINE void (*half_microkernel(qf_int type))(const gemm_block *) {
   return microkernels[type].run == gemm_s16 ? gemm_s16_half : 0;
 }
 
-/* `count` panels from `index` on, as the microkernel reads them. */
-INLINE const char *panels_from(const qf_gemm *p, qf_task task, qf_int index, qf_int count) {
+/* The block's panels from `index` on, as the microkernel reads them. */
+INLINE const char *panels_from(const qf_gemm *p, qf_task task, qf_int index, const gemm_block *m) {
   if (!has_nibbles(&p->nibbles)) return (const char *)p->weights + index * p->k * PANEL_BYTES;
   char *const expanded = task.scratch + gemm_sums_bytes(p) - gemm_expanded_bytes(p);
   const int matrix = p->epilogue.gemm_type == QF_U8S8_MATRIX;
-  (matrix ? expand_matrix_panels : expand_panels)(&p->nibbles, index * PANEL, count, expanded);
+  if (INT16_SUMS && m->order)
+    expand_in_order(&p->nibbles, index * PANEL, m->order, expanded);
+  else
+    (matrix ? expand_matrix_panels : expand_panels)(&p->nibbles, index * PANEL, m->panels,
+                                                    expanded);
   return expanded;
 }
 
@@ -347,7 +351,8 @@ OUTLINED void multiply_block(const qf_gemm *p, qf_task task, const block b) {
     const qf_int left = b.column + b.columns - first;
     void (*const half)(const gemm_block *) = half_microkernel(e->gemm_type);
     m.panels = min(most, max(ceil_div(half ? left - PANEL / 2 : left, PANEL), 1));
-    m.weights = panels_from(p, task, index, m.panels);
+    m.order = p->order ? (const uint16_t *)p->order + index * (QF_INT16_STEPS + p->k) : 0;
+    m.weights = panels_from(p, task, index, &m);
     for (qf_int j = 0, column = first; j < m.panels; j++, column += PANEL) {
       /* The matrices of a batch lie below each other, and all columns share one scale. */
       at[j] = (patch){task.scratch + j * m.count * PANEL_BYTES,
@@ -366,7 +371,6 @@ OUTLINED void multiply_block(const qf_gemm *p, qf_task task, const block b) {
     m.cold_count = 0;
     add_if_cold(&m, p, &e->y, at);
     add_if_cold(&m, p, &e->residual, at);
-    m.order = p->order ? (const uint16_t *)p->order + index * (QF_INT16_STEPS + p->k) : 0;
     m.limits = p->limits ? (const char *)p->limits + index * norm_bytes(1, p->k) : 0;
     (half && left <= PANEL / 2 ? half : run)(&m);
     for (qf_int j = 0; j < m.panels && !m.tokens; j++) {

@@ -15,7 +15,7 @@
 /* What a core has on its way from memory at any time. */
 #define STREAM_AHEAD_BYTES 1536
 /* Fewer weights than this tend to be in the core's own cache. */
-#define STREAMED_BYTES (128 * 1024)
+#define STREAMED_BYTES (64 * 1024)
 #define STREAM_TASK_BYTES (16 * 1024)
 /* An overlay's live rows are taken one by one. One token has a row for each of its experts. */
 #define OVERLAY_ROWS 10
@@ -42,8 +42,8 @@ INLINE qf_int rows_at_once(const qf_gemm *p) { return p->overlay ? 1 : p->rows; 
 
 INLINE qf_work prepare_gemv(qf_gemm *p, qf_team team) {
   const qf_int panels = ceil_div(p->columns, PANEL), bytes = packed_panel_bytes(p);
-  const int plain = !has_nibbles(&p->nibbles) && p->epilogue.gemm_type != QF_U8S8_MATRIX;
-  const qf_int streams = rows_at_once(p) == 1 && plain ? STREAMS : 1;
+  const int single = rows_at_once(p) > 1 || p->epilogue.gemm_type == QF_U8S8_MATRIX;
+  const qf_int streams = single ? 1 : has_nibbles(&p->nibbles) ? NIBBLE_STREAMS : STREAMS;
   const qf_int length = ceil_div(panels, streams);
   const qf_int tasks = min(panels * bytes / STREAM_TASK_BYTES, team.threads * TASKS_PER_THREAD);
   p->grid = (qf_grid){.rows = streams,
@@ -61,6 +61,11 @@ INLINE void first_sums(const qf_epilogue *e, qf_int index, vi start[VECTORS]) {
   if (e->code_bias) starting_sums(e, channels_of(e, index), start);
 }
 
+/* A stream that has ended repeats the last panel. */
+INLINE qf_int panel_in_stream(const qf_gemm *p, qf_int stream, qf_int column) {
+  return min(stream * p->grid.columns + column, (p->columns - 1) / PANEL);
+}
+
 /* If they are `ordered`, a panel's steps belong to the steps of K that its order gives. */
 INLINE void stream_panels(const qf_gemm *p, int type, int ordered, int streams, int rows,
                           const char *x, qf_int column, char *to) {
@@ -69,8 +74,7 @@ INLINE void stream_panels(const qf_gemm *p, int type, int ordered, int streams, 
   const qf_int k = p->k, pitch = p->x.pitch * (type == QF_F32 ? 4 : 1);
   vi sums[STREAMS][MR][VECTORS];
   UNROLLED (s, streams) {
-    /* A stream that has ended repeats the last panel. */
-    const qf_int index = min(s * p->grid.columns + column, (p->columns - 1) / PANEL);
+    const qf_int index = panel_in_stream(p, s, column);
     weights[s] = (const char *)p->weights + index * k * PANEL_BYTES;
     orders[s] = ordered ? (const uint16_t *)p->order + index * (QF_INT16_STEPS + k) : 0;
     if (ordered) fetch_bytes((uintptr_t)(orders[s] + QF_INT16_STEPS + k), 2 * k + 64);
@@ -114,9 +118,13 @@ OUTLINED void column_sums(const qf_gemm *p, qf_int row, qf_int column, char *to)
   qf_tensor x = p->x;
   x.data = element(&x, row * x.pitch);
   if (has_nibbles(&p->nibbles)) {
-    vi start[VECTORS];
-    first_sums(&p->epilogue, column, start);
-    multiply_nibbles(&p->nibbles, column * PANEL, &x, rows_at_once(p), start, to);
+    nibble_panel panels[NIBBLE_STREAMS];
+    UNROLLED (s, NIBBLE_STREAMS) {
+      const qf_int index = panel_in_stream(p, s, column);
+      panels[s].column = index * PANEL;
+      first_sums(&p->epilogue, index, panels[s].start);
+    }
+    multiply_nibbles(&p->nibbles, panels, &x, rows_at_once(p), to);
     return;
   }
   UNROLLED (r, MR) {

@@ -35,6 +35,19 @@ def test_layers_that_outgrow_the_caches(check, rows, depth, columns):
     check(c, c.weighted("linear", c.tensor((rows, depth), c.q()), c.four_bits(columns, depth)))
 
 
+@pytest.mark.parametrize(("limit", "depth"), [(16, 256), (32, 301), (40, 1100)])
+def test_small_levels_are_added_in_16_bits_even_for_the_largest_codes(check, limit, depth):
+    c = Case(depth)
+    weight, layers = c.four_bits(41, depth, limit), []
+    for rows in (1, 2, 13):
+        codes = c.rng.integers(0, 256, (rows, depth), np.uint8)
+        codes[0], codes[1:2] = 255, 255 * (weight.data[0] > 0)
+        layers.append(c("linear", c.given(codes, c.q()), weight))
+    wide = Case(depth, bits=(16,))
+    check(wide, wide("linear", wide.tensor((7, depth), wide.q()), weight), kernel="gemm u8s4")
+    check(c, *layers, kernel="gemm u8s4")
+
+
 @pytest.mark.parametrize("rows", [1, 9])
 def test_levels_that_could_saturate_a_pair_stay_exact(check, rows):
     c = Case(2)

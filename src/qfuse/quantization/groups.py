@@ -11,8 +11,8 @@ from qfuse.quantization.codebooks import Codebooks, fit_codebooks
 
 _GROUPS_AT_ONCE = 2048
 # No row's root mean square is more steps than this. Rows of one width all have a use for every
-# codebook, and hardly any pair of bell-shaped weights passes the limit at this one.
-_WIDTH = 23
+# codebook. At this one, nearly all bell-shaped weights allow the longest sums in int16.
+_WIDTH = 19
 
 
 class Feedback(NamedTuple):

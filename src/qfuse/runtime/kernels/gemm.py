@@ -142,7 +142,12 @@ def pack_rows(
     quant = p.node["weight"].quant
     if isinstance(quant, GroupQuantParams) and rows.size and not _saturates(p, rows):
         fields, restore = pack_nibbles(p, weight, quant, by_row=False)
-        return PackedWeight(fields["codes"], channels, "U8S8", nibbles=fields, unpack=restore)
+        grouped = "U8S8_INT16" in p.isa.gemm and packing.int16_groups(
+            packing.panels(rows, 1, p.isa.panel)
+        )
+        order = constant_view(grouped[1].view(np.uint8)) if grouped else None
+        kind = "U8S8_INT16" if order else "U8S8"
+        return PackedWeight(fields["codes"], channels, kind, order, nibbles=fields, unpack=restore)
     choices = _microkernels(p, len(rows) // groups, rows.shape[1], small_tokens)
     weights, gemm_type, order = pack_weights(p, rows, groups, choices=choices, widened=widened)
     limits = peaks = None
