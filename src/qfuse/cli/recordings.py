@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -40,9 +41,9 @@ class Window(NamedTuple):
         with _opened(self.path) as file:
             if file.seekable():
                 file.seek(self.start)
+                channels = file.read(self.stop - self.start, "float32", always_2d=True)
             else:  # As with the telephone codecs.
-                file.read(self.start, "int16")
-            channels = file.read(self.stop - self.start, "float32", always_2d=True)
+                channels = _decoded(self.path, self.path.stat().st_mtime_ns)[self.start : self.stop]
             if not np.isfinite(channels).all():
                 raise ValueError("some samples are not finite")
             peak = np.abs(channels).max(initial=0)
@@ -84,6 +85,13 @@ def _opened(path: Path) -> Iterator[Any]:
         if not file.frames:
             raise QfuseError(f"{path} holds no sound. Give a recording.")
         yield file
+
+
+@lru_cache(maxsize=1)
+def _decoded(path: Path, version: int) -> np.ndarray:
+    """All frames, kept for the file's next window."""
+    with _opened(path) as file:
+        return np.asarray(file.read(file.frames, "float32", always_2d=True))
 
 
 def _mixed(channels: np.ndarray) -> np.ndarray:
