@@ -18,6 +18,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import qfuse
+from qfuse.cli.hubs import load_tokenizer
 
 WINDOW, CALIBRATION_WINDOWS, BATCH = 256, 64, 8
 
@@ -66,12 +67,15 @@ def resident_megabytes() -> float:
 
 
 def quantize(model, ids: np.ndarray, bits: int, path: Path) -> None:
+    # llama.cpp's files hold a tokenizer too.
+    text = load_tokenizer(model.name_or_path, ["input_ids"], model)
     # Loading peaks above what it keeps, so the mark is set back.
     Path("/proc/self/clear_refs").write_text("5")
     weights = sum(weight.nbytes for weight in model.parameters()) / 1e6
     loaded, start, busy = resident_megabytes(), time.perf_counter(), time.process_time()
     recipe = qfuse.Recipe(weight_bits=bits)
     quantized = qfuse.quantize(model, torch.from_numpy(ids).split(BATCH), recipe=recipe)
+    quantized.metadata["text"] = text
     quantized.save(path)
     extra = peak_megabytes() - loaded
     print(f"Quantizing and saving: {time.perf_counter() - start:.0f} s", end=", ")

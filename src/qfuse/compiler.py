@@ -24,7 +24,7 @@ from qfuse.quantization.weights import note_ungroupable
 from qfuse.recipe import Recipe
 from qfuse.runtime.input_ranges import RangeObserver
 from qfuse.runtime.stream import Stream
-from qfuse.spill import forget_spilled, is_large, spill
+from qfuse.spill import forget_spilled, spill
 
 # The graph at each of the early stages, and under "lowered".
 StageGraphs: TypeAlias = dict[str, Graph]
@@ -98,17 +98,17 @@ class ModelCompilation(Compilation):
     user's, which the result must not hold.
     """
 
-    def __init__(self, captured: Graph, recipe: Recipe, threads: int | None = None) -> None:
+    def __init__(
+        self, captured: Graph, recipe: Recipe, threads: int | None = None, borrows: bool = False
+    ) -> None:
         recipe.check_matches(captured.walk())
         super().__init__(captured, recipe, threads, user_inputs=True)
         self.notes: list[str] = []
-        self.calls, self.borrows = 0, False
+        self.calls, self._borrows = 0, borrows
         self._output_ranges: dict[int, tuple[float, float]] = {}
 
     def observe(self, arrays: Sequence[Array]) -> list[Array]:
-        batch, self.calls = self.calls, self.calls + 1
-        refuse_non_finite(zip(self._names, arrays, strict=False), batch, self._masks)
-        with in_batch(batch):
+        with self._next_batch(arrays):
             outputs = super().observe(arrays)
         for index, output in enumerate(outputs):
             if output.dtype == np.float32:
@@ -121,14 +121,19 @@ class ModelCompilation(Compilation):
 
     def feed(self, arrays: Sequence[Array]) -> None:
         """Observes a batch whose result nobody needs, which spares a large model the run."""
-        if not (isinstance(self.calibrator, LanguageCalibrator) and is_large(self.captured)):
+        if self.calibrator.must_run:
             self.observe(arrays)
             return
+        with self._next_batch(arrays):
+            self.calibrator.add(arrays)
+            self._count(arrays)
+
+    @contextmanager
+    def _next_batch(self, arrays: Sequence[Array]) -> Iterator[None]:
         batch, self.calls = self.calls, self.calls + 1
         refuse_non_finite(zip(self._names, arrays, strict=False), batch, self._masks)
         with in_batch(batch):
-            self.calibrator.add(arrays)
-            self._count(arrays)
+            yield
 
     def convert(self) -> StageGraphs:
         if not self.batches:
@@ -139,7 +144,7 @@ class ModelCompilation(Compilation):
             journal.note(stages["lowered"], text)
         warn_of_shortcomings([stages["lowered"]])
         stages = _spill_early_stages(stages)
-        if self.borrows:
+        if self._borrows:
             _own_floats(stages.values())
         forget_spilled()
         return stages

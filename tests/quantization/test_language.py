@@ -9,6 +9,7 @@ import pytest
 import torch
 from support.checks import snr_db
 from torch import nn
+from transformers import BertConfig, BertForMaskedLM, LlamaConfig, LlamaForCausalLM
 from transformers.pytorch_utils import Conv1D
 
 import qfuse
@@ -113,11 +114,40 @@ def test_only_a_rule_gives_the_last_layer_four_bits():
 
 
 def test_the_last_layers_keep_8_bits_as_far_as_they_are_few(monkeypatch):
-    monkeypatch.setattr("qfuse.quantization.language.calibrator.SMALL_SHARE", 0.15)
+    monkeypatch.setattr("qfuse.quantization.language.sparing.LAST_SHARE", 0.15)
     report = quantized(Model(), weight_bits=4).report()
     bits = [x.weight_bits for x in report.layers if x.weight_bits and "linear" in x.ops]
     assert bits == [4, 4, 4, 4, 8, 8, 8]
-    assert sum("keeps 8 bits" in note for note in report.notes) == 3
+    assert any("blocks.2.up" in note and "keep 8 bits" in note for note in report.notes)
+
+
+@pytest.mark.parametrize(("key_heads", "spared"), [(1, True), (8, False)])
+def test_attentions_values_keep_8_bits_if_their_layers_are_narrow(key_heads, spared):
+    torch.manual_seed(0)
+    sizes = {"hidden_size": WIDTH, "intermediate_size": 32, "num_hidden_layers": 1}
+    heads = {"num_attention_heads": 8, "num_key_value_heads": key_heads}
+    model = LlamaForCausalLM(LlamaConfig(vocab_size=WORDS, use_cache=False, **sizes, **heads))
+    layers = quantized(model.eval(), weight_bits=4).report().layers
+    bits = {x.name.split(".")[-1]: x.weight_bits for x in layers if "linear" in x.ops}
+    assert (bits["q_proj"], bits.get("v_proj")) == (4, 8 if spared else None)  # Else it is merged.
+
+
+@pytest.mark.parametrize(("bits", "least_db"), [(8, 35), (4, 22)])
+def test_a_masked_language_model_takes_the_sweep(bits, least_db):
+    torch.manual_seed(0)
+    sizes = {"hidden_size": WIDTH, "intermediate_size": 128, "num_hidden_layers": 1}
+    config = BertConfig(
+        vocab_size=VOCABULARY, num_attention_heads=2, initializer_range=0.1, **sizes
+    )
+    model = BertForMaskedLM(config).eval().requires_grad_(False)
+    model.cls.predictions.decoder.bias.normal_(0, 0.5)
+    real, second = torch.arange(64) < torch.arange(29, 65, 5)[:, None], torch.arange(64) > 20
+    given = {"attention_mask": real.long(), "token_type_ids": second.long().repeat(8, 1)}
+    *batches, unseen = ({"input_ids": ids(seed) * real, **given} for seed in (1, 2, 3))
+    q = qfuse.quantize(model, batches, recipe=qfuse.Recipe(weight_bits=bits))
+    assert not q.report().to_dict()["trials"]
+    assert len(tables(q)) == 1
+    assert snr_db(model(**unseen).logits[real], q(**unseen).logits[real]) > least_db
 
 
 def test_a_covariance_with_a_loud_direction_is_inverted_accurately():

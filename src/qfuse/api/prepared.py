@@ -14,10 +14,15 @@ class PreparedModule(CpuModule):
     """Gives the float result, and observes. `notes` are sentences for the report."""
 
     def __init__(
-        self, captured: Graph, recipe: Recipe, threads: int | None = None, config: Any = None
+        self,
+        captured: Graph,
+        recipe: Recipe,
+        threads: int | None = None,
+        config: Any = None,
+        borrows: bool = False,
     ) -> None:
         super().__init__(config)
-        self.compilation = ModelCompilation(captured, recipe, threads)
+        self.compilation = ModelCompilation(captured, recipe, threads, borrows)
         self.notes = self.compilation.notes
 
     @property

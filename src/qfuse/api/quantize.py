@@ -155,9 +155,7 @@ def _prepare(
             warn(f"The model's Python goes on running. {error}")
         return LazyPreparedModule(model, call, recipe, threads, error)
     record_attributes(captured, model)
-    prepared = PreparedModule(captured, recipe, threads, config_of(model))
-    prepared.compilation.borrows = borrowed is not None
-    return prepared
+    return PreparedModule(captured, recipe, threads, config_of(model), borrowed is not None)
 
 
 def _borrowed(model: Any, call: Call, calls: Sequence[Call]) -> Graph | None:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from qfuse.ir import Array, Block, Graph, Node, Value, constant
+from qfuse.ir import Array, Block, Graph, Kind, Node, Value, constant
 from qfuse.ops import build
 from qfuse.passes.flow import Flow
 from qfuse.passes.rules.common import all_constant, data, floats, has_epilogue
@@ -17,15 +17,36 @@ def merge_projections(graph: Graph, recipe: Recipe) -> None:
     """Layers are merged if they read one value, feed attention and have the same settings."""
     attended = [v for node in graph.walk() if node.op == "attention" for v in node.operands[:3]]
     projected = Flow(graph).before(attended)
+    # At 4 bits, these may yet be given 8.
+    apart = {layer for layer in narrow_values(graph) if recipe.settings(layer).weight_bits == 4}
     keep = Spill().keep if is_large(graph) else np.asarray
     for block in graph.body.blocks():
         groups: dict[tuple[Value, Settings], list[Node]] = defaultdict(list)
         for node in block.nodes:
-            if node.op == "linear" and node.output in projected and _is_plain(node):
+            projects = node.op == "linear" and node.output in projected
+            if projects and _is_plain(node) and node not in apart:
                 groups[node.operands[0], recipe.settings(node)].append(node)
         for layers in groups.values():
             if len(layers) > 1:
                 _merge(block, layers, keep)
+
+
+def narrow_values(graph: Graph) -> list[Node]:
+    """The layers that make attention's values, if they have twice as many inputs as outputs."""
+    makers = [_maker(node["value"]) for node in graph.walk() if node.op == "attention"]
+    layers = [node for node in makers if node and node.op == "linear" and _is_plain(node)]
+    return [layer for layer in layers if _is_narrow(data(layer["weight"], 0))]
+
+
+def _is_narrow(weight: Array) -> bool:
+    return bool(2 * weight.shape[0] <= weight.shape[1])
+
+
+def _maker(value: Value) -> Node | None:
+    """The node that computes the numbers which this value shows or repeats."""
+    while (node := value.producer) and node.operator.kind in (Kind.VIEW, Kind.COPY):
+        value = node.operands[0]
+    return node
 
 
 def _is_plain(layer: Node) -> bool:

@@ -58,11 +58,20 @@ class Calibrator:
         self.graph = self._stream.graph
         self.count = 0
 
+    @property
+    def must_run(self) -> bool:
+        """Whether each batch needs `run`. If not, `add` serves where nobody wants the result."""
+        return True
+
+    def add(self, arrays: Sequence[Array], outputs: Sequence[Array] | None = None) -> None:
+        """Offers one batch to the sample, with its float result if that is known."""
+        self._sample.add(arrays, outputs)
+        self.count += 1
+
     def run(self, arrays: Sequence[Array]) -> list[Array]:
         """Observes one batch, given as flat inputs, and returns the float result."""
         outputs = self._stream.observe(arrays)
-        self._sample.add(arrays, outputs)
-        self.count += 1
+        self.add(arrays, outputs)
         return outputs
 
     def convert(self, progress: Callable[[str], None] = lambda stage: None) -> Conversion:

@@ -5,9 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from typing import Any
 
-import numpy as np
-
-from qfuse.ir import Array, Node
+from qfuse.ir import Array
 from qfuse.ops import bind_inputs
 from qfuse.passes import journal
 from qfuse.quantization import lower
@@ -18,14 +16,14 @@ from qfuse.quantization.accuracy.precision import POOR_DB
 from qfuse.quantization.calibration.plan import CalibrationPlan
 from qfuse.quantization.calibrator import Calibrator, Conversion
 from qfuse.quantization.language.judging import logit_errors
+from qfuse.quantization.language.sparing import spared_layers, sparing_notes
 from qfuse.quantization.language.sweep import Sweep
 from qfuse.quantization.language.tokens import enough
 from qfuse.quantization.weights import weight_group
+from qfuse.spill import is_large
 
 # Layers are fitted to about so many tokens, by the fewest bits of any, and judged on so many.
 FITTED_TOKENS, JUDGED_TOKENS = {8: 4096, 4: 6144}, 512
-# The layers before the last keep 8 bits too, as far back as they have this share of the weights.
-SMALL_SHARE = 0.02
 
 
 def is_language_model(plan: CalibrationPlan) -> bool:
@@ -52,17 +50,21 @@ def is_language_model(plan: CalibrationPlan) -> bool:
 class LanguageCalibrator(Calibrator):
     """It observes nothing as batches come, and so need not run them."""
 
-    def add(self, arrays: Sequence[Array]) -> None:
-        """Takes one batch. Only what comes before the first layer runs, which checks the ids."""
-        graph = self.plan.graph
-        bind_inputs(graph, arrays)
-        Lockstep(graph, [arrays], self._threads).run_up_to(self.plan.layers[0])
-        self._sample.add(arrays, None)
-        self.count += 1
+    @property
+    def must_run(self) -> bool:
+        """A small model runs all the same, which tells the range of its outputs."""
+        return not is_large(self.plan.graph)
+
+    def add(self, arrays: Sequence[Array], outputs: Sequence[Array] | None = None) -> None:
+        if outputs is None:  # What comes before the first layer runs, which checks the ids.
+            graph = self.plan.graph
+            bind_inputs(graph, arrays)
+            Lockstep(graph, [arrays], self._threads).run_up_to(self.plan.layers[0])
+        super().add(arrays, outputs)
 
     def convert(self, progress: Callable[[str], None] = lambda stage: None) -> Conversion:
         plan, head, (fitted, held_out) = self.plan, self.plan.layers[-1], self._pieces()
-        spared = self._spared()
+        spared = spared_layers(plan)
         groups = {
             n: None if n in spared else weight_group(n, plan.settings[n]) for n in plan.layers
         }
@@ -78,9 +80,8 @@ class LanguageCalibrator(Calibrator):
         error, softmax = logit_errors(head, inputs, lower(qdq), judged, self._threads)
         notes: dict[str, Any] = asdict(Methods(per_token=True, equalize=False)) | {"trials": []}
         qdq.metadata["qfuse.methods"] = notes
-        for layer in spared:
-            why = "the errors of the last layers weigh most"
-            journal.note(qdq, f"{layer.name} keeps 8 bits, since {why}. A rule can give it 4.")
+        for note in sparing_notes(spared):
+            journal.note(qdq, note)
         snr_db, threads = float(decibels(error)), self._threads
         evaluator = functools.cache(lambda: Evaluator(plan.graph, judged, threads))
         swept = Conversion(qdq, [snr_db], notes, candidate, evaluator)
@@ -88,16 +89,3 @@ class LanguageCalibrator(Calibrator):
         if may_upgrade and decibels(min(error, softmax)) < POOR_DB:
             return max(swept, super().convert(progress), key=lambda result: result.snrs_db[0])
         return swept
-
-    def _spared(self) -> list[Node]:
-        """The last layers matter many times more than others, so only a rule gives them 4 bits."""
-        plan = self.plan
-        sizes = [np.asarray(layer["weight"].data).size for layer in plan.layers]
-        before = int((np.cumsum(sizes[-2::-1]) <= SMALL_SHARE * sum(sizes)).sum())
-        rules = [rule for rule in plan.recipe.rules if "weight_bits" in dict(rule.settings)]
-        return [
-            layer
-            for layer in plan.layers[-1 - before :]
-            if weight_group(layer, plan.settings[layer])
-            if not any(rule.selects(layer) for rule in rules)
-        ]

@@ -15,7 +15,11 @@ from qfuse.recipe import Settings
 
 # No direction of the input is trusted to stay quieter than this share of the average one, since
 # text of another kind sounds other directions.
-DAMPING = 0.4
+DAMPING = 0.5
+# Nor are channels trusted to move together: each gains this share of its variance, on its own.
+INDEPENDENCE = 0.3
+# The prediction of drift is damped by this further share. What it learns by chance adds up.
+DRIFT_DAMPING = 2.0
 # So many weights of 8 bits are rounded at once.
 CHUNK = 2**20
 
@@ -39,7 +43,12 @@ class Fitter:
             self.rotation = max((n for n in ROTATIONS if width % n == 0), default=1)
         self._hadamard = rotate(np.eye(self.rotation, dtype=np.float32), self.rotation)
         self._mean = self._rotated(seen.mean * self.gain + self.shift)
-        self._hessian = self._damped(self._as_inputs(self._as_inputs(seen.covariance()).T))
+        covariance = seen.covariance()
+        variances = np.maximum(np.diagonal(covariance), 0)
+        # The average variance of what the layers read.
+        self._level = float(np.mean(variances * self.gain**2, dtype=float)) * self.rotation
+        covariance = _raised(covariance, INDEPENDENCE * variances)
+        self._hessian = self._damped(self._as_inputs(self._as_inputs(covariance).T))
         self._drift = seen.drift(seen.x)
 
     def fit(
@@ -74,23 +83,26 @@ class Fitter:
 
     @cached_property
     def _inverse(self) -> Array:
-        return _inverted(self._hessian)
+        return _inverted(_raised(self._hessian.copy(), DRIFT_DAMPING * self._level))
 
     def _damped(self, covariance: Array) -> Array:
         """With few tokens for the width, most correlations are chance."""
-        width = len(covariance)
-        level = max(float(np.trace(covariance)) / width, 0)
         # The covariance of a constant input is nothing but rounding, which this outweighs.
         floor = 1e-8 * self.rotation * np.square(self.seen.mean * self.gain).mean() + 1e-30
-        share = DAMPING + width / self.seen.count / 4
-        covariance[range(width), range(width)] += level * share + floor
-        return covariance
+        share = DAMPING + len(covariance) / self.seen.count / 4
+        return _raised(covariance, self._level * share + floor)
 
     def _as_inputs(self, rows: Array) -> Array:
         return self._rotated(rows * self.gain)
 
     def _rotated(self, rows: Array) -> Array:
         return np.asarray(rows.reshape(-1, self.rotation) @ self._hadamard).reshape(rows.shape)
+
+
+def _raised(matrix: Array, amount: Array | float) -> Array:
+    """Adds to its diagonal, in place."""
+    matrix[np.diag_indices_from(matrix)] += amount
+    return matrix
 
 
 def _inverted(matrix: Array) -> Array:

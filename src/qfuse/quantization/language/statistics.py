@@ -67,7 +67,7 @@ class InputStatistics:
 
     @property
     def mean(self) -> Array:
-        return np.asarray(self._origin + self._sums / self._weight, np.float32)
+        return np.asarray(self._origin + self._offset, np.float32)
 
     @property
     def spread(self) -> Array:
@@ -75,7 +75,7 @@ class InputStatistics:
         return np.sqrt(self._squares / self.count)
 
     def covariance(self) -> Array:
-        offset = np.asarray(self._sums / self._weight, np.float32)
+        offset = self._offset
         return np.asarray(self._products / np.float32(self._weight) - np.outer(offset, offset))
 
     def drift(self, value: Value | None) -> tuple[Array, Array] | None:
@@ -83,8 +83,12 @@ class InputStatistics:
         if value not in self._drifts:
             return None
         mean = np.asarray(self._drifts[value] / self._weight, np.float32)
-        offset = np.asarray(self._sums / self._weight, np.float32)
-        return mean, self._crosses[value] / np.float32(self._weight) - np.outer(mean, offset)
+        return mean, self._crosses[value] / np.float32(self._weight) - np.outer(mean, self._offset)
+
+    @property
+    def _offset(self) -> Array:
+        """The mean, seen from the origin."""
+        return np.asarray(self._sums / self._weight, np.float32)
 
 
 def _loudness(rows: Array) -> Array:
