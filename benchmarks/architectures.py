@@ -1,7 +1,7 @@
 """Networks that no library has as a plain function from one tensor to another."""
 
 from itertools import pairwise
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import nn
@@ -43,11 +43,20 @@ class UNet(nn.Module):
 
 
 class Detector(nn.Module):
-    """A one-stage detector of torchvision, up to each anchor's class logits and box offsets."""
+    """A one-stage detector of torchvision, up to each anchor's class logits and box offsets.
+
+    With batch norms as they start, a random network this deep magnifies noise on its input eight
+    times as much as a trained one. Small residual branches and mostly open activations undo that.
+    """
 
     def __init__(self, model: Any) -> None:
         super().__init__()
         self.backbone, self.head = model.backbone, model.head
+        for module in self.modules():
+            if isinstance(module, nn.BatchNorm2d):
+                nn.init.ones_(module.bias)
+            if getattr(module, "use_res_connect", False):
+                nn.init.constant_(cast(Any, module).block[-1][1].weight, 0.2)
 
     def forward(self, x: torch.Tensor) -> Any:
         outputs = self.head(list(self.backbone(x).values()))
