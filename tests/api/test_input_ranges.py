@@ -92,3 +92,22 @@ def test_a_channel_that_calibration_seldom_saw_active_is_ordinary():
     sparse = x.index_fill(1, torch.tensor([0, 1]), -0.5)
     sparse[5, 1] = -0.49
     qfuse.quantize(nn.Linear(8, 4).eval(), [sparse])(x)
+
+
+@pytest.mark.parametrize(
+    ("unit", "constant", "harmless", "harmful"),
+    [(1, 0, 2, 8), (1000, 0, 1, 8), (1000, 30, 30, 40)],
+)
+def test_a_column_that_was_constant_warns_when_it_varies(
+    unit, constant, harmless, harmful, tmp_path
+):
+    def table(first, seed):
+        return (noise(64, 4, seed=seed) * torch.tensor([1, 1, 1, unit])).index_fill(
+            1, torch.tensor(0), first
+        )
+
+    qfuse.quantize(nn.Linear(4, 8).eval(), [table(constant, 0)]).save(tmp_path / "m.qf")
+    q = qfuse.load(tmp_path / "m.qf")
+    q(table(harmless, 1))
+    with pytest.warns(qfuse.QfuseWarning, match=f"at index 0 .* saw nothing but {constant},"):
+        q(table(harmful, 2))

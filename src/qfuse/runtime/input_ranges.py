@@ -21,6 +21,10 @@ _MOST_CHANNELS = 1024
 _SHRUNK = 1 / 32
 # Fewer values than this say little about the width.
 _FEW_VALUES = 64
+# A channel is constant if it had one value in at least so many rows.
+_CONSTANT_ROWS = 16
+# It may then pass the whole input's range by this share of the width, if all share their unit.
+_CONSTANT_WIDTHS = 1 / 4
 # An additive mask holds zero, and this or less.
 _MASKED = -1e4
 _LARGEST = 3.4e38
@@ -50,6 +54,22 @@ class _ChannelObserver:
         indices = np.flatnonzero(varies & narrow).tolist()
         return [[index, float(self._lows[index]), float(self._highs[index])] for index in indices]
 
+    def guarded(self, low: float, high: float) -> list[list[float]]:
+        """The narrow channels, and the constant ones with how far each may go down and up.
+
+        Beside narrow ones, a channel has a scale of its own, and a constant one's is a guess.
+        """
+        narrow, margin = self.narrow(high - low), _CONSTANT_WIDTHS * (high - low)
+        if self._rows < _CONSTANT_ROWS or not 0 < margin < _LARGEST / 8:
+            return narrow
+        constant = []
+        for index in np.flatnonzero(self._lows == self._highs).tolist():
+            value = float(self._lows[index])
+            own = (0, 1) if value in (0, 1) else (value, value)  # It may be a flag.
+            ends = own if narrow else (low - margin, high + margin)
+            constant.append([index, value, value, *ends])
+        return narrow + constant
+
 
 class _InputObserver:
     def __init__(self, first: Array) -> None:
@@ -76,7 +96,7 @@ class _InputObserver:
         """The arguments of `_Limits`."""
         low, high = max(self._low, -_LARGEST), max(self._high, -_LARGEST)
         span = self._span if self._samples >= 8 and self._span < _LARGEST else 0
-        axes = [[seen.axis, seen.size, seen.narrow(high - low)] for seen in self._axes]
+        axes = [[seen.axis, seen.size, seen.guarded(low, high)] for seen in self._axes]
         return [low, high, self._count, span, [axis for axis in axes if axis[2]]]
 
 
@@ -100,11 +120,13 @@ class _ChannelLimits:
     def __init__(self, axis: int, size: int, channels: Iterable[Any]) -> None:
         self._axis, self._size = {1: 1, -1: -1}[axis], range(_MOST_CHANNELS + 1).index(size)
         self._seen = np.full((2, self._size), [[-np.inf], [np.inf]])
-        for index, low, high in channels:
-            self._seen[:, index] = low, high
+        limits = self._seen.copy()
         with np.errstate(all="ignore"):
-            margins = _CHANNEL_WIDTHS * (self._seen[1] - self._seen[0]) * [[-1], [1]]
-            self._floors, self._ceilings = (self._seen + margins).astype(np.float32)
+            for index, low, high, *ends in channels:
+                margin = _CHANNEL_WIDTHS * (high - low)
+                self._seen[:, index] = low, high
+                limits[:, index] = ends or (low - margin, high + margin)
+            self._floors, self._ceilings = limits.astype(np.float32)
         self._floor, self._ceiling = float(self._floors.max()), float(self._ceilings.min())
 
     def objection(self, array: Array, low: float, high: float) -> str | None:
@@ -185,7 +207,7 @@ def _has_axis(array: Array, axis: int, size: int) -> bool:
 
 
 def _outside(low: float, high: float, seen_low: float, seen_high: float) -> str:
-    return (
-        f"runs from {low:.3g} to {high:.3g}, far outside the range of {seen_low:.3g} to "
-        f"{seen_high:.3g} that calibration saw, so the quantized model may saturate"
-    )
+    seen = f"far outside the range of {seen_low:.3g} to {seen_high:.3g} that calibration saw"
+    if seen_low == seen_high:
+        seen = f"where calibration saw nothing but {seen_low:.6g}"
+    return f"runs from {low:.3g} to {high:.3g}, {seen}, so the quantized model may saturate"
