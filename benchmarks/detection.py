@@ -72,13 +72,19 @@ def main() -> None:
     parser.add_argument("--photos", type=int, default=100, help="other photos to judge on")
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--turns", type=int, default=7, help="of timing; 0 leaves it out")
+    parser.add_argument("--file", type=Path, help="keeps the quantized model for the next run")
     args = parser.parse_args()
     torch.set_num_threads(args.threads)
     model = transformers.AutoModelForObjectDetection.from_pretrained(MODEL).eval()
-    calibration = photos(args.data, "calibration", args.calibration, args.size)
-    start = time.perf_counter()
-    quantized = qfuse.quantize(model, calibration, threads=args.threads)
-    print(f"Quantized in {time.perf_counter() - start:.0f} s")
+    if args.file and args.file.exists():
+        quantized = qfuse.load(args.file, threads=args.threads)
+    else:
+        calibration = photos(args.data, "calibration", args.calibration, args.size)
+        start = time.perf_counter()
+        quantized = qfuse.quantize(model, calibration, threads=args.threads)
+        print(f"Quantized in {time.perf_counter() - start:.0f} s")
+        if args.file:
+            quantized.save(args.file)
 
     unseen, totals = photos(args.data, "evaluation", args.photos, args.size), np.zeros(3, int)
     for photo in unseen:

@@ -163,6 +163,57 @@ def test_each_part_of_a_concatenated_output_is_judged_on_its_own_scale():
     assert snr_db(quantize(model, data)(x)[..., 8:], model(x)[..., 8:]) > 25
 
 
+def test_each_of_many_heads_is_judged_on_its_own_scale():
+    small, data, x = offset_in_the_middle()
+    heads = nn.ModuleList(nn.Conv1d(8, 1, 1) for _ in range(15))
+    model = Net(
+        lambda m, x: torch.cat([m.small(x), *(1000 * head(x) for head in m.heads)], 1),
+        heads=heads,
+        small=small,
+    )
+    assert snr_db(quantize(model, data)(x)[:, :8], model(x)[:, :8]) > 24
+
+
+@pytest.mark.parametrize("source", ["input", "constant", "bias"])
+@pytest.mark.filterwarnings("ignore:The quantized model is far")
+def test_differences_from_a_fixed_template_are_the_signal(source):
+    template, (data, x) = 20 * torch.randn(32), torch.randn(2, 64, 1, 32)
+    model = nn.Sequential(nn.Conv1d(1, 4, 1), nn.Conv1d(4, 16, 3), nn.Conv1d(16, 16, 3)).eval()
+    if source == "input":
+        data, x = data + template, x + template
+    elif source == "constant":
+        model = Net(lambda m, x: m.net[1:](m.net[0](x) + m.template), net=model, template=template)
+    else:
+        model[0].bias.normal_(0, 20)
+    mean = model(data).mean(0)
+    plain = quantize(model, data, activation_bits=8, equalize=False)
+    before, after = (snr_db(q(x) - mean, model(x) - mean) for q in (plain, quantize(model, data)))
+    assert plain.report().to_dict()["errors"]["output"] == pytest.approx(before, abs=1.5)
+    assert after > before + 6
+
+
+def test_smoothing_keeps_the_zeros_of_a_sparse_input():
+    """As in a transformer's feed-forward block, where a ReLU lets one unit in a hundred through."""
+    model = nn.Sequential(nn.Linear(16, 512), nn.ReLU(), nn.Linear(512, 16)).eval()
+    model[0].bias.copy_(torch.linspace(-3, -1, 512))
+    model[2].bias.zero_()
+    data, x = torch.randn(2, 32, 16, 16)
+    q = quantize(model, data, keep_float=["0"], per_token=True, smooth=True, activation_bits=8)
+    assert snr_db(q(x), model(x)) > 38
+
+
+def test_a_large_map_gives_up_its_rare_peaks():
+    model = convs(4, 8, 4)
+    model[0].weight *= torch.logspace(0, -2, 8)[:, None, None]
+    model[0].bias.zero_()
+    model[2].weight /= torch.logspace(0, -2, 8)[:, None]
+    data, x = torch.randn(2, 24, 4, 2**14)
+    trimmed, whole = (
+        quantize(model, data, rules=[Rule("0", range=method)]) for method in ("auto", "minmax")
+    )
+    assert snr_db(trimmed(x), model(x)) > snr_db(whole(x), model(x))
+
+
 @pytest.mark.filterwarnings("ignore:The quantized model is far")
 def test_logits_are_judged_by_what_a_softmax_sees():
     """A huge term that all classes share adds much error, and changes no probability."""
@@ -199,6 +250,21 @@ def test_min_snr_db_that_cannot_be_reached_is_told():
     recipe = Recipe(min_snr_db=150, rules=[Rule("*", activation_bits=8)])
     with pytest.warns(qfuse.QfuseWarning, match=r"asks for 150 dB, but 'output' reaches only \d"):
         qfuse.quantize(model, data, recipe=recipe)
+
+
+def test_min_snr_db_on_too_few_samples_is_told():
+    with pytest.warns(qfuse.QfuseWarning, match="only 2 of the calibration samples"):
+        quantize(convs(4, 8, 4), torch.randn(8, 4, 16), min_snr_db=20)
+
+
+def test_a_large_table_is_the_last_to_stay_in_float_and_that_is_told():
+    model = nn.Sequential(nn.Embedding(12000, 32), nn.Linear(32, 32), nn.Linear(32, 32)).eval()
+    ids = torch.randint(12000, (64, 8))
+    q = quantize(model, ids, min_snr_db=41)
+    assert upgrades(q)
+    assert ("0", "float") not in upgrades(q)
+    with pytest.warns(qfuse.QfuseWarning, match="keeps 0 in float, which adds 1.2 MB"):
+        quantize(model, ids, min_snr_db=55)
 
 
 @pytest.mark.parametrize("goal", [0, -3, 200, float("nan"), True, "30"])

@@ -25,7 +25,7 @@ def logits(module, data):
 @pytest.mark.parametrize(
     ("name", "calibration", "unseen", "least_db"),
     [
-        ("resnet18", 64, 48, 22),
+        ("resnet18", 64, 48, 25),
         ("resnet50", 48, 32, 23),
         ("distilbert", 64, 64, 35),
         ("vit", 16, 12, 27),

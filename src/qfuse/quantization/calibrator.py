@@ -102,7 +102,7 @@ class Calibrator:
             precision = "float" if isinstance(source, Node) else "16 bits"
             share = min(float(caused.sum()) / error, 1.0)
             journal.record_precision(qdq, source.name, precision, share, added / cycles)
-        notes = asdict(methods) | {"trials": search.log}
+        notes = asdict(methods) | {"trials": search.log, "judged": sum(p.size for p in held_out)}
         qdq.metadata["qfuse.methods"] = notes
         snrs_db = evaluator.snrs_db(score)
         return Conversion(qdq, snrs_db, notes, candidate, lambda: evaluator)

@@ -1,16 +1,23 @@
 """Warnings about a model that works, but is perhaps not what its user hoped for."""
 
+import math
 from collections import Counter
 from collections.abc import Sequence
 
 from qfuse.errors import warn
-from qfuse.ir import Graph
+from qfuse.ir import Graph, Node
 from qfuse.passes import journal
 from qfuse.quantization import is_int8
+from qfuse.quantization.accuracy.converter import SENSITIVE
+from qfuse.quantization.calibration.sample import HELD_OUT
 from qfuse.quantization.steps import reason, steps
 
 # Below this, the error is over an eighth of the output's spread, and decisions start to change.
 POOR_SNR_DB = 18.0
+# With fewer held-out samples than this, unseen inputs often fare several dB worse.
+FEWEST_JUDGED = 8
+# Tables that automatic precision leaves in float are told of if they add so many bytes.
+LARGE_TABLE_BYTES = 2**20
 
 
 def warn_of_shortcomings(graphs: Sequence[Graph]) -> None:
@@ -24,6 +31,7 @@ def warn_of_shortcomings(graphs: Sequence[Graph]) -> None:
             f"Calibration never reached the branch at {', '.join(skipped)}, which stays in float. "
             "To quantize it, add batches that take it."
         )
+    _warn_of_float_tables(nodes)
     errors = [entry for graph in graphs for entry in journal.read(graph, "errors")]
     worst = min(errors, key=lambda entry: entry["snr_db"], default=None)
     recipes = [graph.metadata.get("qfuse.recipe", {}) for graph in graphs]
@@ -40,4 +48,23 @@ def warn_of_shortcomings(graphs: Sequence[Graph]) -> None:
             f"signal-to-noise ratio of {worst['snr_db']:.1f} dB on the calibration data. Find the "
             "layers at fault with report(model=..., data=...), and keep them in float with "
             "Recipe(keep_float=[...]) or qfuse.tune."
+        )
+    methods = [graph.metadata.get("qfuse.methods", {}) for graph in graphs]
+    judged = max((notes.get("judged", FEWEST_JUDGED) for notes in methods), default=FEWEST_JUDGED)
+    if promised and judged < FEWEST_JUDGED:
+        warn(
+            f"The recipe asks for {promised:g} dB, but only {judged} of the calibration samples "
+            "could be held out to check that, so other inputs may fall well short of it. Calibrate "
+            f"on at least {HELD_OUT * FEWEST_JUDGED} samples, in {HELD_OUT} batches or more."
+        )
+
+
+def _warn_of_float_tables(nodes: Sequence[Node]) -> None:
+    tables = [n for n in nodes if n.op in ("embedding", "embedding_bag") and n.reason == SENSITIVE]
+    added = sum(3 * math.prod(table["weight"].shape) for table in tables)
+    if added >= LARGE_TABLE_BYTES:
+        warn(
+            f"Automatic precision keeps {', '.join(table.name for table in tables)} in float, "
+            f"which adds {added / 1e6:.1f} MB, since the outputs need it. If size matters more, "
+            f"give the recipe Rule(name={tables[0].name!r}, activation_bits=8) for each table."
         )

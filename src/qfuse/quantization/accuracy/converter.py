@@ -10,7 +10,12 @@ import numpy as np
 from qfuse.ir import Array, Graph, Node, QuantParams, Value
 from qfuse.passes.equalize import Channels, folds, rescale
 from qfuse.quantization import Choices, ObserverGroup, Placement, insert_qdq
-from qfuse.quantization.accuracy.factors import WORTHWHILE, equalizing_factors, smoothing_factors
+from qfuse.quantization.accuracy.factors import (
+    WORTHWHILE,
+    equalizing_factors,
+    smoothing_factors,
+    trimmed,
+)
 from qfuse.quantization.accuracy.rounding import Rounded, round_layer
 from qfuse.quantization.calibration import ranges
 from qfuse.quantization.calibration.observers import Observer
@@ -39,6 +44,7 @@ class Methods:
     bias_correction: bool = True
     error_feedback: bool = True
     range: str = "minmax"
+    trim: bool = True
 
     def resolve(self, name: str, settings: Any) -> Any:
         value = getattr(settings, name)
@@ -119,6 +125,7 @@ class Converter:
         self.plan, self.fit, self.pieces, self.threads = plan, fit, pieces, threads
         self._rounded: dict[tuple[Any, ...], Rounded] = {}
         self._smoothing: dict[tuple[Node, ...], tuple[Array, Array] | None] = {}
+        self._equalized: dict[tuple[Any, ...], tuple[Observers, dict[Channels, Array]]] = {}
         self._plain: dict[tuple[Any, ...], tuple[Array | None, Value]] = {}
 
     def candidate(
@@ -128,7 +135,11 @@ class Converter:
         plan, value_map = self.plan, dict[Value, Value]()
         recipe = (methods.per_token and plan.per_token) or plan.recipe
         placement = plan.placements[recipe is not plan.recipe]
-        equalized = self._equalize(methods, placement, for_factors)
+        key = (methods.equalize, id(placement), id(for_factors))
+        if key not in self._equalized:
+            # The observers are kept too, so that no others can take their id.
+            self._equalized[key] = for_factors, self._equalize(methods, placement, for_factors)
+        equalized = self._equalized[key][1]
         graph = rescale(plan.graph, equalized, value_map)
         candidate = Candidate(graph, recipe, placement, value_map, equalized)
         self._smooth(candidate, methods, placement)
@@ -231,6 +242,11 @@ class Converter:
             for key, observer in observers.items()
             if observer.samples
         }
+        tight = seen | {
+            key: trimmed(observers[key]).scaled(factors)
+            for key, factors in candidate.factors.items()
+            if key in seen and isinstance(key, Value)
+        }
         asked = [
             s for s in placement.groups if candidate.recipe.settings(s.node).range in _COUNTING
         ]
@@ -239,10 +255,9 @@ class Converter:
         def choose(
             node: Node, observed: Sequence[Key], keys: Sequence[Key], bits: int = 8
         ) -> QuantParams | None:
-            settings, found = (
-                candidate.recipe.settings(node),
-                [seen[k] for k in observed if k in seen],
-            )
+            settings = candidate.recipe.settings(node)
+            source = tight if methods.trim and settings.range == "auto" and bits == 8 else seen
+            found = [source[k] for k in observed if k in seen]
             if not found:
                 return None
             if reason := ranges.objection(found):

@@ -23,7 +23,7 @@ _ELEMENT_CYCLES = {8: 0.3, 16: 0.6, FLOAT: 0.7}
 # To find a row's range and quantize it, for each element.
 _ROW_CYCLES = 0.8
 # To fetch a weight's three further bytes if it is a float.
-_FLOAT_WEIGHT_CYCLES = 0.5
+FLOAT_WEIGHT_CYCLES = 0.5
 _STEP_CYCLES = 500
 # For a size that is known only as the model runs.
 _UNKNOWN_SIZE = 16
@@ -54,7 +54,7 @@ class CostModel:
         for node, macs in self.macs.items():
             mode, read = placement.modes.get(node), FLOAT
             if node in floats:
-                total += _FLOAT_WEIGHT_CYCLES * self.weights[node] * bool(macs)
+                total += FLOAT_WEIGHT_CYCLES * self.weights[node] * bool(macs)
                 total += _ELEMENT_CYCLES[FLOAT] * sum(map(self._elements.__getitem__, node.outputs))
             elif mode == "per_token":
                 read = 8

@@ -7,16 +7,19 @@ from typing import NamedTuple
 import numpy as np
 
 from qfuse.ir import Array, Graph, Kind, Value
-from qfuse.passes.kinds import activation, behind_reshapes, behind_views
+from qfuse.passes.kinds import activation, behind_reshapes, behind_views, variables
 from qfuse.quantization import lower
+from qfuse.quantization.accuracy.templates import has_template
 from qfuse.quantization.calibration.sample import Piece
 from qfuse.runtime.executor import Executor
 
 # A gain counts when it is so many standard errors over the samples.
 CONFIDENCE = 2
 LIMIT_DB = 200
-# More parts than this are the steps of a sequence, and not different quantities.
+# More parts than this are the steps of a sequence, unless each has a layer of its own.
 MOST_PARTS = 12
+# An output is mostly a fixed pattern if samples differ by less than this share of its energy.
+PATTERNED = 0.1
 # A last layer with so many outputs, on pooled features, is taken for a classifier's.
 MANY_CLASSES = 100
 
@@ -65,22 +68,27 @@ class Evaluator:
     def __init__(self, graph: Graph, pieces: Sequence[Piece], threads: int | None) -> None:
         self.pieces, self.threads = pieces, threads
         names = graph.signature.output_names()
-        parts = [(i, part) for i, value in enumerate(graph.body.results) for part in _parts(value)]
+        self._apart = list(map(_has_parts, graph.body.results))
+        parts = self._parts(graph)
         self._owners, self._outputs = np.array([i for i, _ in parts]), len(graph.outputs)
         self._logits = [_holds_logits(part, names.get(i, "")) for i, part in parts]
         self.floats = np.array([part.is_float for _, part in parts], bool)
-        executor = Executor(_in_parts(graph), threads=threads)
+        executor = Executor(self._in_parts(graph), threads=threads)
         self._expected = [executor.run(piece.arrays) for piece in pieces]
         sizes = [piece.size for piece in pieces]
-        by_part = zip(zip(*self._expected, strict=True), self._logits, strict=True)
+        by_part = list(zip(zip(*self._expected, strict=True), self._logits, strict=True))
         self._signals = np.array([_signal(arrays, sizes, logits) for arrays, logits in by_part])
+        differences = np.array([_differences(arrays, sizes) for arrays, _ in by_part])
+        patterned = differences < PATTERNED * self._signals
+        if patterned.any() and has_template(graph, pieces, threads):
+            self._signals = np.where(patterned, differences, self._signals)
         elements = sum(output.size for outputs in self._expected for output in outputs)
         self.samples = sum(sizes)
         self.width = max(elements / self.samples, 1)
 
     def score(self, qdq: Graph, pieces: int | None = None) -> Score:
         """With `pieces`, an estimate from only so many."""
-        executor = Executor(lower(_in_parts(qdq)), threads=self.threads)
+        executor = Executor(lower(self._in_parts(qdq)), threads=self.threads)
         errors, softmax = [], np.zeros((len(self._logits), 2))
         for piece, expected in zip(self.pieces[:pieces], self._expected, strict=False):
             parts = list(zip(expected, executor.run(piece.arrays), self._logits, strict=True))
@@ -97,26 +105,37 @@ class Evaluator:
         snrs = decibels(score.shares)
         return [float(snrs[self._owners == index].min()) for index in range(self._outputs)]
 
+    def _parts(self, graph: Graph) -> list[tuple[int, Value]]:
+        """Each with the index of its result."""
+        results = enumerate(zip(graph.body.results, self._apart, strict=True))
+        return [(i, part) for i, (v, apart) in results for part in (_split(v) if apart else [v])]
 
-def _parts(output: Value) -> list[Value]:
-    def split(value: Value) -> list[Value]:
-        node = behind_reshapes(value).producer
-        if node is None or node.op != "cat":
-            return [value]
-        return [
-            part for operand in node.operands if operand.data is None for part in split(operand)
-        ]
-
-    parts = split(output) if output.is_float else []
-    return parts if 1 < len(parts) <= MOST_PARTS else [output]
+    def _in_parts(self, graph: Graph) -> Graph:
+        """A copy that also gives the parts, in place of the results that they make up."""
+        copy = replace(graph, state=()).copy()
+        copy.body.results = [part for _, part in self._parts(copy)]
+        copy.body.prune()
+        return copy
 
 
-def _in_parts(graph: Graph) -> Graph:
-    """A copy that also gives the parts, in place of the results that they make up."""
-    copy = replace(graph, state=()).copy()
-    copy.body.results = [part for value in copy.body.results for part in _parts(value)]
-    copy.body.prune()
-    return copy
+def _split(value: Value) -> list[Value]:
+    """What is concatenated to make the value."""
+    node = behind_reshapes(value).producer
+    if node is None or node.op != "cat" or not value.is_float:
+        return [value]
+    return [part for operand in node.operands if operand.data is None for part in _split(operand)]
+
+
+def _has_parts(output: Value) -> bool:
+    parts = _split(output)
+    return 1 < len(parts) <= MOST_PARTS or len(set(map(_head, parts))) > max(len(parts) / 2, 1)
+
+
+def _head(value: Value) -> int | None:
+    """What identifies the last weight that a value comes from."""
+    while (node := value.producer) and not node.operator.has_weight and variables(node):
+        value = variables(node)[0]
+    return id(node["weight"].data) if node and node.operator.has_weight else None
 
 
 def _holds_logits(part: Value, name: str) -> bool:
@@ -154,6 +173,19 @@ def _signal(arrays: Sequence[Array], sizes: Sequence[int], logits: bool) -> floa
     # A few numbers say too little of how far they vary.
     spreads += [np.square(_centred(everything)).sum()] if everything.size >= 8 else []
     return next((float(spread) for spread in spreads if spread > 1e-10 * energy), energy or 1)
+
+
+@np.errstate(invalid="ignore")
+def _differences(arrays: Sequence[Array], sizes: Sequence[int]) -> float:
+    """The energy about each element's mean over the samples. Infinite, if that says nothing."""
+    samples = list(map(_by_sample, arrays, sizes))
+    if arrays[0].dtype != np.float32 or len({rows.shape[1] for rows in samples}) > 1:
+        return np.inf
+    rows = np.concatenate(samples)
+    if len(rows) < 2 or rows.size < 8:
+        return np.inf
+    energy = float(rows.var(0, ddof=1).sum() * len(rows))
+    return energy if energy > 1e-10 * np.square(rows).sum() else np.inf
 
 
 @np.errstate(invalid="ignore")

@@ -9,7 +9,7 @@ import numpy as np
 from qfuse.ir import Array, GroupQuantParams, Node
 from qfuse.quantization import ObserverGroup
 from qfuse.quantization.accuracy.converter import Candidate, Source
-from qfuse.quantization.accuracy.cost import CostModel
+from qfuse.quantization.accuracy.cost import FLOAT_WEIGHT_CYCLES, CostModel
 from qfuse.quantization.accuracy.evaluator import Evaluator, Score, decibels
 from qfuse.quantization.accuracy.prefixes import fewest
 
@@ -190,7 +190,10 @@ def _ranked(upgrades: Sequence[Upgrade], parts: Array) -> list[Upgrade]:
     """By the error that they take from these parts of the outputs, for their time."""
 
     def worth(upgrade: Upgrade) -> float:
-        penalty = FLOAT_PENALTY if isinstance(upgrade.source, Node) else 1
-        return float(upgrade.error[parts].sum() / (upgrade.cycles * penalty))
+        source, cost = upgrade.source, upgrade.cycles
+        if isinstance(source, Node):
+            # A table in float takes no more time, so its bytes must count as if they were read.
+            cost = FLOAT_PENALTY * max(cost, FLOAT_WEIGHT_CYCLES * np.size(source["weight"].data))
+        return float(upgrade.error[parts].sum() / cost)
 
     return sorted(upgrades, key=worth, reverse=True)

@@ -15,7 +15,8 @@ LOT = 512
 class Moments:
     """Statistics of a layer's input rows. Columns are those of `ops.weights.as_rows`.
 
-    Every array has the layer's groups as its first axis.
+    Every array has the layer's groups as its first axis. `nonzero` counts each column's elements
+    that are not zero.
     """
 
     def __init__(self, node: Node, covariance: bool) -> None:
@@ -30,6 +31,7 @@ class Moments:
         self._origin = np.zeros((self.groups, weight[0].size), np.float32)
         self._sums = np.zeros(self._origin.shape)
         self._squares = np.zeros(self._origin.shape)
+        self.nonzero = np.zeros(self._origin.shape, np.int64)
         self._products = [np.zeros((self.groups, len(b), len(b)), np.float32) for b in self.blocks]
 
     def update(self, rows: Array) -> None:
@@ -64,6 +66,7 @@ class Moments:
     def _add_waiting(self) -> None:
         rows = np.concatenate(self._waiting, 1)
         self._waiting = []
+        self.nonzero += np.count_nonzero(rows, axis=1)
         if self.count == 0:
             self._origin = rows.mean(1)
         rows -= self._origin[:, None]
