@@ -243,10 +243,12 @@ INLINE qf_grid gemm_grid(const qf_gemm *p, qf_team team) {
     grid.column_block = round_up(columns, PANEL);
     return grid;
   }
+  /* Each block of rows expands 4-bit weights anew, so larger blocks pay. */
+  const qf_int thirds = has_nibbles(&p->nibbles) ? 4 : 3;
   const qf_int fitting = columns * row_bytes <= SECOND_LEVEL_BYTES && !has_nibbles(&p->nibbles)
                              ? min(max(60, FIRST_LEVEL_BYTES / (row_bytes + columns)),
                                    FIRST_LEVEL_BYTES / (parts * row_bytes))
-                             : min(200, SECOND_LEVEL_BYTES / (parts * row_bytes));
+                             : min(200, SECOND_LEVEL_BYTES / (parts * row_bytes)) * thirds / 3;
   const double outputs = (double)p->groups * (double)(parts * rows * columns);
   const double cycles = gemm_cycles(p->epilogue.gemm_type, outputs * (double)(p->k * packing.kr));
   const qf_int wanted = wanted_tasks(team, cycles + outputs / 2);
