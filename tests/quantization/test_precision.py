@@ -150,6 +150,15 @@ def test_a_poor_model_gets_16_bits_where_it_needs_them():
     assert "16 bits" in str(q.report())
 
 
+def test_a_detector_is_warned_of_sooner():
+    net, data, _ = offset_in_the_middle()
+    net.pattern /= 8
+    net.response /= 8
+    model = Net(lambda m, x: {"pred_boxes": m.net(x)}, net=net)
+    with pytest.warns(qfuse.QfuseWarning, match="may lose boxes .* 'pred_boxes'"):
+        quantize(model, data, activation_bits=8)
+
+
 def test_a_good_model_gets_nothing():
     assert not upgrades(quantize(convs(4, 8, 4), torch.randn(64, 4, 16)))
 

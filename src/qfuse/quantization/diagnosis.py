@@ -14,6 +14,8 @@ from qfuse.quantization.steps import reason, steps
 
 # Below this, the error is over an eighth of the output's spread, and decisions start to change.
 POOR_SNR_DB = 18.0
+# A detector keeps the boxes whose scores pass a threshold, and loses some below this.
+DETECTOR_SNR_DB = 25.0
 # With fewer held-out samples than this, unseen inputs often fare several dB worse.
 FEWEST_JUDGED = 8
 # Tables that automatic precision leaves in float are told of if they add so many bytes.
@@ -48,6 +50,12 @@ def warn_of_shortcomings(graphs: Sequence[Graph]) -> None:
             f"signal-to-noise ratio of {worst['snr_db']:.1f} dB on the calibration data. Find the "
             "layers at fault with report(model=..., data=...), and keep them in float with "
             "Recipe(keep_float=[...]) or qfuse.tune."
+        )
+    elif boxes := [e for e in errors if "boxes" in e["output"] and e["snr_db"] < DETECTOR_SNR_DB]:
+        warn(
+            f"The quantized detector may lose boxes near its threshold: {boxes[0]['output']!r} has "
+            f"a signal-to-noise ratio of {boxes[0]['snr_db']:.1f} dB on the calibration data. "
+            "Count its boxes on your own data, and use qfuse.tune if too many are lost."
         )
     methods = [graph.metadata.get("qfuse.methods", {}) for graph in graphs]
     judged = max((notes.get("judged", FEWEST_JUDGED) for notes in methods), default=FEWEST_JUDGED)
