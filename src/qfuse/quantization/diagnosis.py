@@ -1,8 +1,9 @@
 """Warnings about a model that works, but is perhaps not what its user hoped for."""
 
-import math
 from collections import Counter
 from collections.abc import Sequence
+
+import numpy as np
 
 from qfuse.errors import warn
 from qfuse.ir import Graph, Node
@@ -69,7 +70,7 @@ def warn_of_shortcomings(graphs: Sequence[Graph]) -> None:
 
 def _warn_of_float_tables(nodes: Sequence[Node]) -> None:
     tables = [n for n in nodes if n.op in ("embedding", "embedding_bag") and n.reason == SENSITIVE]
-    added = sum(3 * math.prod(table["weight"].shape) for table in tables)
+    added = sum(3 * np.asarray(table["weight"].data).size for table in tables)
     if added >= LARGE_TABLE_BYTES:
         warn(
             f"Automatic precision keeps {', '.join(table.name for table in tables)} in float, "

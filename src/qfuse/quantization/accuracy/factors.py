@@ -161,7 +161,8 @@ def smoothing_factors(readers: Sequence[Node], moments: Moments) -> tuple[Array,
 
 def _active_sizes(moments: Moments) -> Array:
     """How large each channel is where it is not zero. One that is seldom so need not be small."""
-    (counts,), (energy,) = moments.nonzero, (moments.variance + moments.mean**2) * moments.count
+    counts = moments.nonzero[0]
+    energy = (moments.variance + moments.mean**2)[0] * moments.count
     usual = np.median(energy[counts > 0] / counts[counts > 0]) if counts.any() else 1
     return np.asarray(np.sqrt((energy + PRIOR_ELEMENTS * usual) / (counts + PRIOR_ELEMENTS)))
 

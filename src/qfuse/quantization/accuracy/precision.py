@@ -193,7 +193,8 @@ def _ranked(upgrades: Sequence[Upgrade], parts: Array) -> list[Upgrade]:
         source, cost = upgrade.source, upgrade.cycles
         if isinstance(source, Node):
             # A table in float takes no more time, so its bytes must count as if they were read.
-            cost = FLOAT_PENALTY * max(cost, FLOAT_WEIGHT_CYCLES * np.size(source["weight"].data))
+            weights = np.asarray(source["weight"].data).size
+            cost = FLOAT_PENALTY * max(cost, FLOAT_WEIGHT_CYCLES * weights)
         return float(upgrade.error[parts].sum() / cost)
 
     return sorted(upgrades, key=worth, reverse=True)
