@@ -4,7 +4,8 @@ import collections
 
 import pytest
 import torch
-from support.checks import noise, snr_db
+from support.checks import noise
+from support.snr import snr_db
 from torch import nn
 
 import qfuse

@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 import torch
-from support.checks import Net, noise, quantize, snr_db
+from support.checks import Net, noise, quantize
+from support.snr import snr_db
 from torch import nn
 from torch.nn import functional as F
 

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 import torch
 from support import onnx_runs
-from support.checks import Net, noise, quantize, snr_db
+from support.checks import Net, noise, quantize
+from support.snr import snr_db
 from support.toolchains import Library
 from torch import nn
 from torch.nn import functional as F

@@ -4,7 +4,8 @@ import dataclasses
 
 import pytest
 import torch
-from support.checks import Net, assert_close, checked, fusions, is_all_int8, layers, noise, snr_db
+from support.checks import Net, assert_close, checked, fusions, is_all_int8, layers, noise
+from support.snr import snr_db
 from torch import nn
 
 import qfuse

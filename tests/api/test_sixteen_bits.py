@@ -2,7 +2,8 @@
 
 import pytest
 import torch
-from support.checks import Net, batch_norm, noise, quantize, snr_db
+from support.checks import Net, batch_norm, noise, quantize
+from support.snr import snr_db
 from torch import nn
 from torch.nn import functional as F
 

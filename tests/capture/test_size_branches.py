@@ -5,7 +5,7 @@ import itertools
 import pytest
 import torch
 from support.capturing import Function, assert_matches, captured, operators, randn, reloaded, run
-from support.checks import snr_db
+from support.snr import snr_db
 from torch import nn
 from torch.nn import functional as F
 

@@ -7,7 +7,8 @@ import numpy as np
 import onnx
 import pytest
 from PIL import Image
-from support.onnx_models import expected, model, noise, snr_db
+from support.onnx_models import expected, model, noise
+from support.snr import spread_snr_db
 
 import qfuse
 
@@ -47,7 +48,7 @@ def test_photos_are_prepared_as_the_file_and_the_options_say(cli, photos, text, 
     onnx.save(proto := model(text, w=(16, 3, 1, 1)), "m.onnx")
     cli("quantize", "m.onnx", "-c", "photos", "-o", "m.qf", "--fit", "stretch", *options.split())
     cli("run", "m.qf", "photos/0.png", "-o", "y.npz")
-    assert snr_db(expected(proto, prepare(photos))[0], np.load("y.npz")["output"]) > 30
+    assert spread_snr_db(expected(proto, prepare(photos))[0], np.load("y.npz")["output"]) > 30
 
 
 def test_an_extra_axis_holds_whole_calls(cli):
@@ -57,7 +58,7 @@ def test_an_extra_axis_holds_whole_calls(cli):
     np.savez("calls.npz", x=noise(20, 3, 8), state=noise(20, 2, 3, 8), gain=np.ones(20))
     assert cli("quantize", "m.onnx", "-c", "calls.npz", "-o", "m.qf", "--json")["samples"] == 20
     call = noise(2, 8), noise(2, 2, 8), np.float32(1)
-    assert snr_db(expected(proto, *call)[0], qfuse.load("m.qf")(*call)) > 28
+    assert spread_snr_db(expected(proto, *call)[0], qfuse.load("m.qf")(*call)) > 28
 
 
 def test_every_command_works_without_pytorch(cli, photos):

@@ -4,7 +4,8 @@ import tracemalloc
 
 import pytest
 import torch
-from support.checks import Net, assert_close, checked, layers, noise, quantize, snr_db
+from support.checks import Net, assert_close, checked, layers, noise, quantize
+from support.snr import snr_db
 from torch import nn
 
 import qfuse

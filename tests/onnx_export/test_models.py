@@ -8,7 +8,8 @@ import pytest
 import torch
 from support import specimens
 from support.capturing import Function
-from support.onnx_runs import checked, kernels, run, session, snr_db
+from support.onnx_runs import checked, kernels, run, session
+from support.snr import snr_db
 from torch import nn
 
 import qfuse

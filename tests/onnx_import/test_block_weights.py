@@ -4,7 +4,8 @@ import numpy as np
 import onnxruntime
 import pytest
 from onnx import TensorProto, helper
-from support.onnx_models import agrees, expected, model, noise, snr_db, steps
+from support.onnx_models import agrees, expected, model, noise, steps
+from support.snr import spread_snr_db
 
 import qfuse
 from qfuse.errors import QfuseError
@@ -43,7 +44,7 @@ def test_it_can_be_rounded_to_4_bits_again():
     proto, unseen = layer(depth=256), noise(2, 16, 256, seed=1)
     quantized = qfuse.quantize(proto, noise(16, 16, 256), recipe=qfuse.Recipe(weight_bits=4))
     assert [x.weight_bits for x in quantized.report().layers if x.weight_bits] == [4]
-    assert snr_db(expected(proto, unseen)[0], quantized(unseen)) > 20
+    assert spread_snr_db(expected(proto, unseen)[0], quantized(unseen)) > 20
 
 
 @pytest.mark.parametrize(

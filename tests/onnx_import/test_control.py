@@ -2,7 +2,8 @@
 
 import numpy as np
 import pytest
-from support.onnx_models import agrees, expected, model, noise, snr_db, steps
+from support.onnx_models import agrees, expected, model, noise, steps
+from support.snr import spread_snr_db
 
 import qfuse
 from qfuse import QfuseError
@@ -24,7 +25,7 @@ def test_both_branches_read_outer_values_and_are_quantized():
     quantized = qfuse.quantize(proto, batches)
     assert quantized.report().to_dict()["int8_mac_share"] == 1
     for call in ((noise(5, 16), True), (noise(5, 16), False)):
-        assert snr_db(expected(proto, *call)[0], quantized(*call)) > 28
+        assert spread_snr_db(expected(proto, *call)[0], quantized(*call)) > 28
 
 
 def test_a_switch_on_a_setting_gives_the_interpreters_bits(tmp_path):
@@ -130,7 +131,7 @@ def test_a_scan_runs_along_any_axis_in_either_direction_and_is_saved(tmp_path):
     call = noise(3, 8), noise(3, 2, 8)
     agrees(proto, (noise(2, 8), noise(2, 4, 8)), call)
     qfuse.quantize(proto, [(noise(32, 8), noise(32, 6, 8))]).save(tmp_path / "m.qf")
-    assert snr_db(expected(proto, *call)[1], qfuse.load(tmp_path / "m.qf")(*call)[1]) > 28
+    assert spread_snr_db(expected(proto, *call)[1], qfuse.load(tmp_path / "m.qf")(*call)[1]) > 28
 
 
 def test_local_functions_are_inlined():

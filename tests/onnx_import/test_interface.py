@@ -10,7 +10,8 @@ import numpy as np
 import onnx
 import onnxruntime
 import pytest
-from support.onnx_models import expected, model, network_batch, noise, small_network, snr_db
+from support.onnx_models import expected, model, network_batch, noise, small_network
+from support.snr import spread_snr_db
 
 import qfuse
 from qfuse import QfuseError, Recipe
@@ -27,7 +28,7 @@ def quantized():
 def test_it_is_close_to_float_on_other_sizes(quantized):
     wanted = expected(small_network(), *UNSEEN.values())
     for reference, actual in zip(wanted, quantized(**UNSEEN), strict=True):
-        assert snr_db(reference, actual) > 30
+        assert spread_snr_db(reference, actual) > 30
     assert quantized.report().to_dict()["int8_mac_share"] > 0.99
     assert quantized.output_names == ("scores", "map")
 
@@ -138,9 +139,9 @@ def test_the_export_keeps_the_names_and_the_results(quantized, tmp_path):
     quantized.export_onnx(path := tmp_path / "out.onnx")
     session = onnxruntime.InferenceSession(path)
     for name, ours in zip(quantized.output_names, quantized(UNSEEN), strict=True):
-        assert snr_db(ours, session.run([name], UNSEEN)[0]) > 35
+        assert spread_snr_db(ours, session.run([name], UNSEEN)[0]) > 35
     again = qfuse.from_quantized(path, UNSEEN)
-    assert snr_db(quantized(UNSEEN)[1], again(UNSEEN)[1]) > 35
+    assert spread_snr_db(quantized(UNSEEN)[1], again(UNSEEN)[1]) > 35
 
 
 def test_half_precision_goes_in_and_comes_out():
@@ -148,7 +149,7 @@ def test_half_precision_goes_in_and_comes_out():
     proto = model("(float16[N,8] x) => (float16[N,8] y) { y = MatMul(x, w) }", w=weight)
     quantized, x = qfuse.quantize(proto, np.float16(noise(64, 8))), np.float16(noise(5, 8))
     assert quantized(x).dtype == np.float16
-    assert snr_db(np.float32(x) @ np.float32(weight), quantized(x)) > 30
+    assert spread_snr_db(np.float32(x) @ np.float32(weight), quantized(x)) > 30
 
 
 def test_the_whole_job_needs_no_pytorch(tmp_path):

@@ -5,7 +5,8 @@ import onnx
 import pytest
 from onnx import numpy_helper
 from onnxruntime import quantization as ort
-from support.onnx_models import expected, listed, model, network_batch, noise, small_network, snr_db
+from support.onnx_models import expected, listed, model, network_batch, noise, small_network
+from support.snr import spread_snr_db
 
 import qfuse
 from qfuse import QfuseError
@@ -72,7 +73,7 @@ def test_codes_keep_their_scale_through_the_operators_that_move_them(tmp_path):
     options = {"quant_format": ort.QuantFormat.QOperator, "activation_type": ort.QuantType.QUInt8}
     proto = static(tmp_path / "q.onnx", source, [{"x": noise(8, 4, 8, 8)}], **options)
     imported, x = qfuse.from_quantized(proto, noise(1, 4, 8, 8)), noise(3, 4, 8, 8)
-    assert snr_db(expected(proto, x)[0], imported(x)) > 30
+    assert spread_snr_db(expected(proto, x)[0], imported(x)) > 30
     assert not {"round", "cast"} & {node.op for node in imported.graph.walk()}
 
 
@@ -88,7 +89,7 @@ def test_other_forms_are_computed_as_the_file_says(tmp_path, options):
     proto = static(tmp_path / "q.onnx", **options)
     results = listed(qfuse.from_quantized(proto, network_batch(0))(UNSEEN))
     for wanted, actual in zip(expected(proto, *UNSEEN.values()), results, strict=True):
-        assert snr_db(wanted, actual) > 45
+        assert spread_snr_db(wanted, actual) > 45
 
 
 def test_a_dynamic_file_keeps_its_weights_and_scales_each_row(tmp_path):
@@ -111,7 +112,7 @@ def test_a_dynamic_file_keeps_its_weights_and_scales_each_row(tmp_path):
     imported = qfuse.from_quantized(proto, ids[:1])
     assert imported.report().to_dict()["int8_mac_share"] == 1
     assert weight_scales(imported) <= numbers(proto)
-    assert snr_db(expected(proto, ids)[0], imported(ids)) > 33
+    assert spread_snr_db(expected(proto, ids)[0], imported(ids)) > 33
 
 
 def test_each_function_points_to_the_other(tmp_path):
@@ -127,7 +128,9 @@ def test_a_dynamic_file_of_convolutions_alone(tmp_path):
     unsigned = ort.QuantType.QUInt8  # ONNX Runtime 1.23 has no ConvInteger for signed weights.
     ort.quantize_dynamic(source, tmp_path / "q.onnx", reduce_range=True, weight_type=unsigned)
     proto, x = onnx.load(tmp_path / "q.onnx"), noise(3, 4, 8, 8)
-    assert snr_db(expected(proto, x)[0], qfuse.from_quantized(proto, noise(1, 4, 8, 8))(x)) > 60
+    assert (
+        spread_snr_db(expected(proto, x)[0], qfuse.from_quantized(proto, noise(1, 4, 8, 8))(x)) > 60
+    )
 
 
 @pytest.mark.parametrize("per_channel", [False, True])
@@ -144,7 +147,7 @@ def test_a_dynamic_lstm(tmp_path, per_channel):
     ort.quantize_dynamic(source, tmp_path / "q.onnx", per_channel=per_channel, reduce_range=True)
     proto, x = onnx.load(tmp_path / "q.onnx"), noise(7, 3, 6)
     assert [node.op_type for node in proto.graph.node] == ["DynamicQuantizeLSTM"]
-    assert snr_db(expected(proto, x)[0], qfuse.from_quantized(proto, noise(5, 2, 6))(x)) > 35
+    assert spread_snr_db(expected(proto, x)[0], qfuse.from_quantized(proto, noise(5, 2, 6))(x)) > 35
 
 
 def test_a_scale_that_is_not_finite_is_refused():

@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from sklearn.datasets import load_digits
+from support.snr import spread_snr_db
 from torch import nn
 
 import qfuse
@@ -21,8 +22,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:The quantized model is far")
 
 def snr_db(model, q, x):
     with torch.no_grad():
-        expected = model(x)
-    return float(10 * torch.log10(expected.var() / (q(x) - expected).square().mean()))
+        return spread_snr_db(model(x), q(x))
 
 
 def methods(q):

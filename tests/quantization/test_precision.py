@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 from support.checks import Net
+from support.snr import spread_snr_db
 from torch import nn
 
 import qfuse
@@ -21,10 +22,6 @@ def seeded_and_without_gradients():
     torch.manual_seed(0)
     with torch.no_grad():
         yield
-
-
-def snr_db(got, wanted):
-    return float(10 * torch.log10(wanted.var() / (got - wanted).square().mean()))
 
 
 def quantize(model, data, **settings):
@@ -58,7 +55,7 @@ def test_each_channel_of_a_raw_input_gets_its_own_scale(first):
     model = nn.Sequential(layer, nn.ReLU(), nn.Conv1d(12, 4, 1)).eval()
     data, x = (torch.randn(2, 64, 6, 20) + 2) * spread
     q = quantize(model, data, activation_bits=8)
-    assert snr_db(q(x), model(x)) > 30
+    assert spread_snr_db(model(x), q(x)) > 30
     assert q.report().to_dict()["int8_mac_share"] == 1
 
 
@@ -67,7 +64,7 @@ def test_a_column_that_calibration_saw_only_at_zero_still_counts():
     model.weight /= spread
     data, x = torch.rand(2, 64, 8) * spread
     data[:, 0], x[:, 0] = 0, 0.25
-    assert snr_db(quantize(model, data, per_token=False)(x), model(x)) > 30
+    assert spread_snr_db(model(x), quantize(model, data, per_token=False)(x)) > 30
 
 
 @pytest.mark.parametrize(
@@ -77,7 +74,7 @@ def test_what_is_added_to_a_large_input_keeps_its_precision(head):
     model = Net(lambda m, x: head(m.net(x / 1000), x), net=convs(2, 8, 2))
     data, x = 1000 * torch.randn(2, 32, 2, 20)
     known = head(torch.zeros_like(x), x)
-    assert snr_db(quantize(model, data)(x) - known, model(x) - known) > 28
+    assert spread_snr_db(model(x) - known, quantize(model, data)(x) - known) > 28
 
 
 def test_a_head_that_decodes_with_a_grid_is_not_quantized():
@@ -88,7 +85,7 @@ def test_a_head_that_decodes_with_a_grid_is_not_quantized():
     model = Net(forward, net=convs(3, 8, 2), grid=torch.arange(300.0))
     data, x = torch.randn(2, 16, 3, 300)
     q = quantize(model, data)
-    assert snr_db(q(x) - 8 * model.grid, model(x) - 8 * model.grid) > 28
+    assert spread_snr_db(model(x) - 8 * model.grid, q(x) - 8 * model.grid) > 28
     assert all(
         step["reason"] for step in q.report().to_dict()["layers"] if step["precision"] == "float"
     )
@@ -120,7 +117,7 @@ def test_an_anomaly_score_holds_far_outside_calibration(score, layers):
     )
     data, x = torch.randn(2, 32, 4, 12)
     x[:, 1, 5] += torch.linspace(0, 25, 32)
-    assert snr_db(quantize(model, data)(x), model(x)) > 30
+    assert spread_snr_db(model(x), quantize(model, data)(x)) > 30
 
 
 def offset_in_the_middle():
@@ -141,9 +138,9 @@ def offset_in_the_middle():
 def test_a_poor_model_gets_16_bits_where_it_needs_them():
     model, data, x = offset_in_the_middle()
     with pytest.warns(qfuse.QfuseWarning, match="far from"):
-        assert snr_db(quantize(model, data, activation_bits=8)(x), model(x)) < 15
+        assert spread_snr_db(model(x), quantize(model, data, activation_bits=8)(x)) < 15
     q = quantize(model, data)
-    assert snr_db(q(x), model(x)) > 25
+    assert spread_snr_db(model(x), q(x)) > 25
     bits = {step["name"]: step["activation_bits"] for step in q.report().to_dict()["layers"]}
     assert (bits["first"], bits["third"], bits["last"]) == (8, 16, 8)
     assert {precision for _, precision in upgrades(q)} == {"16 bits"}
@@ -169,7 +166,7 @@ def test_each_part_of_a_concatenated_output_is_judged_on_its_own_scale():
     model = Net(
         lambda m, x: torch.cat([1000 * m.large(x), m.small(x)], 1).mT, large=large, small=small
     )
-    assert snr_db(quantize(model, data)(x)[..., 8:], model(x)[..., 8:]) > 25
+    assert spread_snr_db(model(x)[..., 8:], quantize(model, data)(x)[..., 8:]) > 25
 
 
 def test_each_of_many_heads_is_judged_on_its_own_scale():
@@ -180,7 +177,7 @@ def test_each_of_many_heads_is_judged_on_its_own_scale():
         heads=heads,
         small=small,
     )
-    assert snr_db(quantize(model, data)(x)[:, :8], model(x)[:, :8]) > 24
+    assert spread_snr_db(model(x)[:, :8], quantize(model, data)(x)[:, :8]) > 24
 
 
 @pytest.mark.parametrize("source", ["input", "constant", "bias"])
@@ -196,7 +193,9 @@ def test_differences_from_a_fixed_template_are_the_signal(source):
         model[0].bias.normal_(0, 20)
     mean = model(data).mean(0)
     plain = quantize(model, data, activation_bits=8, equalize=False)
-    before, after = (snr_db(q(x) - mean, model(x) - mean) for q in (plain, quantize(model, data)))
+    before, after = (
+        spread_snr_db(model(x) - mean, q(x) - mean) for q in (plain, quantize(model, data))
+    )
     assert plain.report().to_dict()["errors"]["output"] == pytest.approx(before, abs=1.5)
     assert after > before + 6
 
@@ -208,7 +207,7 @@ def test_smoothing_keeps_the_zeros_of_a_sparse_input():
     model[2].bias.zero_()
     data, x = torch.randn(2, 32, 16, 16)
     q = quantize(model, data, keep_float=["0"], per_token=True, smooth=True, activation_bits=8)
-    assert snr_db(q(x), model(x)) > 38
+    assert spread_snr_db(model(x), q(x)) > 38
 
 
 def test_a_large_map_gives_up_its_rare_peaks():
@@ -220,7 +219,7 @@ def test_a_large_map_gives_up_its_rare_peaks():
     trimmed, whole = (
         quantize(model, data, rules=[Rule("0", range=method)]) for method in ("auto", "minmax")
     )
-    assert snr_db(trimmed(x), model(x)) > snr_db(whole(x), model(x))
+    assert spread_snr_db(model(x), trimmed(x)) > spread_snr_db(model(x), whole(x))
 
 
 @pytest.mark.filterwarnings("ignore:The quantized model is far")
@@ -244,7 +243,7 @@ def test_logits_are_judged_by_what_a_softmax_sees():
 def test_min_snr_db_is_reached(goal, share, tmp_path):
     model, (data, x) = convs(8, 16, 16, 8), torch.randn(2, 64, 8, 32)
     q = quantize(model, data, min_snr_db=goal)
-    assert snr_db(q(x), model(x)) > goal - 1
+    assert spread_snr_db(model(x), q(x)) > goal - 1
     assert q.report().to_dict()["int8_mac_share"] >= share
     floats = [precision for _, precision in upgrades(q) if precision == "float"]
     assert str(q.report()).count("four bytes each") == len(floats)
@@ -291,7 +290,7 @@ def test_refitting_corrects_the_error_of_earlier_layers():
     data, x = torch.randn(2, 64, 2, 100)
     q = quantize(model, data, activation_bits=8)
     plain = quantize(model, data, activation_bits=8, rules=[Rule("*", error_feedback=False)])
-    assert snr_db(q(x), model(x)) > snr_db(plain(x), model(x)) + 6
+    assert spread_snr_db(model(x), q(x)) > spread_snr_db(model(x), plain(x)) + 6
     assert {"change": "refit=True", "taken": True}.items() <= q.report().to_dict()["trials"][
         -1
     ].items()

@@ -11,6 +11,7 @@ import numpy as np
 import onnxruntime
 import pytest
 import torch
+from support.snr import spread_snr_db
 from support.streams import CAPTURED, UNCAPTURED, ZEROS, Detector, Streaming, frames, outputs
 from support.toolchains import Library
 
@@ -33,17 +34,13 @@ def quantized(kind):
     return calibrated(kind).session()
 
 
-def snr_db(actual, expected):
-    return float(10 * torch.log10(expected.var() / (actual - expected).square().mean()))
-
-
 @pytest.mark.parametrize(
     "kind", ["buffer", "None, then data", "counter", "growing", "infinite start", "script"]
 )
 def test_a_stream_follows_the_float_model_also_from_a_file(kind, tmp_path):
     q = quantized(kind)
     actual = outputs(q, FRAMES)
-    assert snr_db(actual, outputs(MODELS[kind](), FRAMES)) > 24
+    assert spread_snr_db(outputs(MODELS[kind](), FRAMES), actual) > 24
     assert q.report().to_dict()["int8_mac_share"] > 0.75
     q.save(tmp_path / "m.qf")
     assert torch.equal(outputs(qfuse.load(tmp_path / "m.qf"), FRAMES), actual)
@@ -57,7 +54,7 @@ def test_a_stream_follows_the_float_model_also_from_a_file(kind, tmp_path):
 def test_state_that_is_not_captured_goes_on_running_as_python(kind):
     q, expected = quantized(kind), outputs(MODELS[kind](), FRAMES)
     actual = outputs(q, FRAMES)
-    assert snr_db(actual, expected) > 24
+    assert spread_snr_db(expected, actual) > 24
     assert not torch.allclose(actual, expected, atol=1e-5)
 
 
@@ -131,7 +128,7 @@ def test_a_slow_average_does_not_drift():
     model = Streaming(step, h=ZEROS + torch.linspace(-2, 2, 32))
     q, stream = qfuse.quantize(model, frames(64), threads=1), frames(3000, seed=3)
     # The state shrinks to a fifth. A rounded one would stay where it began.
-    assert snr_db(outputs(q, stream)[-100:], outputs(model, stream)[-100:]) > 20
+    assert spread_snr_db(outputs(model, stream)[-100:], outputs(q, stream)[-100:]) > 20
 
 
 @pytest.mark.parametrize("kind", ["buffer", "None, then data", "counter"])
@@ -167,7 +164,7 @@ def test_onnx_takes_and_gives_the_state(kind, tmp_path):
         y, *new = session.run(["output", *(s["output"] for s in slots)], {"x": x.numpy(), **state})
         state = dict(zip(state, new, strict=True))
         results.append(torch.from_numpy(y))
-    assert snr_db(torch.cat(results), outputs(MODELS[kind](), FRAMES)) > 24
+    assert spread_snr_db(outputs(MODELS[kind](), FRAMES), torch.cat(results)) > 24
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 import warnings
 
 import torch
+from support.snr import snr_db
 from torch import nn
 from torch.utils._pytree import tree_leaves
 
@@ -39,12 +40,6 @@ def batch_norm(channels, kind=nn.BatchNorm2d, **options):
         if tensor is not None:
             nn.init.normal_(tensor, std=0.5)
     return module.eval()
-
-
-def snr_db(expected, actual):
-    expected, actual = expected.detach().double(), actual.double()
-    error = (expected - actual).square().sum()
-    return float(10 * torch.log10(expected.square().sum() / error)) if error else float("inf")
 
 
 def assert_close(model, quantized, *args, least_db=30):

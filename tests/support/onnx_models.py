@@ -53,10 +53,6 @@ def steps(imported, stage="fused"):
     return dict(collections.Counter(node.op for node in nodes if not node.operator.is_view))
 
 
-def snr_db(wanted, actual):
-    return 10 * np.log10(np.var(wanted) / np.mean(np.square(actual - wanted)))
-
-
 def small_network():
     return model(
         """(float[N,3,H,W] image, float[N,4] extra) => (float[N,4] scores, float[N,16,?,?] map) {

@@ -6,6 +6,7 @@ import numpy as np
 import onnx
 import onnxruntime
 import pytest
+from support.snr import snr_db
 
 from qfuse import ops
 from qfuse.export.onnx import to_onnx
@@ -65,12 +66,6 @@ def openvino_precisions(compiled):
         for layer in layers
         if layer["layerType"].astype(str) in ("Convolution", "FullyConnected")
     ]
-
-
-def snr_db(expected, actual):
-    expected = np.asarray(expected, np.float64)
-    noise = np.square(actual - expected).sum()
-    return np.inf if noise == 0 else 10 * np.log10(np.square(expected).sum() / noise)
 
 
 def assert_agrees(graph, arrays, results, min_db):
