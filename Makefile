@@ -47,7 +47,8 @@ $(BIN)/python:
 	@$(PYTHON) -m venv $(VENV)
 
 WITH_UV = $(UV) pip install --python $(BIN)/python --reinstall-package qfuse
-WITH_PIP = $(BIN)/python -m pip install --disable-pip-version-check
+# A second --quiet hides pip's warnings, of which a mirror can cause one for each package.
+WITH_PIP = $(BIN)/python -m pip install --disable-pip-version-check --quiet
 
 # An editable install with some extras, made again when the C sources change.
 $(VENV)/.installed-%: pyproject.toml CMakeLists.txt csrc/CMakeLists.txt $(C_SOURCES) | $(BIN)/python
