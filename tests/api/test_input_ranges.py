@@ -1,5 +1,7 @@
 """An input far outside what calibration saw is warned of, once; an ordinary one never."""
 
+import warnings
+
 import pytest
 import torch
 from support.capturing import Function
@@ -94,9 +96,19 @@ def test_a_channel_that_calibration_seldom_saw_active_is_ordinary():
     qfuse.quantize(nn.Linear(8, 4).eval(), [sparse])(x)
 
 
+def test_a_sequence_with_less_padding_than_in_calibration_gets_no_warning():
+    def padded(length, seed):
+        fading = noise(64, 20, 8, seed=seed) * torch.linspace(1, 0.1, 20)[:, None]
+        return fading.index_fill(1, torch.arange(length, 20), 0)
+
+    q = qfuse.quantize(nn.Linear(8, 8).eval(), [padded(18, 0)])
+    with warnings.catch_warnings(action="error"):
+        q(padded(19, 1))
+
+
 @pytest.mark.parametrize(
     ("unit", "constant", "harmless", "harmful"),
-    [(1, 0, 2, 8), (1000, 0, 1, 8), (1000, 30, 30, 40)],
+    [(1, 0, 2, 8), (1000, 0, 1, 8), (1000, 0, -0.02, -1), (1000, 30, 30.00001, 40)],
 )
 def test_a_column_that_was_constant_warns_when_it_varies(
     unit, constant, harmless, harmful, tmp_path

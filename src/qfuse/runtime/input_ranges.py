@@ -25,6 +25,8 @@ _FEW_VALUES = 64
 _CONSTANT_ROWS = 16
 # It may then pass the whole input's range by this share of the width, if all share their unit.
 _CONSTANT_WIDTHS = 1 / 4
+# Otherwise it may move by this share of its value, unless it may be a flag.
+_CONSTANT_SLACK, _FLAG_LIMITS = 1e-4, (-1 / 16, 17 / 16)
 # An additive mask holds zero, and this or less.
 _MASKED = -1e4
 _LARGEST = 3.4e38
@@ -33,8 +35,8 @@ _LARGEST = 3.4e38
 class _ChannelObserver:
     """The range at each index of one axis, and how often the value there changes."""
 
-    def __init__(self, axis: int, size: int) -> None:
-        self.axis, self.size, self._rows = axis, size, 0
+    def __init__(self, axis: int, size: int, may_be_time: bool) -> None:
+        self.axis, self.size, self._rows, self._may_be_time = axis, size, 0, may_be_time
         self._lows, self._highs = np.full(size, np.inf), np.full(size, -np.inf)
         self._changes, self._last = np.zeros(size, np.int64), np.zeros(size, np.float32)
 
@@ -58,15 +60,18 @@ class _ChannelObserver:
         """The narrow channels, and the constant ones with how far each may go down and up.
 
         Beside narrow ones, a channel has a scale of its own, and a constant one's is a guess.
+        Zeros at the end of a sequence are padding, and no channels.
         """
         narrow, margin = self.narrow(high - low), _CONSTANT_WIDTHS * (high - low)
         if self._rows < _CONSTANT_ROWS or not 0 < margin < _LARGEST / 8:
             return narrow
-        constant = []
+        constant, blank = [], (self._lows == 0) & (self._highs == 0)
         for index in np.flatnonzero(self._lows == self._highs).tolist():
             value = float(self._lows[index])
-            own = (0, 1) if value in (0, 1) else (value, value)  # It may be a flag.
-            ends = own if narrow else (low - margin, high + margin)
+            slack = _CONSTANT_SLACK * abs(value)
+            own = _FLAG_LIMITS if value in (0, 1) else (value - slack, value + slack)
+            padding = self._may_be_time and blank[index:].all() and blank[-2:].all()
+            ends = own if narrow and not padding else (low - margin, high + margin)
             constant.append([index, value, value, *ends])
         return narrow + constant
 
@@ -77,7 +82,11 @@ class _InputObserver:
         self._span, self._samples = math.inf, 0
         axes = (1, -1)[: first.ndim - 1] if first.ndim else ()
         sizes = {axis: first.shape[axis] for axis in axes}
-        self._axes = [_ChannelObserver(a, n) for a, n in sizes.items() if 1 < n <= _MOST_CHANNELS]
+        self._axes = [
+            _ChannelObserver(axis, size, may_be_time=first.ndim == 3)
+            for axis, size in sizes.items()
+            if 1 < size <= _MOST_CHANNELS
+        ]
 
     @np.errstate(invalid="ignore", over="ignore")
     def observe(self, array: Array) -> None:
