@@ -210,16 +210,30 @@ def test_smoothing_keeps_the_zeros_of_a_sparse_input():
     assert spread_snr_db(model(x), q(x)) > 38
 
 
-def test_a_large_map_gives_up_its_rare_peaks():
-    model = convs(4, 8, 4)
-    model[0].weight *= torch.logspace(0, -2, 8)[:, None, None]
-    model[0].bias.zero_()
-    model[2].weight /= torch.logspace(0, -2, 8)[:, None]
-    data, x = torch.randn(2, 24, 4, 2**14)
-    trimmed, whole = (
-        quantize(model, data, rules=[Rule("0", range=method)]) for method in ("auto", "minmax")
+def test_smoothing_still_centres_measurements_beside_flags():
+    flags = nn.functional.one_hot(torch.randint(12, (768,)), 12)
+    measured = torch.tensor([37, 1013, 120, 70]) + torch.randn(768, 4) * torch.tensor(
+        [0.5, 8, 15, 10]
     )
-    assert spread_snr_db(model(x), trimmed(x)) > spread_snr_db(model(x), whole(x))
+    data, x = torch.cat([flags, measured], 1).split(512)
+    model = nn.Sequential(nn.Linear(16, 64), nn.ReLU(), nn.Linear(64, 4)).eval()
+    model[0].weight /= data.std(0)
+    model[0].bias -= model[0].weight @ data.mean(0)
+    q = quantize(model, data, per_token=True, activation_bits=8)
+    assert spread_snr_db(model(x), q(x)) > 32
+
+
+def test_a_small_bright_spot_in_a_large_map_is_not_clipped():
+    torch.manual_seed(2)
+    model, sizes = convs(1, 8, 8, 1), torch.logspace(-1, 1, 8)
+    model[0].weight *= sizes[:, None, None]
+    model[0].bias *= sizes
+    model[2].weight /= sizes[:, None]
+    data = 0.1 * torch.randn(64, 1, 2**14)
+    data[:, 0, 100] = 1 + 4 * torch.rand(64)
+    expected = model(data)
+    errors = (quantize(model, data)(data) - expected).abs().amax((1, 2))
+    assert (errors < 0.15 * (expected - expected.mean()).abs().amax((1, 2))).all()
 
 
 @pytest.mark.filterwarnings("ignore:The quantized model is far")

@@ -64,7 +64,7 @@ def warn_of_shortcomings(graphs: Sequence[Graph]) -> None:
         warn(
             f"The recipe asks for {promised:g} dB, but only {judged} of the calibration samples "
             "could be held out to check that, so other inputs may fall well short of it. Calibrate "
-            f"on at least {HELD_OUT * FEWEST_JUDGED} samples, in {HELD_OUT} batches or more."
+            f"on {2 * HELD_OUT * FEWEST_JUDGED} samples or more, and keep Recipe.samples as high."
         )
 
 

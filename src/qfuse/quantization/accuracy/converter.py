@@ -10,12 +10,7 @@ import numpy as np
 from qfuse.ir import Array, Graph, Node, QuantParams, Value
 from qfuse.passes.equalize import Channels, folds, rescale
 from qfuse.quantization import Choices, ObserverGroup, Placement, insert_qdq
-from qfuse.quantization.accuracy.factors import (
-    WORTHWHILE,
-    equalizing_factors,
-    smoothing_factors,
-    trimmed,
-)
+from qfuse.quantization.accuracy.factors import WORTHWHILE, equalizing_factors, smoothing_factors
 from qfuse.quantization.accuracy.rounding import Rounded, round_layer
 from qfuse.quantization.calibration import ranges
 from qfuse.quantization.calibration.observers import Observer
@@ -44,7 +39,6 @@ class Methods:
     bias_correction: bool = True
     error_feedback: bool = True
     range: str = "minmax"
-    trim: bool = True
 
     def resolve(self, name: str, settings: Any) -> Any:
         value = getattr(settings, name)
@@ -242,11 +236,6 @@ class Converter:
             for key, observer in observers.items()
             if observer.samples
         }
-        tight = seen | {
-            key: trimmed(observers[key]).scaled(factors)
-            for key, factors in candidate.factors.items()
-            if key in seen and isinstance(key, Value)
-        }
         asked = [
             s for s in placement.groups if candidate.recipe.settings(s.node).range in _COUNTING
         ]
@@ -256,8 +245,7 @@ class Converter:
             node: Node, observed: Sequence[Key], keys: Sequence[Key], bits: int = 8
         ) -> QuantParams | None:
             settings = candidate.recipe.settings(node)
-            source = tight if methods.trim and settings.range == "auto" and bits == 8 else seen
-            found = [source[k] for k in observed if k in seen]
+            found = [seen[k] for k in observed if k in seen]
             if not found:
                 return None
             if reason := ranges.objection(found):

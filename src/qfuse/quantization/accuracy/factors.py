@@ -18,12 +18,12 @@ WORTHWHILE = 0.8
 RAREST = 8
 # With so many elements seen in a channel, rounding and clipping at its largest cost about alike.
 BALANCE = 3e5
-# A large map's peaks are cut by at most so many lengths of their tail.
-DEEPEST_CUT = 1.5
 # Fewer rows than this say too little about a channel's spread to smooth it.
 FEWEST_ROWS = 16
 # An input is sparse if fewer than this share of its elements are not zero, as after a ReLU.
 SPARSE = 0.7
+# Even there, a channel with at least this share is dense, as a measurement beside flags is.
+DENSE = 0.98
 # A sparse channel's size is taken over so many further elements of the usual size.
 PRIOR_ELEMENTS = 8
 
@@ -107,56 +107,47 @@ def _span(observer: Observer) -> float:
     return max(observer.high, 0) - min(observer.low, 0) or 1
 
 
-def trimmed(observer: Observer) -> Observer:
-    """Without the peaks that cost less to clip than to make room for. Only large maps have any."""
-    bound = _bound(observer).astype(np.float32)
-    return observer.spanning(np.maximum(observer.lows, -bound), np.minimum(observer.highs, bound))
-
-
 @np.errstate(divide="ignore", invalid="ignore")
 def _room(observer: Observer, importance: Array) -> Array:
-    """How far each channel can grow, and yet inputs that were never seen be seldom clipped."""
-    largest, bound = _largest(observer), _bound(observer)
-    top = np.minimum(largest, bound).max()
-    # A channel that was hardly seen is still unlikely to weigh much more than the weightiest does.
+    """How far each channel can grow, and yet inputs that were never seen not be clipped."""
+    largest = np.maximum(observer.highs, -observer.lows).astype(np.float64)
+    # A channel that is seldom near its largest has probably not shown how large it gets.
+    rarity = largest / (observer.peaks / observer.samples)
+    seen = rarity < min(RAREST, observer.samples / 2)
+    bound = np.where(seen, largest + _headroom(observer, largest), np.inf)
+    # Even so, it is unlikely to weigh much more than the weightiest does.
     bound = np.fmin(bound, 2 * (largest * importance).max() / importance)
-    return np.where(bound > 0, top / bound, 1)
+    room = largest.max() / bound
+    return np.where(bound > 0, room, 1)
 
 
-def _largest(observer: Observer) -> Array:
-    return np.asarray(np.maximum(observer.highs, -observer.lows), np.float64)
-
-
-@np.errstate(divide="ignore", invalid="ignore")
-def _bound(observer: Observer) -> Array:
-    """The size of each channel at which clipping costs what a coarser scale would.
+def _headroom(observer: Observer, largest: Array) -> Array:
+    """The margin above each channel's largest at which clipping costs what a coarser scale would.
 
     The samples' peaks are taken to have an exponential tail. The more elements share the rounding
     error, the less one clipped peak matters.
     """
-    largest, mean = _largest(observer), observer.peaks / observer.samples
+    mean = observer.peaks / observer.samples
     spread = np.sqrt(np.maximum(observer.peak_squares / observer.samples - mean**2, 0))
     tail = np.maximum(spread, (largest - mean) / np.log(observer.samples + 1))
-    lengths = np.log(BALANCE / observer.elements)
-    # Much of a large map is flat, where rounding does more harm than its size says.
-    lengths = max(min(lengths, 2 * lengths - 1), -DEEPEST_CUT)
-    bound = np.maximum(largest + tail * lengths, mean) + largest / observer.samples
-    # A channel that is seldom near its largest has probably not shown how large it gets.
-    return np.where(largest / mean < min(RAREST, observer.samples / 2), bound, np.inf)
+    return np.asarray(
+        tail * max(np.log(BALANCE / observer.elements), 1) + largest / observer.samples
+    )
 
 
 def smoothing_factors(readers: Sequence[Node], moments: Moments) -> tuple[Array, Array] | None:
     """A gain and a shift that centre each channel, and share its spread out with the weights.
 
-    A sparse input is not centred, since its zeros have no rounding error as long as they stay zero.
+    Sparse channels are not centred, since zeros have no rounding error as long as they stay zero.
     """
     if moments.count < FEWEST_ROWS:
         return None
+    spread, centre = np.sqrt(moments.variance[0]), moments.mean[0]
     if moments.nonzero.mean() < SPARSE * moments.count:
-        gain = smoothing_gain(readers, _active_sizes(moments))
-        return gain, np.zeros_like(gain)
-    gain = smoothing_gain(readers, np.sqrt(moments.variance[0]))
-    return gain, (-moments.mean[0] * gain).astype(np.float32)
+        dense = moments.nonzero[0] >= DENSE * moments.count
+        spread, centre = np.where(dense, spread, _active_sizes(moments)), centre * dense
+    gain = smoothing_gain(readers, spread)
+    return gain, (-centre * gain).astype(np.float32)
 
 
 def _active_sizes(moments: Moments) -> Array:

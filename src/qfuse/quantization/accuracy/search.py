@@ -57,7 +57,6 @@ class Search:
         if best.bias_correction and self._candidate(best).smoothing and self._is_poor(best):
             best = self._better(best, {"smooth": False, "bias_correction": False})
         best = self._better(replace(best, error_feedback=True), {"error_feedback": False})
-        best = self._better(best, {"trim": False})
         for method in ("mse", "percentile"):
             best = self._better(best, {"range": method}, fit, self.everything)
         return best
