@@ -225,15 +225,17 @@ def test_smoothing_still_centres_measurements_beside_flags():
 
 def test_a_small_bright_spot_in_a_large_map_is_not_clipped():
     torch.manual_seed(2)
-    model, sizes = convs(1, 8, 8, 1), torch.logspace(-1, 1, 8)
-    model[0].weight *= sizes[:, None, None]
-    model[0].bias *= sizes
-    model[2].weight /= sizes[:, None]
-    data = 0.1 * torch.randn(64, 1, 2**14)
-    data[:, 0, 100] = 1 + 4 * torch.rand(64)
+    first, second = nn.Conv2d(1, 8, 3, padding=1), nn.Conv2d(8, 8, 3, padding=1)
+    model = nn.Sequential(first, nn.ReLU(), second, nn.ReLU(), nn.Conv2d(8, 1, 1)).eval()
+    sizes = torch.logspace(-1, 1, 8)
+    first.weight *= sizes.view(-1, 1, 1, 1)
+    first.bias *= sizes
+    second.weight /= sizes.view(-1, 1, 1)
+    data = 0.1 * torch.randn(64, 1, 128, 128)
+    data[:, 0, 60, 60] = 1 + 4 * torch.rand(64)
     expected = model(data)
-    errors = (quantize(model, data)(data) - expected).abs().amax((1, 2))
-    assert (errors < 0.15 * (expected - expected.mean()).abs().amax((1, 2))).all()
+    errors = (quantize(model, data)(data) - expected).abs().flatten(1).amax(1)
+    assert (errors < 0.15 * (expected - expected.mean()).abs().flatten(1).amax(1)).all()
 
 
 @pytest.mark.filterwarnings("ignore:The quantized model is far")
