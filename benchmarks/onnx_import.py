@@ -20,7 +20,7 @@ from benchmarks.compare import snr_db
 from benchmarks.data import Array, Batch, batches
 from benchmarks.models import GROUPS
 from benchmarks.onnx_tasks import TASKS, Run, Task, float_run
-from benchmarks.timing import median_latencies
+from benchmarks.timing import alternating_latencies, median_latencies
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 Data = Annotated[
@@ -203,7 +203,7 @@ def networks(
         snrs = [snr_db(case.float_outputs, form.outputs(case, threads)) for form in forms]
         runs = {form.name: form.open(form.folder(case, 1), threads) for form in forms}
         calls = {runner: functools.partial(run, case.example(1)) for runner, run in runs.items()}
-        times = [f"{seconds * 1e3:.2f}" for seconds in median_latencies(calls, turns).values()]
+        times = [f"{seconds * 1e3:.2f}" for seconds in alternating_latencies(calls, turns).values()]
         table.add_row(case.network.title, *times, *(f"{snr:.1f}" for snr in snrs))
     console.print(table)
 

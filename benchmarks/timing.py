@@ -24,6 +24,19 @@ def median_latencies(calls: Mapping[str, Callable[[], object]], turns: int) -> d
     return {name: statistics.median(values) for name, values in medians.items()}
 
 
+def alternating_latencies(
+    calls: Mapping[str, Callable[[], object]], turns: int
+) -> dict[str, float]:
+    """For runners that share their threads. They need no pause, so they alternate call by call."""
+    times: dict[str, list[float]] = {name: [] for name in calls}
+    end = time.perf_counter() + turns * len(calls) * TURN
+    while time.perf_counter() < end:
+        for name, call in calls.items():
+            call()  # Refills the caches.
+            times[name].append(seconds(call))
+    return {name: statistics.median(values) for name, values in times.items()}
+
+
 def seconds(call: Callable[[], object]) -> float:
     start = time.perf_counter()
     call()
