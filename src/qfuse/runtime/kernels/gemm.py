@@ -114,9 +114,17 @@ def pack_weights(
             return p.keep(packing.paired_steps(panels)), kind, None
         if kind != "U8S8_INT16":
             return p.keep(panels), kind, None
-        if grouped := packing.int16_groups(panels):
-            return p.keep(grouped[0]), kind, constant_view(grouped[1].view(np.uint8))
+        grouped, order = _in_groups(panels)
+        if order:
+            return p.keep(grouped), kind, order
     return p.keep(panels), gemm_type, None
+
+
+def _in_groups(panels: Array) -> tuple[Array, View | None]:
+    """The panels as U8S8_INT16 reads them, and their order. Without one, groups do not pay."""
+    if grouped := packing.int16_groups(panels):
+        return grouped[0], constant_view(grouped[1].view(np.uint8))
+    return panels, None
 
 
 def unpack_weights(
@@ -142,10 +150,9 @@ def pack_rows(
     quant = p.node["weight"].quant
     if isinstance(quant, GroupQuantParams) and rows.size and not _saturates(p, rows):
         fields, restore = pack_nibbles(p, weight, quant, by_row=False)
-        grouped = "U8S8_INT16" in p.isa.gemm and packing.int16_groups(
-            packing.panels(rows, 1, p.isa.panel)
-        )
-        order = constant_view(grouped[1].view(np.uint8)) if grouped else None
+        order = None
+        if "U8S8_INT16" in p.isa.gemm:
+            _, order = _in_groups(packing.panels(rows, 1, p.isa.panel))
         kind = "U8S8_INT16" if order else "U8S8"
         return PackedWeight(fields["codes"], channels, kind, order, nibbles=fields, unpack=restore)
     choices = _microkernels(p, len(rows) // groups, rows.shape[1], small_tokens)
