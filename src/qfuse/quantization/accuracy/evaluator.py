@@ -16,7 +16,7 @@ from qfuse.runtime.executor import Executor
 # A gain counts when it is so many standard errors over the samples.
 CONFIDENCE = 2
 LIMIT_DB = 200
-# More parts than this are the steps of a sequence, unless each has a layer of its own.
+# More parts than this are the steps of a sequence, unless most have a layer of their own.
 MOST_PARTS = 12
 # An output is mostly a fixed pattern if samples differ by less than this share of its energy.
 PATTERNED = 0.1
