@@ -17,8 +17,8 @@ REPEATS = 40_000
 HEADERS = Path(__file__).parents[1] / "csrc" / "microkernels" / "isa"
 # Each instruction set's header, and the flags that it needs.
 BUILDS = {
-    "avx2": ("avx2.h", "-mavx2 -mfma"),
-    "avxvnni": ("avx2.h", "-mavx2 -mfma -mavxvnni"),
+    "avx2": ("avx2.h", "-mavx2 -mfma -mf16c"),
+    "avxvnni": ("avx2.h", "-mavx2 -mfma -mf16c -mavxvnni"),
     "avx512vnni": ("avx512.h", "-mavx512bw -mavx512vl -mavx512vnni"),
     "neon": ("neon.h", "-fno-schedule-insns"),
     "neondot": ("neon.h", "-fno-schedule-insns -march=armv8.2-a+dotprod"),

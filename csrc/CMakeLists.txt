@@ -61,7 +61,7 @@ endfunction()
 # The table of instruction sets. Of those that a CPU can run, the last is taken.
 add_isa(portable portable.h)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
-  set(avx -mavx2 -mfma)
+  set(avx -mavx2 -mfma -mf16c)
   if(CMAKE_C_COMPILER_ID STREQUAL GNU)
     list(APPEND avx -mno-avx256-split-unaligned-load -mno-avx256-split-unaligned-store)
   endif()

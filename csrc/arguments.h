@@ -121,15 +121,16 @@ typedef ptrdiff_t qf_int;
   PART(tensor, query) PART(tensor, key) PART(tensor, value) PART(tensor, mask) PART(tensor, y) \
   INTS(batch_strides, 5) INTS(head_strides, 5) INT(mask_step) INT(batch) INT(heads) \
   INT(queries) INT(keys) INT(key_size) INT(value_size) INT(causal) REAL(scale) PART(grid, grid) \
-  PTR(live_queries) PTR(live_keys)
+  PTR(live_queries) PTR(live_keys) INT(compact)
 
 /* The first `size` elements of a head are turned in pairs that lie half of that apart. */
 #define QF_FIELDS_rotary(PTR, INT, INTS, REAL, PART) \
   PTR(cosines) PTR(sines) INT(size) INT(batch_stride) INT(pitch)
 
+/* The strides count four bytes. A `compact` cache holds float16. */
 #define QF_FIELDS_blocks(PTR, INT, INTS, REAL, PART) \
   PTR(data) INT(batch_stride) INT(block_stride) INT(heads) INT(key_size) INT(value_size) \
-  INT(value_pitch)
+  INT(value_pitch) INT(compact)
 
 /* Here and below, strides are those of the batch and the head, and then a mask's of the query. */
 #define QF_FIELDS_cache(PTR, INT, INTS, REAL, PART) \

@@ -128,6 +128,16 @@ INLINE void store_panel(void *to, panel p) {
   EACH_VECTOR (v) vf_store((char *)to + v * VECTOR_BYTES, p.v[v]);
 }
 
+/* The same two for float16. */
+INLINE panel load_halves(const void *from) {
+  panel p;
+  EACH_VECTOR (v) p.v[v] = vf_load_halves((const uint16_t *)from + v * LANES);
+  return p;
+}
+INLINE void store_halves(void *to, panel p) {
+  EACH_VECTOR (v) vf_store_halves((uint16_t *)to + v * LANES, p.v[v]);
+}
+
 /* `from` if it holds a whole panel, else `spare` with the first `n` elements and then zeros. */
 INLINE const char *whole(const void *from, qf_int n, qf_int size, float spare[PANEL]) {
   if (n >= PANEL) return (const char *)from;

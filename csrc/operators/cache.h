@@ -8,13 +8,37 @@
 #include "../microkernels/rotary.h"
 #include "tasks.h"
 
-INLINE float *cached_keys(const qf_blocks *c, qf_int sequence, qf_int head, qf_int index) {
-  return (float *)c->data + sequence * c->batch_stride + index * c->block_stride +
-         head * QF_CACHE_BLOCK * (c->key_size + c->value_pitch);
+INLINE qf_int cached_bytes(const qf_blocks *c, qf_int items) {
+  return items * (c->compact ? 2 : 4);
 }
 
-INLINE float *cached_values(const qf_blocks *c, qf_int sequence, qf_int head, qf_int index) {
-  return cached_keys(c, sequence, head, index) + QF_CACHE_BLOCK * c->key_size;
+INLINE char *cached_keys(const qf_blocks *c, qf_int sequence, qf_int head, qf_int index) {
+  return (char *)c->data + 4 * (sequence * c->batch_stride + index * c->block_stride) +
+         cached_bytes(c, head * QF_CACHE_BLOCK * (c->key_size + c->value_pitch));
+}
+
+INLINE char *cached_values(const qf_blocks *c, qf_int sequence, qf_int head, qf_int index) {
+  return cached_keys(c, sequence, head, index) + cached_bytes(c, QF_CACHE_BLOCK * c->key_size);
+}
+
+INLINE void store_cached(const qf_blocks *c, char *to, qf_int index, panel x) {
+  if (c->compact)
+    store_halves(to + 2 * index, x);
+  else
+    store_panel(to + 4 * index, x);
+}
+
+/* One token's key is a column of its block. */
+INLINE void store_key(const qf_blocks *c, char *keys, qf_int place, const float *key) {
+  for (qf_int i = 0; i < c->key_size; i += PANEL) {
+    const qf_int first = i * QF_CACHE_BLOCK + place, n = min(PANEL, c->key_size - i);
+    uint16_t halves[PANEL];
+    store_halves(halves, load_panel(key + i));
+    if (c->compact)
+      for (qf_int j = 0; j < n; j++) ((uint16_t *)keys)[first + j * QF_CACHE_BLOCK] = halves[j];
+    else
+      for (qf_int j = 0; j < n; j++) ((float *)keys)[first + j * QF_CACHE_BLOCK] = key[i + j];
+  }
 }
 
 INLINE qf_int written_blocks(const qf_cache *p) {
@@ -33,12 +57,12 @@ static int qf_run_cache(const void *arguments, qf_task task) {
   const qf_blocks c = p->blocks;
   const qf_int count = written_blocks(p), index = p->start / QF_CACHE_BLOCK + task.index % count;
   const qf_int head = task.index / count % c.heads, sequence = task.index / count / c.heads;
-  float *const keys = cached_keys(&c, sequence, head, index);
-  float *const values = cached_values(&c, sequence, head, index);
+  char *const keys = cached_keys(&c, sequence, head, index);
+  char *const values = cached_values(&c, sequence, head, index);
   float *const key = (float *)task.scratch;
   const qf_int before = p->start - index * QF_CACHE_BLOCK;
   /* Attention multiplies by the keys of the whole block, and litter could be slow. */
-  if (before <= 0) fill_bytes(keys, 0, 4 * QF_CACHE_BLOCK * c.key_size);
+  if (before <= 0) fill_bytes(keys, 0, values - keys);
   for (qf_int place = max(before, 0); place < min(before + p->tokens, QF_CACHE_BLOCK); place++) {
     const qf_int token = place - before;
     const qf_int key_at = sequence * p->key_strides[0] + head * p->key_strides[1];
@@ -47,10 +71,10 @@ static int qf_run_cache(const void *arguments, qf_task task) {
     fetch_elements(&p->value, value_at + (token + 2) * p->value.pitch, c.value_size);
     load_turned(&p->key, key_at + token * p->key.pitch, c.key_size, &p->rotary, sequence, token,
                 key);
-    for (qf_int i = 0; i < c.key_size; i++) keys[i * QF_CACHE_BLOCK + place] = key[i];
+    store_key(&c, keys, place, key);
     for (qf_int i = 0; i < c.value_size; i += PANEL)
-      store_panel(values + place * c.value_pitch + i,
-                  load_reals(&p->value, value_at + token * p->value.pitch + i, c.value_size - i));
+      store_cached(&c, values, place * c.value_pitch + i,
+                   load_reals(&p->value, value_at + token * p->value.pitch + i, c.value_size - i));
   }
   return QF_OK;
 }

@@ -120,6 +120,7 @@ OUTLINED void attend_tile(const qf_cached_attention *p, qf_int sequence, qf_int 
     tile = (key_range){min(tile.first, own[r].first), max(tile.end, own[r].end)};
   }
 
+  void (*const multiply)(product, qf_int, qf_int) = c.compact ? rows_by_halves : rows_by_floats;
   const qf_int first = tile.first / QF_CACHE_BLOCK, end = ceil_div(tile.end, QF_CACHE_BLOCK);
   for (qf_int i = first; i < end; i++) {
     const product m = {.a = queries,
@@ -129,11 +130,11 @@ OUTLINED void attend_tile(const qf_cached_attention *p, qf_int sequence, qf_int 
                        .c = scores + i * QF_CACHE_BLOCK,
                        .c_pitch = pitch,
                        .k = c.key_size,
-                       .ahead_pitch = 4 * QF_CACHE_BLOCK / AHEAD_STREAMS * c.key_size,
+                       .ahead_pitch = cached_bytes(&c, QF_CACHE_BLOCK / AHEAD_STREAMS * c.key_size),
                        .ahead =
                            (uintptr_t)(i + 1 < end ? cached_keys(&c, sequence, head, i + 1)
                                                    : cached_values(&c, sequence, head, first))};
-    product_rows(m, rows, min(QF_CACHE_BLOCK, tile.end - i * QF_CACHE_BLOCK));
+    multiply(m, rows, min(QF_CACHE_BLOCK, tile.end - i * QF_CACHE_BLOCK));
   }
 
   for (qf_int r = 0; r < rows; r++)
@@ -142,23 +143,23 @@ OUTLINED void attend_tile(const qf_cached_attention *p, qf_int sequence, qf_int 
   for (qf_int key = tile.first; key < tile.end; key++)
     UNROLLED (r, MR) totals[r] += scores[min(r, rows - 1) * pitch + key];
 
-  const uintptr_t next_head =
-      (uintptr_t)(cached_values(&c, sequence, head, first) + QF_CACHE_BLOCK * c.value_pitch);
+  const uintptr_t next_head = (uintptr_t)cached_keys(&c, sequence, head + 1, first);
   fill_bytes(results, 0, 4 * rows * c.value_pitch);
   for (qf_int i = first; i < end; i++) {
     const qf_int from = max(tile.first, i * QF_CACHE_BLOCK);
     const product m = {
         .a = scores + from,
         .a_pitch = pitch,
-        .b = cached_values(&c, sequence, head, i) + from % QF_CACHE_BLOCK * c.value_pitch,
+        .b = cached_values(&c, sequence, head, i) +
+             cached_bytes(&c, from % QF_CACHE_BLOCK * c.value_pitch),
         .b_pitch = c.value_pitch,
         .c = results,
         .c_pitch = c.value_pitch,
         .k = min(tile.end, (i + 1) * QF_CACHE_BLOCK) - from,
         .adds = 1,
-        .ahead_pitch = 4 * QF_CACHE_BLOCK / AHEAD_STREAMS * c.value_pitch,
+        .ahead_pitch = cached_bytes(&c, QF_CACHE_BLOCK / AHEAD_STREAMS * c.value_pitch),
         .ahead = i + 1 < end ? (uintptr_t)cached_values(&c, sequence, head, i + 1) : next_head};
-    product_rows(m, rows, c.value_size);
+    multiply(m, rows, c.value_size);
   }
 
   for (qf_int r = 0; r < rows; r++) {

@@ -28,11 +28,11 @@ static int may_use_tiles(void) {
 }
 
 unsigned qf_cpu_features(void) {
-  const unsigned fma = BIT(12), osxsave = BIT(27), avx = BIT(28), avx2 = BIT(5);
+  const unsigned fma = BIT(12), osxsave = BIT(27), avx = BIT(28), f16c = BIT(29), avx2 = BIT(5);
   const unsigned avx512 = BIT(16) | BIT(30) | BIT(31), avx512_vnni = BIT(11), avx_vnni = BIT(4);
   const unsigned amx = BIT(24) | BIT(25), ymm = 0x6, zmm = 0xE0, tiles = 0x60000;
   unsigned a, b, c, d, saved, features = QF_CPU_AVX2;
-  if (!__get_cpuid_count(1, 0, &a, &b, &c, &d) || !has_all(c, fma | osxsave | avx)) return 0;
+  if (!__get_cpuid_count(1, 0, &a, &b, &c, &d) || !has_all(c, fma | osxsave | avx | f16c)) return 0;
   SAVED_REGISTERS(saved, d);
   if (!has_all(saved, ymm) || !__get_cpuid_count(7, 0, &a, &b, &c, &d) || !(b & avx2)) return 0;
   if (has_all(saved, zmm) && has_all(b, avx512) && c & avx512_vnni) features |= QF_CPU_AVX512_VNNI;

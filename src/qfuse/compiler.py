@@ -74,6 +74,7 @@ class Compilation:
 
     def convert(self) -> StageGraphs:
         conversion = self.conversion = self.calibrator.convert(self.on_stage)
+        self.calibrator.compact_caches(conversion.qdq)
         lowered = quantization.lower(conversion.qdq)
         lowered.metadata["qfuse.recipe"] = self.recipe.to_dict()
         journal.record_sizes(lowered, self.sizes)

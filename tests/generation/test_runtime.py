@@ -11,6 +11,8 @@ import transformers
 from support.decoders import CONTEXT, llama, token_ids
 
 import qfuse
+from qfuse.ir import constant
+from qfuse.runtime.executor import profiling
 from qfuse.runtime.generation import Cache, decoder
 from qfuse.runtime.generation.sampling import candidates
 
@@ -48,15 +50,36 @@ def test_a_cache_gives_the_bits_of_a_whole_pass_whatever_it_saw_before(model, mo
         np.testing.assert_array_equal(cache.logits(ids[rows, :end]), whole[rows, end - 1])
 
 
-def test_each_step_computes_one_token(model, monkeypatch):
-    counts, run = [], model.decoder().run
-    monkeypatch.setattr(
-        model.decoder(),
-        "run",
-        lambda ids, past, *rest: counts.append(ids.shape[1] - past) or run(ids, past, *rest),
-    )
-    list(model.generate(token_ids(1, 63), 4))
-    assert counts == [63, 1, 1, 1]
+def test_each_step_computes_one_token(model):
+    tokens, counts = model.generate(token_ids(1, 63), 4), []
+    for _ in range(4):
+        with profiling() as steps:
+            next(tokens)
+        counts.append(next(step.macs for step in steps if step.op == "linear"))
+    assert counts == [63 * counts[1], *counts[1:2] * 3]
+
+
+def test_prepared_steps_give_the_bits_of_a_whole_pass_up_to_the_context(model, monkeypatch):
+    monkeypatch.setattr(decoder, "_AHEAD", 7)
+    monkeypatch.setattr(decoder, "_SMALLEST_CAPACITY", 1)
+    ids, cache = token_ids(1, CONTEXT).numpy(), Cache(model.decoder())
+    whole = model(input_ids=ids, attention_mask=np.ones_like(ids)).logits
+    for start, stop in [(3, 12), (10, CONTEXT)]:
+        cache.logits(ids[:, :start])
+        for place in range(start, stop):
+            np.testing.assert_array_equal(cache.next_logits(ids[0, place]), whole[:, place])
+    with pytest.raises(qfuse.QfuseError, match="context holds"):
+        cache.next_logits(5)
+
+
+@pytest.mark.parametrize("temperature", [0, 1])
+def test_no_token_is_chosen_from_logits_with_nan(path, temperature, monkeypatch):
+    monkeypatch.setattr(decoder.Decoder, "_check", lambda self: None)
+    broken = qfuse.runtime.load(path)
+    head = [node for node in broken.graph.walk() if node.op == "linear"][-1]
+    head["bias"] = constant(np.where(np.arange(96) == 40, np.nan, 0).astype(np.float32))
+    with pytest.raises(qfuse.QfuseError, match="nan as a token's logit"):
+        list(broken.generate([5, 6], temperature=temperature))
 
 
 def test_it_stops_after_the_end_of_a_sequence(path, model):

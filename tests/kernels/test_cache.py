@@ -41,7 +41,7 @@ def attentions(c, query, key, value, queries, mask=None, angles=(), **attrs):
     def last(x):
         return x and c("slice", x, axis=2, start=keys - queries, length=queries)
 
-    cache = c("cache", key, value, None, *angles, length=keys)
+    cache = c("cache", key, value, None, *angles, length=keys, compact=attrs.get("compact", False))
     sizes = {"heads": heads, "keys": keys, "value_size": value.shape[3]}
     cached = c(
         "cached_attention", last(query), cache, *map(last, (mask, *angles)), **sizes, **attrs
@@ -52,9 +52,10 @@ def attentions(c, query, key, value, queries, mask=None, angles=(), **attrs):
     return [cached], [last(whole)]
 
 
+@pytest.mark.parametrize("compact", [False, True])
 @pytest.mark.parametrize("causal", [False, True])
-def test_cached_attention(check, causal):
-    for c in cases(16, seed=causal):
+def test_cached_attention(check, causal, compact):
+    for c in cases(16, seed=causal + 2 * compact):
         (batch, heads), group = c.between(1, 2, 2), c.pick(1, 1, 3, 7)
         keys, size, value_size = c.edge() + c.pick(0, 64, 128), c.edge() + 1, c.edge()
         turns = c.pick(0, size // 2 * 2, c.between(1, size // 2) * 2)
@@ -65,11 +66,29 @@ def test_cached_attention(check, causal):
         )
         value = c.tensor((batch, heads, keys, value_size), c.any_q())
         mask = c.tensor((batch, c.pick(1, heads * group), keys, keys)) if c.chance() else None
-        attrs = {"scale": 0.3 / size, "causal": causal, "quant": c.any_q()}
+        attrs = {"scale": 0.3 / size, "causal": causal, "compact": compact, "quant": c.any_q()}
         pair = attentions(
             c, query, key, value, min(c.pick(1, c.edge()), keys), mask, angles, **attrs
         )
         assert_replaces(check, c, *pair, "cached_attention")
+
+
+def test_a_compact_cache_rounds_as_numpy_does(check):
+    """One key has all the weight, so its value comes back: each float16, and what lies between."""
+    halves = np.arange(0x7C00, dtype=np.uint16).view(np.float16).astype(np.float32)
+    ties = halves + np.diff(halves, append=np.float32(65536)) / 2
+    values = np.stack([halves, ties, np.nextafter(ties, 0), np.nextafter(ties, np.inf)])
+    values[0, :4] = np.inf, 1e38, 65536, 1e-40
+    values = np.stack([values, -values]).reshape(1, 8, 1, -1)
+    with np.errstate(over="ignore"):
+        expected = values.astype(np.float16).astype(np.float32) + 0
+    for form, kernel in enumerate(["cached_attention", "attention"]):
+        c = Case(0)
+        query, key = (c.tensor((1, 8, 1, 2)) for _ in "qk")
+        results = attentions(c, query, key, c.given(values), 1, scale=1.0, compact=True)[form]
+        graph = c.graph(results)
+        graph.body.prune()
+        check.gives(graph, c.arrays, [expected], kernel)
 
 
 @pytest.mark.parametrize("hidden", [-np.inf, np.finfo(np.float32).min])

@@ -1,4 +1,4 @@
-/* The vector layer on AVX2 with FMA, and with AVX-VNNI where the compiler is told of it.
+/* The vector layer on AVX2 with FMA and F16C, and with AVX-VNNI where the compiler is told of it.
  * portable.h says what each operation means. */
 #include <immintrin.h>
 #include <stdint.h>
@@ -231,6 +231,10 @@ INLINE vf vf_select(vmask mask, vf a, vf b) { return _mm256_blendv_ps(b, a, mask
 INLINE vi vf_round(vf a) { return _mm256_cvtps_epi32(a); }
 INLINE vf vf_fma(vf a, vf b, vf c) { return _mm256_fmadd_ps(a, b, c); }
 INLINE vf vf_sqrt(vf a) { return _mm256_sqrt_ps(a); }
+INLINE vf vf_load_halves(const void *p) { return _mm256_cvtph_ps(_mm_loadu_si128(p)); }
+INLINE void vf_store_halves(void *p, vf a) {
+  _mm_storeu_si128(p, _mm256_cvtps_ph(a, _MM_FROUND_TO_NEAREST_INT));
+}
 
 INLINE void vf_transpose(vf square[LANES]) {
   vf pairs[8], quads[8];

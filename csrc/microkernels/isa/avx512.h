@@ -155,6 +155,10 @@ INLINE vf vf_select(vmask mask, vf a, vf b) { return _mm512_mask_blend_ps(mask, 
 INLINE vi vf_round(vf a) { return _mm512_cvtps_epi32(a); }
 INLINE vf vf_fma(vf a, vf b, vf c) { return _mm512_fmadd_ps(a, b, c); }
 INLINE vf vf_sqrt(vf a) { return _mm512_sqrt_ps(a); }
+INLINE vf vf_load_halves(const void *p) { return _mm512_cvtph_ps(_mm256_loadu_si256(p)); }
+INLINE void vf_store_halves(void *p, vf a) {
+  _mm256_storeu_si256(p, _mm512_cvtps_ph(a, _MM_FROUND_TO_NEAREST_INT));
+}
 
 /* Interleaving the two halves moves one bit of the row's number into the column's. */
 INLINE void vf_transpose(vf square[LANES]) {

@@ -176,6 +176,8 @@ INLINE void vf_fma_by_lane(vi sums[VECTORS], const void *factor, const vi step[V
   for (int v = 0; v < VECTORS; v++) sums[v] = (vi)vfmaq_laneq_f32((vf)sums[v], (vf)step[v], x, 0);
 }
 INLINE vf vf_sqrt(vf a) { return vsqrtq_f32(a); }
+INLINE vf vf_load_halves(const void *p) { return vcvt_f32_f16((float16x4_t)vld1_u8(p)); }
+INLINE void vf_store_halves(void *p, vf a) { vst1_u8(p, (uint8x8_t)vcvt_f16_f32(a)); }
 
 INLINE void vf_transpose(vf square[LANES]) {
   const vf a = vzip1q_f32(square[0], square[2]), b = vzip2q_f32(square[0], square[2]);

@@ -115,6 +115,21 @@ INLINE vf vf_select(vmask mask, vf a, vf b) { return mask ? a : b; }
 /* Transposes the square that LANES vectors form. */
 INLINE void vf_transpose(vf square[LANES]) { (void)square; }
 
+/* A vector of float16 in memory. Storing rounds to the nearest, ties to even, and may overflow. */
+INLINE vf vf_load_halves(const void *p) {
+  const vi half = vi_load_u16(p), sign = (half & 0x8000) << 16, rest = half & 0x7FFF;
+  if (rest < 0x400) return vf_from_bits(sign | vf_bits((float)rest * 0x1p-24f));
+  return vf_from_bits(sign | ((rest << 13) + (rest < 0x7C00 ? 0x38000000 : 0x70000000)));
+}
+INLINE void vf_store_halves(void *p, vf a) {
+  const vi rest = vf_bits(a) & 0x7FFFFFFF;
+  vi half = (rest - 0x38000000 + 0xFFF + (rest >> 13 & 1)) >> 13;
+  /* The last bit of 0.5 is worth that of a subnormal float16. */
+  if (rest < 0x38800000) half = vf_bits(vf_from_bits(rest) + 0.5f) - vf_bits(0.5f);
+  if (rest >= 0x47800000) half = rest > 0x7F800000 ? 0x7E00 : 0x7C00;
+  vi_store_u16(p, half | (vf_bits(a) >> 16 & 0x8000));
+}
+
 /* To the nearest integer, ties to even. Below -2^22 any result that low will do, and for NaN any
  * at all. No caller exceeds 2^22. */
 INLINE vi vf_round(vf a) {

@@ -31,9 +31,9 @@ def value_pitch(size: Dim) -> Dim:
     return ceil_div(size, _WIDEST_PANEL) * _WIDEST_PANEL
 
 
-def token_floats(heads: Dim, key_size: Dim, value_size: Dim) -> Dim:
-    """The room that one token of one attention takes in a cache."""
-    return heads * (key_size + value_pitch(value_size))
+def token_floats(heads: Dim, key_size: Dim, value_size: Dim, compact: bool) -> Dim:
+    """The room that one token of one attention takes in a cache. A float holds two float16."""
+    return ceil_div(heads * (key_size + value_pitch(value_size)), 2 if compact else 1)
 
 
 def _check_rotary(x: Shape, cosines: Shape | None, sines: Shape | None) -> None:
@@ -46,7 +46,8 @@ def _check_rotary(x: Shape, cosines: Shape | None, sines: Shape | None) -> None:
 def _cache_shape(attrs: Attrs, key: Shape, value: Shape, past: Any, *rotary: Any) -> Shape:
     require_shape(value, (*key[:3], value[3]), "the value")
     _check_rotary(key, *rotary)
-    blocks, floats = ceil_div(attrs["length"], BLOCK), token_floats(key[1], key[3], value[3])
+    blocks = ceil_div(attrs["length"], BLOCK)
+    floats = token_floats(key[1], key[3], value[3], attrs["compact"])
     require(at_least(attrs["length"], key[2]), "it has too many new tokens")
     if past is not None:
         require_shape(past[:1], key[:1], "the cache's batch")
@@ -57,7 +58,7 @@ def _cache_shape(attrs: Attrs, key: Shape, value: Shape, past: Any, *rotary: Any
 
 def _attention_shape(attrs: Attrs, query: Shape, cache: Shape, mask: Any, *rotary: Any) -> Shape:
     heads, keys, size = attrs["heads"], attrs["keys"], attrs["value_size"]
-    floats = token_floats(heads, query[3], size)
+    floats = token_floats(heads, query[3], size, attrs["compact"])
     require_shape(cache, (query[0], ceil_div(keys, BLOCK), BLOCK * floats), "the cache")
     require(query[1] % heads == 0, "its heads cannot share their keys evenly")
     require(not attrs["causal"] or at_least(keys, query[2]), "it has more queries than keys")
@@ -85,7 +86,7 @@ _DEFINITIONS = (
         "into `past` in place, after `offset` floats for each token that other attentions use.",
         operands=parse_operands("key:codes value:codes past? cosines? sines?"),
         shape=_cache_shape,
-        attributes={"length": DIM, "offset": INTEGER(0)},
+        attributes={"length": DIM, "offset": INTEGER(0), "compact": FLAG(False)},
         **_IN_FLOAT,
     ),
     Operator(
@@ -99,6 +100,7 @@ _DEFINITIONS = (
             "heads": POSITIVE,
             "keys": DIM,
             "value_size": POSITIVE,
+            "compact": FLAG(False),
         },
         **_IN_FLOAT,
     ),

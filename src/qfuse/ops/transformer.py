@@ -91,6 +91,7 @@ def _attention_shape(attrs: Attrs, query: Shape, key: Shape, value: Shape, mask:
     require_shape(key, (*query[:2], key[2], query[3]), "the key")
     require_shape(value, (*key[:3], value[3]), "the value")
     require(attrs["bits"] in (None, 8, 16), "integer attention has 8 or 16 bits")
+    require(not (attrs["bits"] and attrs["compact"]), "integer attention has no compact form")
     if mask is not None:
         scores = (*query[:3], key[2])
         require_shape(broadcast(scores, mask), scores, "the masked score")
@@ -101,7 +102,12 @@ def _attention_shape(attrs: Attrs, query: Shape, key: Shape, value: Shape, mask:
     "attention",
     "query:codes key:codes value:codes mask?",
     _attention_shape,
-    attrs={"scale": NUMBER, "causal": FLAG(False), "bits": optional(INTEGER)},
+    attrs={
+        "scale": NUMBER,
+        "causal": FLAG(False),
+        "bits": optional(INTEGER),
+        "compact": FLAG(False),
+    },
     scales=Scales.FLOAT,
     why_float="attention runs in float unless held-out samples show no loss in integers",
     macs=lambda out, query, key, *rest: count(query[:3]) * key[2] * (query[3] + out[3]),
@@ -111,7 +117,10 @@ def attention(node: Node, attrs: Attrs, *arrays: Any) -> Array:
     """`softmax(query @ key.T * scale + mask) @ value`. A row masked wholly by -inf gives zeros."""
     query, key, value = map(real, node.inputs, arrays[:3])
     if attrs["bits"]:  # Both products are taken on codes of so many bits.
-        return store(node.output, integer_attention(query, key, value, arrays[3], **attrs))
+        terms = {name: attrs[name] for name in ("scale", "causal", "bits")}
+        return store(node.output, integer_attention(query, key, value, arrays[3], **terms))
+    if attrs["compact"]:  # Keys and values are rounded as a cache of float16 would round them.
+        key, value = (x.astype(np.float16).astype(np.float32) for x in (key, value))
     scores = query @ key.swapaxes(-1, -2) * np.float32(attrs["scale"])
     if arrays[3] is not None:
         scores = scores + arrays[3]

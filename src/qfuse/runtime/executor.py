@@ -4,7 +4,7 @@ import contextlib
 import contextvars
 import functools
 import time
-from collections.abc import Collection, Hashable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -134,6 +134,21 @@ class Executor(Interpreter):
         self._check.scan(arrays)
         outputs = plan.run([arrays[i] for i in self._reads], self._workspaces, _timings.get())
         return [outputs[index] for index in self._returns]
+
+    def prepared(self, arrays: Sequence[Array]) -> Callable[[], list[Array]]:
+        """A later `run` on these dense arrays, whose sizes are bound now. They may be filled until
+        then, and may not be scanned for NaN."""
+        if self._whole is not None and self._switch is None:
+            with contextlib.suppress(QfuseError, MemoryError):  # `run` will raise it in its turn.
+                inputs = [arrays[i] for i in self._reads]
+                plan, returns = self._whole.bind(inputs, self._check.symbols(arrays)), self._returns
+
+                def run() -> list[Array]:
+                    outputs = plan.run(inputs, self._workspaces, _timings.get())
+                    return [outputs[index] for index in returns]
+
+                return run
+        return functools.partial(self.run, arrays)
 
     def profile(self, arrays: Sequence[Array]) -> list[Timing]:
         """Runs once, and gives the time of each step."""

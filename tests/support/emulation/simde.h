@@ -31,6 +31,8 @@ EACH_LANE(to_halves, m256i, m512i, i16, a.u8[i])
 EACH_LANE(to_words, m128i, m512i, i32, a.u8[i])
 EACH_LANE(halves_to_words, m256i, m512i, i32, a.u16[i])
 EACH_LANE(words_to_halves, m512i, m256i, u16, (uint16_t)a.u32[i])
+EACH_LANE(from_float16, m256i, m512, f32, _cvtsh_ss(a.u16[i]))
+EACH_LANE(to_float16, m512, m256i, u16, _cvtss_sh(a.f32[i], 0))
 EACH_LANE(shift_right, m512i, m512i, i32, a.i32[i] >> n)
 #undef _mm512_cvtepi32_ps
 #undef _mm512_cvtps_epi32
@@ -39,6 +41,8 @@ EACH_LANE(shift_right, m512i, m512i, i32, a.i32[i] >> n)
 #undef _mm512_cvtepu16_epi32
 #undef _mm512_cvtepi32_epi16
 #undef _mm512_srai_epi32
+#undef _mm512_cvtph_ps
+#undef _mm512_cvtps_ph
 #define _mm512_cvtepi32_ps(a) to_floats(a, 0)
 #define _mm512_cvtps_epi32(a) to_integers(a, 0)
 #define _mm512_cvtepu8_epi16(a) to_halves(a, 0)
@@ -46,6 +50,8 @@ EACH_LANE(shift_right, m512i, m512i, i32, a.i32[i] >> n)
 #define _mm512_cvtepu16_epi32(a) halves_to_words(a, 0)
 #define _mm512_cvtepi32_epi16(a) words_to_halves(a, 0)
 #define _mm512_srai_epi32 shift_right
+#define _mm512_cvtph_ps(a) from_float16(a, 0)
+#define _mm512_cvtps_ph to_float16
 
 /* Elements of `size` bytes whose bit is clear are not touched. */
 static inline void move_masked(void *to, const void *from, uint64_t mask, int size, int bytes) {

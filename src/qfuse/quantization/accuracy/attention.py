@@ -5,7 +5,7 @@ change flips other roundings, which would drown what is measured.
 """
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 
 import numpy as np
@@ -41,7 +41,7 @@ class AttentionSearch:
     def __init__(self, search: Search) -> None:
         self.graph, self.recipe = search.converter.plan.graph, search.converter.plan.recipe
         self.evaluator, self.macs, self.log = search.evaluator, search.costs.macs, search.log
-        self.nodes = _attentions(self.graph)
+        self.nodes = attentions_of(self.graph)
 
     def apply(self, qdq: Graph, score: Score, judged: bool) -> Score:
         """Changes the Q/DQ graph, whose score is given, and returns its new one.
@@ -51,8 +51,7 @@ class AttentionSearch:
         free = [i for i, n in enumerate(self.nodes) if not self.recipe.settings(n).keep_float]
         if not free:
             return score
-        longest = max(self.evaluator.pieces, key=lambda p: sum(a.size for a in p.arrays) / p.size)
-        decoding = _decoding(self.graph, longest)
+        decoding = decoding_attentions(self.graph, longest(self.evaluator.pieces))
         reasons = {i: CAUSAL for i in free if self.nodes[i] in decoding}
         ruled = {i: bits for i in free if i not in reasons and (bits := self._ruled_bits(i))}
         reasons |= {i: SHORT for i in free if i not in reasons | ruled and self._is_short(i)}
@@ -63,7 +62,7 @@ class AttentionSearch:
         if open_ and judged:
             chosen, score = self._choose(_with_bits(qdq, ruled), score, open_)
             reasons |= {i: LOSSY for i in open_ if i not in chosen}
-        for index, node in enumerate(_attentions(qdq)):
+        for index, node in enumerate(attentions_of(qdq)):
             node.attrs["bits"] = ruled.get(index) or chosen.get(index) or node.attrs["bits"]
             node.reason = reasons.get(index, node.reason)
         return score
@@ -107,19 +106,23 @@ class AttentionSearch:
         return True
 
 
-def _attentions(graph: Graph) -> list[Node]:
+def longest(pieces: Iterable[Piece]) -> Piece:
+    return max(pieces, key=lambda piece: sum(a.size for a in piece.arrays) / piece.size)
+
+
+def attentions_of(graph: Graph) -> list[Node]:
     return [node for node in graph.walk() if node.op == "attention"]
 
 
 def _with_bits(graph: Graph, bits: Bits) -> Graph:
     copy = graph.copy()
-    nodes = _attentions(copy)
+    nodes = attentions_of(copy)
     for place, count in bits.items():
         nodes[place].attrs["bits"] = count
     return copy
 
 
-def _decoding(graph: Graph, piece: Piece) -> set[Node]:
+def decoding_attentions(graph: Graph, piece: Piece) -> set[Node]:
     """Causal attention, and all attention that follows it, such as a decoder's over its source.
 
     A mask inside a branch or a loop cannot be looked at, so it may be causal.

@@ -3,8 +3,8 @@
 import functools
 import itertools
 import math
-from collections.abc import Mapping
-from typing import Any, TypeAlias
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -20,6 +20,7 @@ from qfuse.runtime.generation.step import (
     source_inputs,
     token_input,
 )
+from qfuse.runtime.inputs import densified
 from qfuse.runtime.planning.arena import round_up
 from qfuse.runtime.planning.planner import aligned_bytes, check_size
 
@@ -29,6 +30,9 @@ GENERATION = "qfuse.generation"
 _SMALLEST_CAPACITY = 16 * BLOCK
 # So many tokens are run at once, which bounds the memory of a long prompt's activations and mask.
 _CHUNK = 512
+# So many steps are prepared together. Each step's weights push Python out of the CPU's caches, so
+# that takes a fraction of the time that it would between them.
+_AHEAD = 32
 # A step's logits may differ from a whole pass's by this share of their spread.
 _TOLERANCE = 1e-2
 # The names that configurations have for the most tokens of a sequence.
@@ -36,6 +40,13 @@ _CONTEXTS = ("max_target_positions", "max_position_embeddings", "max_seq_len")
 
 # An encoder's inputs, by name.
 Sources: TypeAlias = Mapping[str, Array]
+
+
+class Next(NamedTuple):
+    """A step that is ready to `run`, once the last of its `ids` is written."""
+
+    ids: Array
+    run: Callable[[], list[Array]]
 
 
 class Decoder:
@@ -58,6 +69,8 @@ class Decoder:
         self._switches = Executor(step.switches, **options) if step.switches else None
         context = next(filter(None, map(self.setting, _CONTEXTS)), None)
         self.context = context if isinstance(context, int) and context > 0 else None
+        ends = self.setting("eos_token_id")
+        self._ends = ends if isinstance(ends, list) else [ends]
         self._check()
         # Where the whole pass has not packed a weight itself, the step's is the only copy.
         for value, copy in step.copies:
@@ -72,8 +85,7 @@ class Decoder:
         return next((item for item in found if item is not None), None)
 
     def ends_with(self, token: int) -> bool:
-        ends = self.setting("eos_token_id")
-        return token in (ends if isinstance(ends, list) else [ends])
+        return token in self._ends
 
     def check_length(self, length: int) -> None:
         if self.context is not None and length > self.context:
@@ -110,6 +122,17 @@ class Decoder:
         """The last logits. `kept` has caches of `past` tokens, encoder results and switches."""
         positions = np.arange(past, ids.shape[1])
         return self._executor.run([*self._inputs(ids, sources), positions, *kept])[0][:, 0]
+
+    def next_steps(self, ids: Array, count: int, sources: Sources, kept: list[Array]) -> list[Next]:
+        """So many steps of one token after the one sequence `ids`, the last first."""
+        past = ids.shape[1]
+        longest = np.pad(ids.astype(self._ids.dtype), ((0, 0), (0, count)))
+        sources = {v.name: densified(np.asarray(sources[v.name], v.dtype)) for v in self.sources}
+        steps = []
+        for end in range(past + count, past, -1):
+            arrays = [*self._inputs(longest[:, :end], sources), np.array([end - 1]), *kept]
+            steps.append(Next(longest[:, :end], self._executor.prepared(arrays)))
+        return steps
 
     def _inputs(self, ids: Array, sources: Sources) -> list[Array]:
         """Those of a whole pass, for sequences without padding."""
@@ -169,11 +192,13 @@ class Cache:
         self._switches: list[Array] = []
         # For each row, the first of its neighbours that have the same source, as beams do.
         self._origins = np.zeros(0, np.int64)
+        self._next: list[Next] = []
 
     def logits(self, ids: Array, sources: Sources | None = None) -> Array:
         """Those of the token after each of the whole sequences `ids`. The last `sources` hold."""
         batch, length = ids.shape
         self._decoder.check_length(length)
+        self._next = []
         if sources and not all(
             np.array_equal(x, self._sources.get(k, ())) for k, x in sources.items()
         ):
@@ -198,6 +223,20 @@ class Cache:
             kept = [*self._arrays, *self._encoded, *switches]
             logits = self._decoder.run(ids[:, : start + _CHUNK], start, self._sources, kept)
         self._ids = ids.copy()
+        return logits
+
+    def next_logits(self, token: int) -> Array:
+        """`logits` of the one sequence that it last had, with a further token."""
+        if not (self._next or self._switches):
+            room = min(self._capacity, self._decoder.context or self._capacity) - self._ids.shape[1]
+            kept = [*self._arrays, *self._encoded]
+            self._next = self._decoder.next_steps(self._ids, min(room, _AHEAD), self._sources, kept)
+        if not self._next:
+            return self.logits(np.append(self._ids, [[token]], 1))
+        ids, run = self._next[-1]
+        ids[0, -1] = token
+        logits = run()[0][:, 0]
+        self._ids = self._next.pop().ids
         return logits
 
     def _start(self, sources: Sources, batch: int) -> None:

@@ -36,8 +36,14 @@ def generate(
     random = np.random.default_rng(seed)
 
     def choose(logits: Array) -> int:
+        best = int(logits.argmax())  # Or the first NaN.
+        if not math.isfinite(logits[best]):
+            raise QfuseError(
+                f"The model gives {logits[best]} as a token's logit, so none can be chosen. Check "
+                "that the float model takes this input, and quantize on inputs like it."
+            )
         if not temperature:
-            return int(logits.argmax())
+            return best
         tokens, chances = candidates(logits, temperature, top_k, top_p)
         return int(random.choice(tokens, p=chances))
 
@@ -71,20 +77,23 @@ def _tokens(
     choose: Callable[[Array], int],
 ) -> Iterator[int]:
     cache = Cache(decoder)
+    ids = with_task(ids, decoder, lambda start: cache.logits(start[None], sources)[0], language)
+    if not count:
+        return
+    logits = cache.logits(ids[None], sources)[0]
     never, not_first = (
-        np.array(decoder.setting(name) or [], np.int64)
+        np.array([token for token in decoder.setting(name) or [] if token < len(logits)], np.int64)
         for name in ("suppress_tokens", "begin_suppress_tokens")
     )
-    banned = np.append(never, not_first)
-    ids = with_task(ids, decoder, lambda start: cache.logits(start[None], sources)[0], language)
-    for _ in range(count):
-        logits = cache.logits(ids[None], sources)[0]
-        logits[banned[banned < len(logits)]] = -np.inf
+    logits[not_first] = -np.inf
+    for left in reversed(range(count)):
+        if len(never):
+            logits[never] = -np.inf
         token = choose(logits)
         yield token
-        if decoder.ends_with(token):
+        if not left or decoder.ends_with(token):
             return
-        ids, banned, sources = np.append(ids, token), never, None
+        logits = cache.next_logits(token)[0]
 
 
 def _require(name: str, number: Any, kind: type, form: str, highest: float = math.inf) -> None:

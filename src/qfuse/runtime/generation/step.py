@@ -131,7 +131,8 @@ def _cache_cross_attention(graph: Graph) -> None:
         attends = node.op == "attention" and not node.attrs["causal"] and _has_fixed_heads(node)
         if attends and encoded.issuperset(node.operands[1:3]) and node.output not in encoded:
             _, key, value = node.operands[:3]
-            cache = build("cache", key, value, length=key.shape[2], sources=node.sources)
+            attrs: Any = {"length": key.shape[2], "compact": node.attrs["compact"]}
+            cache = build("cache", key, value, sources=node.sources, **attrs)
             attention = _cached_attention(node, cache, node.operand("mask"))
             graph.body.insert_before(node, cache, attention)
             node.output.replace_with(attention.output)
@@ -156,6 +157,7 @@ def _cached_attention(node: Node, cache: Node, mask: Value | None) -> Node:
         heads=cache["key"].shape[1],
         keys=cache.attrs["length"],
         value_size=cache["value"].shape[3],
+        compact=cache.attrs["compact"],
     )
 
 
@@ -195,7 +197,7 @@ class _Rewriter(GraphBuilder):
         self._cuts: dict[tuple[Value, int, Dim], Value] = {}
         # All attention shares one cache, which gets wider with each.
         self._past = Value("float32", (self.batch, CAPACITY, 0), name="cache")
-        self._writers: dict[tuple[Value, Value], Node] = {}
+        self._writers: dict[tuple[Value, Value, bool], Node] = {}
         self._tail: set[Node] = set()
         self._cut_nodes: dict[tuple[Node, Dim], Node] = {}
 
@@ -359,16 +361,18 @@ class _Rewriter(GraphBuilder):
         shared = _unrepeated_heads(key), _unrepeated_heads(value)
         if shared[0] and shared[1] and shared[0].shape[1] == shared[1].shape[1]:
             key, value = shared[0], shared[1]
-        if (key, value) not in self._writers:
+        compact = attention.attrs["compact"]
+        if (key, value, compact) not in self._writers:
             if not self._writers:
                 self.caches.append(self._past)
             offset = self._past.shape[2]
-            floats = token_floats(key.shape[1], key.shape[3], value.shape[3])
+            floats = token_floats(key.shape[1], key.shape[3], value.shape[3], compact)
             self._past.shape = (self.batch, CAPACITY, offset + floats)
-            attrs: Any = {"length": self.length, "offset": offset, "sources": attention.sources}
-            self._writers[key, value] = build("cache", key, value, self._past, **attrs)
-            self.nodes.append(self._writers[key, value])
-        return self._writers[key, value]
+            attrs: Any = {"length": self.length, "offset": offset, "compact": compact}
+            writer = build("cache", key, value, self._past, sources=attention.sources, **attrs)
+            self._writers[key, value, compact] = writer
+            self.nodes.append(writer)
+        return self._writers[key, value, compact]
 
     def _causal(self, mask: Value | None) -> Value:
         seen = self.op("le", self.op("arange", length=self.length), self.unsqueeze(self.places, 1))

@@ -15,7 +15,7 @@ def _heads(p: Planner, name: str, x: View) -> Fields:
     return {name: reals(x, x.strides[2]), f"{name}_strides": list(x.strides[:2])}
 
 
-def _blocks(view: View, heads: Dim, key_size: Dim, value_size: Dim) -> Fields:
+def _blocks(p: Planner, view: View, heads: Dim, key_size: Dim, value_size: Dim) -> Fields:
     return {
         "data": view,
         "batch_stride": view.strides[0],
@@ -24,6 +24,7 @@ def _blocks(view: View, heads: Dim, key_size: Dim, value_size: Dim) -> Fields:
         "key_size": key_size,
         "value_size": value_size,
         "value_pitch": value_pitch(value_size),
+        "compact": p.attrs["compact"],
     }
 
 
@@ -49,7 +50,7 @@ def cache(p: Planner, key: View, value: View, past: View | None, *angles: View |
         **_heads(p, "key", key),
         **_heads(p, "value", value),
         "rotary": _rotary(p, key, *angles),
-        "blocks": _blocks(y, heads, key_size, value.shape[3]),
+        "blocks": _blocks(p, y, heads, key_size, value.shape[3]),
         "batch": batch,
         "start": p.attrs["length"] - tokens,
         "tokens": tokens,
@@ -75,7 +76,7 @@ def cached_attention(
         "mask": mask,
         "mask_strides": mask and list(mask.strides[:3]),
         "rotary": _rotary(p, query, *angles),
-        "blocks": _blocks(cache, shared, key_size, value_size),
+        "blocks": _blocks(p, cache, shared, key_size, value_size),
         "batch": batch,
         "group": heads // shared,
         "queries": queries,

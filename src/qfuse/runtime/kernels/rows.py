@@ -118,6 +118,7 @@ def attention(p: Planner, query: View, key: View, value: View, mask: View | None
         "key_size": key_size,
         "value_size": value_size,
         "causal": p.attrs["causal"],
+        "compact": p.attrs["compact"],
         "scale": single(p.attrs["scale"]),
     }
     if bits := p.attrs["bits"]:
