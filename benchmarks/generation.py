@@ -26,11 +26,10 @@ NEW_TOKENS = 64
 def rates(generator: generators.Generator, prompt: Array) -> tuple[float, float]:
     """Tokens a second: of the prompt up to the first new token, and of the later ones."""
     time.sleep(PAUSE)
-    start = time.perf_counter()
-    first, *later = (time.perf_counter() for _ in generator.tokens(prompt, NEW_TOKENS))
+    first, *later = generator.times(prompt, NEW_TOKENS)
     if 1 + len(later) < NEW_TOKENS:
         raise SystemExit(f"{generator.file} ended its text early. Give another text.")
-    return len(prompt) / (first - start), len(later) / (later[-1] - first)
+    return len(prompt) / first, len(later) / (later[-1] - first)
 
 
 def main(
@@ -55,7 +54,7 @@ def main(
     if turns:
         (prompt,) = windows(tokenizer, text[0], 1)
         for runner in runners.values():
-            list(runner.tokens(prompt[:16], 2))
+            runner.times(prompt[:16], 2)
         runs = [{k: rates(runner, prompt) for k, runner in runners.items()} for _ in range(turns)]
         for i, heading in enumerate(["prompt", "generation"]):
             columns[heading] = {

@@ -1,5 +1,6 @@
 """qfuse and its peers as greedy text generators, each with its best settings."""
 
+import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cache, partial
@@ -12,19 +13,26 @@ import qfuse.runtime
 from benchmarks.case import cached_file
 from benchmarks.data import Array
 from benchmarks.divergence import qfuse_logits
+from benchmarks.timing import apart
 
 
 @dataclass(frozen=True)
 class Generator:
     file: Path
-    tokens: Callable[[Array, int], Iterator[int]]
-    """Yields so many new tokens after a prompt, each as soon as it is known."""
+    times: Callable[[Array, int], list[float]]
+    """The seconds after which it knows each of so many new tokens that follow a prompt."""
     logits: Callable[[Array], Array] | None
     """Of each position. None where another generator has the same file."""
 
 
+def _times(tokens: Callable[[Array, int], Iterator[int]], ids: Array, count: int) -> list[float]:
+    start = time.perf_counter()
+    return [time.perf_counter() - start for _ in tokens(ids, count)]
+
+
 def ours(path: Path, threads: int) -> Generator:
-    return Generator(path, qfuse.runtime.load(path, threads=threads).generate, qfuse_logits(path))
+    model = qfuse.runtime.load(path, threads=threads)
+    return Generator(path, partial(_times, model.generate), qfuse_logits(path))
 
 
 def ctranslate2_file(name: str, folder: Path) -> Path:
@@ -37,17 +45,36 @@ def ctranslate2_file(name: str, folder: Path) -> Path:
 
 
 def ctranslate2_int8(name: str, tokenizer: Any, folder: Path, threads: int) -> Generator:
+    file = ctranslate2_file(name, folder)
+
+    def times(ids: Array, count: int) -> list[float]:
+        prompt = tokenizer.convert_ids_to_tokens(ids.tolist())
+        return apart(_ctranslate2_times, file, threads, prompt, count)
+
+    return Generator(file, times, partial(apart, _ctranslate2_logits, file, threads))
+
+
+@cache
+def _ctranslate2(file: Path, threads: int) -> Any:
     import ctranslate2
 
-    file = ctranslate2_file(name, folder)
-    model = ctranslate2.Generator(str(file.parent), compute_type="int8", intra_threads=threads)
+    return ctranslate2.Generator(str(file.parent), compute_type="int8", intra_threads=threads)
 
-    def tokens(ids: Array, count: int) -> Iterator[int]:
-        prompt = tokenizer.convert_ids_to_tokens(ids.tolist())
-        steps = model.generate_tokens(prompt, max_length=count, min_length=count)
-        return (step.token_id for step in steps)
 
-    return Generator(file, tokens, lambda ids: np.array(model.forward_batch([ids.tolist()]))[0])
+def _ctranslate2_times(file: Path, threads: int, prompt: list[str], count: int) -> list[float]:
+    model, times, start = _ctranslate2(file, threads), [], time.perf_counter()
+    model.generate_batch(
+        [prompt],
+        max_length=count,
+        min_length=count,
+        include_prompt_in_result=False,
+        callback=lambda step: times.append(time.perf_counter() - start),
+    )
+    return times
+
+
+def _ctranslate2_logits(file: Path, threads: int, ids: Array) -> Array:
+    return np.array(_ctranslate2(file, threads).forward_batch([ids.tolist()]))[0]
 
 
 def llama_cpp_forms(
@@ -82,7 +109,9 @@ def llama_cpp_forms(
         )
         load = partial(Llama, str(file), n_threads=threads, n_threads_batch=threads, verbose=False)
         judged = partial(logits, load(logits_all=True))
-        forms[f"llama.cpp {kind}"] = Generator(file, partial(tokens, load()), judged)
-        flash = partial(tokens, load(flash_attn=True))
+        forms[f"llama.cpp {kind}"] = Generator(
+            file, partial(_times, partial(tokens, load())), judged
+        )
+        flash = partial(_times, partial(tokens, load(flash_attn=True)))
         forms[f"llama.cpp {kind}, flash attention"] = Generator(file, flash, None)
     return forms

@@ -1,8 +1,13 @@
 """Latency, measured in turns so that a machine's drift hits every runner alike."""
 
+import multiprocessing
+import os
 import statistics
 import time
 from collections.abc import Callable, Mapping
+from concurrent.futures import ProcessPoolExecutor
+from functools import cache
+from typing import Any
 
 PAUSE = 0.25  # Long enough for the last runner's idle threads to stop spinning.
 TURN = 0.3
@@ -35,6 +40,22 @@ def alternating_latencies(
             call()  # Refills the caches.
             times[name].append(seconds(call))
     return {name: statistics.median(values) for name, values in times.items()}
+
+
+def apart(function: Callable[..., Any], *arguments: Any) -> Any:
+    """Calls a function in a second process, which is always the same.
+
+    CTranslate2 must run there. Once a process has more OpenMP threads than cores, they sleep at
+    every barrier, which would halve both its speed and llama.cpp's.
+    """
+    return _second_process().submit(function, *arguments).result()
+
+
+@cache
+def _second_process() -> ProcessPoolExecutor:
+    # CTranslate2's threads then wait by spinning, for a few milliseconds. That is its fastest way.
+    os.environ.update(OMP_WAIT_POLICY="active", GOMP_SPINCOUNT="300000")
+    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
 
 
 def seconds(call: Callable[[], object]) -> float:

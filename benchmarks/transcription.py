@@ -6,11 +6,12 @@ qfuse calibrates on the first 20 seconds. Everyone decodes greedily, in English,
 import re
 from collections.abc import Callable
 from difflib import SequenceMatcher
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Annotated, Any
 
 import ctranslate2
+import numpy as np
 import torch
 import typer
 from rich.table import Table
@@ -21,7 +22,7 @@ from benchmarks.__main__ import Cache, Requantize, Threads, Turns, console
 from benchmarks.case import DEFAULT_CACHE, cached_file
 from benchmarks.data import Array
 from benchmarks.generators import ctranslate2_file
-from benchmarks.timing import median_latencies
+from benchmarks.timing import apart, median_latencies
 from qfuse.cli.recordings import windows
 
 CALIBRATION_SECONDS, MAX_TOKENS = 20, 224
@@ -43,6 +44,20 @@ def shared(expected: list[str], actual: list[str]) -> int:
     return sum(block.size for block in blocks)
 
 
+@cache
+def _peer(folder: Path, threads: int, saved: Path) -> tuple[Any, Array]:
+    model = ctranslate2.models.Whisper(str(folder), compute_type="int8", intra_threads=threads)
+    return model, np.load(saved)
+
+
+def with_peer(folder: Path, threads: int, saved: Path) -> list[list[int]]:
+    """CTranslate2's tokens for each window of the `saved` features."""
+    peer, parts = _peer(folder, threads, saved)
+    options = {"beam_size": 1, "max_length": 2 * MAX_TOKENS}
+    views = map(ctranslate2.StorageView.from_array, parts)
+    return [peer.generate(view, [TASK], **options)[0].sequences_ids[0] for view in views]
+
+
 def main(
     name: str,
     recording: Annotated[Path, typer.Argument(exists=True)],
@@ -62,29 +77,21 @@ def main(
     if requantize:
         (folder / "model.qf").unlink(missing_ok=True)
     ours = qfuse.runtime.load(cached_file(folder / "model.qf", write), threads=threads)
-    converted = str(ctranslate2_file(name, folder).parent)
-    peer = ctranslate2.models.Whisper(converted, compute_type="int8", intra_threads=threads)
-
-    def with_peer(window: Array) -> list[int]:
-        given = ctranslate2.StorageView.from_array(window)
-        (result,) = peer.generate(given, [TASK], beam_size=1, max_length=2 * MAX_TOKENS)
-        return list(result.sequences_ids[0])
-
-    runners: dict[str, Callable[[Array], list[int]]] = {
-        "qfuse": lambda window: list(ours.generate(window, MAX_TOKENS, language="en")),
-        "CTranslate2 int8": with_peer,
-    }
     parts = features(processor, recording, processor.feature_extractor.chunk_length)
-
-    def transcribe(run: Callable[[Array], list[int]]) -> list[list[str]]:
-        return [words(processor.tokenizer, run(part)) for part in parts]
-
+    np.save(saved := folder / "features.npy", parts)
+    converted = ctranslate2_file(name, folder).parent
+    runners: dict[str, Callable[[], list[list[int]]]] = {
+        "qfuse": lambda: [list(ours.generate(part, MAX_TOKENS, language="en")) for part in parts],
+        "CTranslate2 int8": partial(apart, with_peer, converted, threads, saved),
+    }
     in_float = partial(model.generate, language="en", task="transcribe", max_new_tokens=MAX_TOKENS)
-    expected = transcribe(lambda window: in_float(torch.from_numpy(window))[0].tolist())
-    seconds = median_latencies({k: partial(transcribe, run) for k, run in runners.items()}, turns)
+    expected = [
+        words(processor.tokenizer, in_float(torch.from_numpy(p))[0].tolist()) for p in parts
+    ]
+    seconds = median_latencies(runners, turns)
     table = Table("runner", "seconds", "float's words, by window", "words", title=name, box=None)
     for label, run in runners.items():
-        actual = transcribe(run)
+        actual = [words(processor.tokenizer, ids) for ids in run()]
         kept = [f"{shared(e, a)}/{len(e)}" for e, a in zip(expected, actual, strict=True)]
         table.add_row(label, f"{seconds[label]:.2f}", "  ".join(kept), str(sum(map(len, actual))))
     console.print(table)
