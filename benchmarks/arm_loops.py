@@ -37,19 +37,18 @@ class Loop(NamedTuple):
     product: str
     macs: int
     cores: tuple[str, ...]
-    in_order_cores: tuple[str, ...]
     one_row: bool = False
 
 
-_DOT = ("neoverse-n1", "cortex-a76")
-_MATRIX = ("neoverse-v1", "neoverse-n2", "neoverse-v2", "cortex-a710")
+_MATRIX = ("neoverse-v2", "neoverse-v1", "neoverse-n2", "cortex-a710")
+_DOT = (*_MATRIX, "neoverse-n1", "cortex-a76", "cortex-a55")
 LOOPS = {
-    "sdot": Loop("neondot", "gemm_u8s8_lanes", "sdot", 16, _DOT + _MATRIX, ("cortex-a55",)),
-    "i8mm": Loop("neoni8mm", "gemm_u8s8_matrix", "usmmla", 32, _MATRIX, ("cortex-a510",)),
-    "neon": Loop("neon", "gemm_u8s8_lanes", "sm(ul|la)l2?", 8, ("cortex-a72",), ("cortex-a53",)),
-    "int16": Loop("neondot", "gemm_s16", "smlal2?", 4, _DOT + _MATRIX, ("cortex-a55",)),
-    "float": Loop("neondot", "gemm_f32", "fmla", 4, _DOT + _MATRIX, ("cortex-a55",)),
-    "4-bit": Loop("neondot", "multiply_nibbles", "sdot", 16, _DOT + _MATRIX, ("cortex-a55",), True),
+    "sdot": Loop("neondot", "gemm_u8s8_lanes", "sdot", 16, _DOT),
+    "i8mm": Loop("neoni8mm", "gemm_u8s8_matrix", "usmmla", 32, (*_MATRIX, "cortex-a510")),
+    "neon": Loop("neon", "gemm_u8s8_lanes", "sm(ul|la)l2?", 8, ("cortex-a72", "cortex-a53")),
+    "int16": Loop("neondot", "gemm_s16", "smlal2?", 4, _DOT),
+    "float": Loop("neondot", "gemm_f32", "fmla", 4, _DOT),
+    "4-bit": Loop("neondot", "multiply_nibbles", "sdot", 16, _DOT, one_row=True),
 }
 
 
@@ -109,7 +108,7 @@ def main() -> None:
     print("| Loop | Core | Multiply-adds a cycle | Peak | Share |\n" + "| --- " * 5 + "|")
     for name, loop in LOOPS.items():
         instructions = inner_loop(compiler, loop)
-        for core in loop.cores + loop.in_order_cores:
+        for core in loop.cores:
             rate, peak = rates(instructions, loop, core)
             print(f"| {name} | {core} | {rate:.1f} | {peak:.0f} | {rate / peak:.0%} |")
 

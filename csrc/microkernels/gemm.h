@@ -54,15 +54,18 @@ INLINE void gemm_step(const gemm_block *p, int type, tile_width w, int rows, con
 #ifdef PARTS_PAIRS
   if (type == QF_S16) {
     const parted_step step = vi_load_parted(b);
-    UNROLLED (r, rows) vi_dot16_parted(sums[0][r], a + r * p->pitch_bytes, step);
+    vi pairs[MR];
+    UNROLLED (r, rows) pairs[r] = load_indexed_lane(a, r * p->pitch_bytes);
+    UNROLLED (r, rows) vi_dot16_parted(sums[0][r], pairs[r], step);
     return;
   }
 #endif
 #ifdef FMA_BY_LANE
   if (type == QF_F32) {
-    vi step[VECTORS];
-    EACH_VECTOR (v) step[v] = vi_load(b + v * VECTOR_BYTES);
-    UNROLLED (r, rows) vf_fma_by_lane(sums[0][r], a + r * p->pitch_bytes, step);
+    vi step[VECTORS], x[MR];
+    EACH_VECTOR (v) step[v] = load_indexed(b, v * VECTOR_BYTES);
+    UNROLLED (r, rows) x[r] = load_indexed_lane(a, r * p->pitch_bytes);
+    UNROLLED (r, rows) vf_fma_by_lane(sums[0][r], x[r], step);
     return;
   }
 #endif

@@ -34,10 +34,23 @@ INLINE vi vi_splat(const void *p) {
   memcpy(&word, p, 4);
   return vi_set(word);
 }
-/* GCC would take two instructions. Products by a lane of int16 need one of these low registers. */
+/* Loads for product loops, which stay where they are written and are never merged into `ldp`: a
+ * Cortex-A55 would wait for that. */
+INLINE vi load_indexed(const char *base, int64_t offset) {
+  vi loaded;
+  __asm__ volatile("ldr %q0, [%1, %2]" : "=w"(loaded) : "r"(base), "r"(offset) : "memory");
+  return loaded;
+}
+/* Products by a lane of int16 need one of these low registers. */
+INLINE vi load_indexed_lane(const char *base, int64_t offset) {
+  vi word;
+  __asm__ volatile("ldr %s0, [%1, %2]" : "=x"(word) : "r"(base), "r"(offset) : "memory");
+  return word;
+}
+/* GCC would take two instructions. */
 INLINE vi load_first_lane(const void *p) {
   vi word;
-  __asm__("ldr %s0, %1" : "=x"(word) : "m"(*(const char (*)[4])p));
+  __asm__("ldr %s0, %1" : "=w"(word) : "m"(*(const char (*)[4])p));
   return word;
 }
 INLINE vi vi_load_u8(const void *p) {
@@ -109,8 +122,8 @@ INLINE parted_step vi_load_parted(const void *p) {
   }
   return step;
 }
-INLINE void vi_dot16_parted(vi sums[VECTORS], const void *pair, parted_step step) {
-  const int16x8_t x = (int16x8_t)load_first_lane(pair);
+INLINE void vi_dot16_parted(vi sums[VECTORS], vi pair, parted_step step) {
+  const int16x8_t x = (int16x8_t)pair;
   for (int i = 0; i < VECTORS / 2; i++) {
     const int16x8_t first = step.columns[i][0], second = step.columns[i][1];
     const int32x4_t low = vmlal_laneq_s16((int32x4_t)sums[2 * i], vget_low_s16(first), x, 0);
@@ -171,8 +184,8 @@ INLINE vi vf_round(vf a) { return (vi)vcvtnq_s32_f32(a); }
 INLINE vf vf_fma(vf a, vf b, vf c) { return vfmaq_f32(c, a, b); }
 /* vf_fma of one float with a step of a panel. A broadcast would take a product's turn. */
 #define FMA_BY_LANE
-INLINE void vf_fma_by_lane(vi sums[VECTORS], const void *factor, const vi step[VECTORS]) {
-  const vf x = (vf)load_first_lane(factor);
+INLINE void vf_fma_by_lane(vi sums[VECTORS], vi factor, const vi step[VECTORS]) {
+  const vf x = (vf)factor;
   for (int v = 0; v < VECTORS; v++) sums[v] = (vi)vfmaq_laneq_f32((vf)sums[v], (vf)step[v], x, 0);
 }
 INLINE vf vf_sqrt(vf a) { return vsqrtq_f32(a); }
