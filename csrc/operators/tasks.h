@@ -10,6 +10,8 @@
 
 /* Small tasks let a quick thread take over from one that is slowed. */
 #define TASKS_PER_THREAD 32
+/* So many of the smallest tasks make one that is worth sharing a step for. */
+#define SMALL_TASKS 4
 /* An interrupt is seen only between tasks. */
 #define LONGEST_TASK_CYCLES 2e7
 
@@ -24,7 +26,10 @@ INLINE qf_int wanted_tasks(qf_team team, double cycles) {
                needed = cycles / LONGEST_TASK_CYCLES;
   const double count = needed > limit ? needed : worthwhile < limit ? worthwhile : limit;
   const qf_int tasks = (qf_int)(count < 1e6 ? count : 1e6);
-  return max(1, tasks < team.threads ? tasks : tasks / team.threads * team.threads);
+  if (tasks < 2) return 1;
+  /* Threads that must meet anyway are better given small tasks than none. */
+  if (tasks < team.threads) return min((qf_int)(SMALL_TASKS * count), team.threads);
+  return tasks / team.threads * team.threads;
 }
 
 /* The size of block that cuts `size` into at most `parts`. */
