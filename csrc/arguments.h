@@ -51,7 +51,7 @@ typedef ptrdiff_t qf_int;
  * product takes two stages, GRU_GATES and GRU_CANDIDATE. */
 #define QF_CELLS(X) X(LSTM) X(PROJECTION) X(GRU) X(GRU_GATES) X(GRU_CANDIDATE) X(RNN_TANH) X(RNN_RELU)
 
-#define QF_STATUSES(X) X(OK) X(BAD_INDEX) X(ZERO_DIVISOR) X(INTERRUPTED)
+#define QF_STATUSES(X) X(OK) X(BAD_INDEX) X(ZERO_DIVISOR) X(INTERRUPTED) X(OVERFLOW)
 
 /* Rows `pitch` apart. Codes are read as (code - zero_point) * scale and written as
  * round(real * scale) + zero_point, so an output holds the inverse of its scale. */

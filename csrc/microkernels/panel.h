@@ -128,16 +128,6 @@ INLINE void store_panel(void *to, panel p) {
   EACH_VECTOR (v) vf_store((char *)to + v * VECTOR_BYTES, p.v[v]);
 }
 
-/* The same two for float16. */
-INLINE panel load_halves(const void *from) {
-  panel p;
-  EACH_VECTOR (v) p.v[v] = vf_load_halves((const uint16_t *)from + v * LANES);
-  return p;
-}
-INLINE void store_halves(void *to, panel p) {
-  EACH_VECTOR (v) vf_store_halves((uint16_t *)to + v * LANES, p.v[v]);
-}
-
 /* `from` if it holds a whole panel, else `spare` with the first `n` elements and then zeros. */
 INLINE const char *whole(const void *from, qf_int n, qf_int size, float spare[PANEL]) {
   if (n >= PANEL) return (const char *)from;
@@ -258,6 +248,14 @@ INLINE panel load_reals(const qf_tensor *t, qf_int index, qf_int n) {
   if (t->type == QF_UINT16)
     return load_codes16((const uint16_t *)t->data + index, n, t->zero_point, t->scale);
   return load_codes((const char *)t->data + index, n, t->zero_point, t->scale);
+}
+/* `load_reals`, with zeros after the first `n` also where the tensor holds codes. */
+INLINE panel load_channels(const qf_tensor *t, qf_int index, qf_int n) {
+  const panel x = load_reals(t, index, n);
+  if (n >= PANEL || t->type == QF_FLOAT32) return x;
+  float channels[PANEL];
+  store_panel(channels, x);
+  return load_floats(channels, n);
 }
 INLINE void store_reals(const qf_tensor *t, qf_int index, qf_int n, panel p) {
   if (t->type != QF_FLOAT32)

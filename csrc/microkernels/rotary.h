@@ -8,7 +8,8 @@
  * before they are added, as by the operators that this stands for. */
 INLINE void load_turned(const qf_tensor *x, qf_int first, qf_int size, const qf_rotary *rotary,
                         qf_int sequence, qf_int token, float *to) {
-  for (qf_int i = 0; i < size; i += PANEL) store_panel(to + i, load_reals(x, first + i, size - i));
+  for (qf_int i = 0; i < size; i += PANEL)
+    store_panel(to + i, load_channels(x, first + i, size - i));
   if (!rotary->size) return;
   const qf_int at = sequence * rotary->batch_stride + token * rotary->pitch;
   const qf_int n = rotary->size, half = n / 2;

@@ -1,29 +1,28 @@
 /* Attention in float. The scores are already a packed panel for the second product.
  * Scratch: the keys, the values, then a tile's width of queries, scores and results. */
 #include "../microkernels/gemm.h"
+#include "../microkernels/halves.h"
 #include "heads.h"
 
 /* An odd number of cache lines spreads a column over all cache sets. */
 INLINE qf_int head_pitch(qf_int size) { return (ceil_div(round_up(size, PANEL), 16) | 1) * 16; }
 
-INLINE panel nearest_halves(panel x) {
-  uint16_t halves[PANEL];
-  store_halves(halves, x);
-  return load_halves(halves);
-}
-
-/* A token that is not live may hold anything, even NaN, so it is not read. */
-OUTLINED void load_head(const qf_tensor *tensor, qf_int first, qf_int tokens, qf_int size,
-                        const uint8_t *live, qf_int compact, float *to) {
+/* A token that is not live may hold anything, even NaN, so it is not read. Returns whether a
+ * `compact` head overflows. */
+OUTLINED int load_head(const qf_tensor *tensor, qf_int first, qf_int tokens, qf_int size,
+                       const uint8_t *live, qf_int compact, float *to) {
   const qf_tensor t = *tensor;
+  vf peak = vf_set(0);
   for (qf_int token = 0; token < tokens; token++, to += head_pitch(size))
     if (live && !live[token])
       fill_bytes(to, 0, 4 * round_up(size, PANEL));
     else
       for (qf_int i = 0; i < size; i += PANEL) {
-        const panel x = load_reals(&t, first + token * t.pitch + i, size - i);
-        store_panel(to + i, compact ? nearest_halves(x) : x);
+        const qf_int at = first + token * t.pitch + i;
+        store_panel(to + i, compact ? nearest_halves(load_channels(&t, at, size - i), &peak)
+                                    : load_reals(&t, at, size - i));
       }
+  return has_overflowed(peak);
 }
 
 /* Leaves the weights in `scores`, and returns their sums. */
@@ -82,10 +81,10 @@ static int qf_run_attention(const void *arguments, qf_task task) {
   float *const keys = (float *)task.scratch, *const values = keys + s.values;
   float *const queries = keys + s.queries, *const scores = keys + s.scores;
   float *const results = keys + s.results;
-  if (!has_rows(&p->grid, task, &b)) {
-    load_head(&p->key, h.first[KEY], h.key_end, key_size, h.live, p->compact, keys);
-    load_head(&p->value, h.first[VALUE], h.key_end, value_size, h.live, p->compact, values);
-  }
+  if (!has_rows(&p->grid, task, &b) &&
+      (load_head(&p->key, h.first[KEY], h.key_end, key_size, h.live, p->compact, keys) ||
+       load_head(&p->value, h.first[VALUE], h.key_end, value_size, h.live, p->compact, values)))
+    return QF_OVERFLOW;
 
   for (qf_int query = b.column; query < h.query_end; query += TILE_PANELS * PANEL) {
     const qf_int n = min(TILE_PANELS * PANEL, h.query_end - query);

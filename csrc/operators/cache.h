@@ -5,6 +5,7 @@
 #ifndef QF_CACHE_H
 #define QF_CACHE_H
 
+#include "../microkernels/halves.h"
 #include "../microkernels/rotary.h"
 #include "tasks.h"
 
@@ -21,23 +22,24 @@ INLINE char *cached_values(const qf_blocks *c, qf_int sequence, qf_int head, qf_
   return cached_keys(c, sequence, head, index) + cached_bytes(c, QF_CACHE_BLOCK * c->key_size);
 }
 
-INLINE void store_cached(const qf_blocks *c, char *to, qf_int index, panel x) {
+INLINE void store_cached(const qf_blocks *c, char *to, qf_int index, panel x, vf *peak) {
   if (c->compact)
-    store_halves(to + 2 * index, x);
+    store_halves(to + 2 * index, x, peak);
   else
     store_panel(to + 4 * index, x);
 }
 
 /* One token's key is a column of its block. */
-INLINE void store_key(const qf_blocks *c, char *keys, qf_int place, const float *key) {
+INLINE void store_key(const qf_blocks *c, char *keys, qf_int place, const float *key, vf *peak) {
   for (qf_int i = 0; i < c->key_size; i += PANEL) {
     const qf_int first = i * QF_CACHE_BLOCK + place, n = min(PANEL, c->key_size - i);
     uint16_t halves[PANEL];
-    store_halves(halves, load_panel(key + i));
-    if (c->compact)
+    if (c->compact) {
+      store_halves(halves, load_panel(key + i), peak);
       for (qf_int j = 0; j < n; j++) ((uint16_t *)keys)[first + j * QF_CACHE_BLOCK] = halves[j];
-    else
+    } else {
       for (qf_int j = 0; j < n; j++) ((float *)keys)[first + j * QF_CACHE_BLOCK] = key[i + j];
+    }
   }
 }
 
@@ -61,6 +63,7 @@ static int qf_run_cache(const void *arguments, qf_task task) {
   char *const values = cached_values(&c, sequence, head, index);
   float *const key = (float *)task.scratch;
   const qf_int before = p->start - index * QF_CACHE_BLOCK;
+  vf peak = vf_set(0);
   /* Attention multiplies by the keys of the whole block, and litter could be slow. */
   if (before <= 0) fill_bytes(keys, 0, values - keys);
   for (qf_int place = max(before, 0); place < min(before + p->tokens, QF_CACHE_BLOCK); place++) {
@@ -71,12 +74,13 @@ static int qf_run_cache(const void *arguments, qf_task task) {
     fetch_elements(&p->value, value_at + (token + 2) * p->value.pitch, c.value_size);
     load_turned(&p->key, key_at + token * p->key.pitch, c.key_size, &p->rotary, sequence, token,
                 key);
-    store_key(&c, keys, place, key);
+    store_key(&c, keys, place, key, &peak);
     for (qf_int i = 0; i < c.value_size; i += PANEL)
-      store_cached(&c, values, place * c.value_pitch + i,
-                   load_reals(&p->value, value_at + token * p->value.pitch + i, c.value_size - i));
+      store_cached(
+          &c, values, place * c.value_pitch + i,
+          load_channels(&p->value, value_at + token * p->value.pitch + i, c.value_size - i), &peak);
   }
-  return QF_OK;
+  return has_overflowed(peak) ? QF_OVERFLOW : QF_OK;
 }
 
 #endif

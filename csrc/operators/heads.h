@@ -74,15 +74,6 @@ OUTLINED void transpose_square(float *square) {
     }
 }
 
-/* `load_reals`, with zeros after the first `n` also where the tensor holds codes. */
-INLINE panel load_channels(const qf_tensor *t, qf_int index, qf_int n) {
-  const panel x = load_reals(t, index, n);
-  if (n >= PANEL || t->type == QF_FLOAT32) return x;
-  float channels[PANEL];
-  store_panel(channels, x);
-  return load_floats(channels, n);
-}
-
 /* `n` tokens, from the element `first` on, as a packed panel. Other columns, and those of tokens
  * that are not live, are zeros. */
 OUTLINED void load_columns(const qf_tensor *tensor, qf_int first, qf_int n, qf_int size,

@@ -5,7 +5,7 @@ from qfuse.errors import QfuseError
 # Unicode in its usual forms, and what Excel and Notepad write on Western Windows.
 _ENCODINGS = (
     "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be",
-    "cp1252",
+    "ascii", "cp1252",
 )  # fmt: skip
 
 

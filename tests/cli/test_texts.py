@@ -93,6 +93,7 @@ def test_a_named_encoding(read):
 
 def test_only_a_guess_at_an_encoding_is_noted(read, capsys):
     assert read("a.txt", "✓ ½ €") == ["✓ ½ €"]
+    assert read("a.txt", "Why is the sky blue?") == ["Why is the sky blue?"]
     assert not capsys.readouterr().err
     assert read("a.txt", "“½ price” for €5".encode("cp1252")) == ["“½ price” for €5"]
     assert "--encoding" in capsys.readouterr().err

@@ -1,5 +1,7 @@
 """A cache holds float16 wherever that does no harm."""
 
+import functools
+
 import numpy as np
 import pytest
 import torch
@@ -53,8 +55,25 @@ def test_a_layer_that_float16_would_harm_keeps_float32(change):
         change(model.model.layers[1].self_attn)
     q = quantized(model)
     assert compact(q) == [True, False]
-    assert "layers.1.self_attn hold float32" in " ".join(str(q.report()).split())
+    first, second = (x.reason for x in q.report().layers if "attention runs" in (x.reason or ""))
+    assert "rounded to float16" in first
+    assert "holds float32" in second
     runtime, ids = Model(q.graph), token_ids(2, 70).numpy()
     cache, whole = Cache(runtime.decoder()), runtime(ids).logits
     for end in (5, 6, 70):
         np.testing.assert_array_equal(cache.logits(ids[:, :end]), whole[:, end - 1])
+
+
+@pytest.mark.filterwarnings("ignore:The quantized model is far")
+def test_a_rare_token_that_overflows_is_found_in_calibration_or_else_refused():
+    model = decoder("llama", num_hidden_layers=1, use_cache=False)
+    with torch.no_grad():
+        model.model.embed_tokens.weight[:, 0] = torch.arange(96) == 1
+        model.model.layers[0].self_attn.v_proj.weight[:, 0] *= 1e6
+    rare, recipe = torch.tensor([[5, 1, 6, 7]]), qfuse.Recipe(activation_bits=8)
+    assert compact(qfuse.quantize(model, [token_ids(4, 16), rare], recipe=recipe)) == [False]
+    q = qfuse.quantize(model, [token_ids(4, 16)], recipe=recipe)
+    assert compact(q) == [True]
+    for call in (q, functools.partial(q.generate, max_new_tokens=2)):
+        with pytest.raises(qfuse.QfuseError, match="overflow its cache"):
+            call(rare)

@@ -76,7 +76,8 @@ def test_t5_leaves_padding_out_and_generates_from_its_file(t5, tmp_path):
     assert list(tokens) == alone.sequences[0, 1:].tolist()
 
 
-def test_whisper_keeps_its_own_generate(tmp_path):
+@pytest.fixture(scope="module")
+def whisper():
     torch.manual_seed(0)
     sides = {"layers": 1, "attention_heads": 2, "ffn_dim": 32}
     config = transformers.WhisperConfig(
@@ -85,7 +86,32 @@ def test_whisper_keeps_its_own_generate(tmp_path):
         **{"bos_token_id": 1, "begin_suppress_tokens": None, **SPECIAL},
     )
     model = transformers.WhisperForConditionalGeneration(config)
-    q, features = quantized(model, {"input_features": torch.randn(4, 8, 40)}), torch.randn(2, 8, 40)
+    return model, quantized(model, {"input_features": torch.randn(4, 8, 40)})
+
+
+def test_whispers_test_for_silence_reads_the_start_of_the_transcript(whisper, monkeypatch):
+    (_, q), features, seen = whisper, torch.randn(2, 8, 40), []
+    kind = transformers.generation.logits_process.WhisperNoSpeechDetection
+    detect = kind.__call__
+
+    def spy(self, ids, scores):
+        scores = detect(self, ids, scores)
+        seen.append((ids, self.no_speech_prob, self.no_speech_token))
+        return scores
+
+    monkeypatch.setattr(kind, "__call__", spy)
+    settings = copy.deepcopy(q.generation_config)
+    vars(settings).update(no_timestamps_token_id=50, prev_sot_token_id=7, _from_model_config=False)
+    options = {"no_speech_threshold": 0.6, "logprob_threshold": -1.0, "temperature": 0.0}
+    q.generate(features, settings, prompt_ids=torch.tensor([7, 8, 9]), max_new_tokens=2, **options)
+    ids, chances, token = seen[0]
+    assert ids[0].tolist() == [7, 8, 9, 1, 50]
+    whole = q(input_features=features, decoder_input_ids=ids).logits
+    torch.testing.assert_close(chances, whole[:, 3].softmax(-1)[:, token])
+
+
+def test_whisper_keeps_its_own_generate(whisper, tmp_path):
+    (model, q), features = whisper, torch.randn(2, 8, 40)
     q.save(tmp_path / "whisper.qf")
     expected = without_a_cache(model, q, "input_features", features).generate(features, **LENGTH)
     assert expected.shape == (2, 8)

@@ -121,6 +121,7 @@ def test_sampling_draws_from_hugging_faces_distribution(top_k, top_p):
         ([5], {"max_new_tokens": -1}, "max_new_tokens"),
         ([5], {"temperature": float("nan")}, "temperature"),
         ([5], {"top_k": 0.5}, "top_k"),
+        ([5], {"seed": 0.0}, "seed"),
         ([5], {"top_p": 2}, "top_p"),
     ],
 )

@@ -4,7 +4,9 @@ import numpy as np
 import pytest
 from support.random_cases import Case, cases
 
-from qfuse.ir import Graph
+from qfuse import QfuseError
+from qfuse.ir import Block, Graph, Value
+from qfuse.runtime import isas
 from qfuse.runtime.executor import Executor
 
 
@@ -78,10 +80,9 @@ def test_a_compact_cache_rounds_as_numpy_does(check):
     halves = np.arange(0x7C00, dtype=np.uint16).view(np.float16).astype(np.float32)
     ties = halves + np.diff(halves, append=np.float32(65536)) / 2
     values = np.stack([halves, ties, np.nextafter(ties, 0), np.nextafter(ties, np.inf)])
-    values[0, :4] = np.inf, 1e38, 65536, 1e-40
+    values[0, 1], values[1:, -1] = 1e-40, values[2, -1]
     values = np.stack([values, -values]).reshape(1, 8, 1, -1)
-    with np.errstate(over="ignore"):
-        expected = values.astype(np.float16).astype(np.float32) + 0
+    expected = values.astype(np.float16).astype(np.float32) + 0
     for form, kernel in enumerate(["cached_attention", "attention"]):
         c = Case(0)
         query, key = (c.tensor((1, 8, 1, 2)) for _ in "qk")
@@ -89,6 +90,20 @@ def test_a_compact_cache_rounds_as_numpy_does(check):
         graph = c.graph(results)
         graph.body.prune()
         check.gives(graph, c.arrays, [expected], kernel)
+
+
+@pytest.mark.parametrize("isa", isas())
+@pytest.mark.parametrize("form", [0, 1])
+@pytest.mark.parametrize("operand", [1, 2])
+def test_what_float16_cannot_hold_is_an_error(isa, form, operand):
+    c, arrays = Case(0), np.ones((3, 1, 2, 70, 35), np.float32)
+    arrays[operand, 0, 1, 66, 34] = -65520
+    operands = [Value("float32", array.shape) for array in arrays]
+    results = attentions(c, *operands, 70, scale=1.0, compact=True)[form]
+    graph = Graph.of(Block(operands, c.nodes, results))
+    graph.body.prune()
+    with pytest.raises(QfuseError, match="overflow its cache"):
+        Executor(graph, isa=isa).run(list(arrays))
 
 
 @pytest.mark.parametrize("hidden", [-np.inf, np.finfo(np.float32).min])

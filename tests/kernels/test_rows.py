@@ -82,13 +82,15 @@ def test_softmax_of_extreme_scores(check, value):
 
 
 @pytest.mark.parametrize("causal", [False, True])
-def test_attention(check, causal):
+@pytest.mark.parametrize("compact", [False, True])
+def test_attention(check, causal, compact):
     for c in cases(25, seed=causal):
         heads, (queries, keys, size, value_size) = c.between(1, 3, 2), [c.edge() for _ in range(4)]
         shapes = (queries, size), (keys, size), (keys, value_size)
         operands = [c.tensor((*heads, *shape), c.any_q()) for shape in shapes]
         mask = c.tensor(c.broadcastable((*heads, queries, keys))) if c.chance(0.7) else None
-        y = c("attention", *operands, mask, scale=0.3 / size, causal=causal, quant=c.any_q())
+        attrs = {"scale": 0.3 / size, "causal": causal, "compact": compact}
+        y = c("attention", *operands, mask, **attrs, quant=c.any_q())
         check(c, y, kernel="attention", tolerance=TOLERANCE)
 
 

@@ -201,7 +201,7 @@ def encoder(s):
     heads = [s("permute", s("reshape", p, shape=(N, T, 2, 8)), axes=(0, 2, 1, 3)) for p in parts]
     y = s("attention", *heads, s("reshape", mask, shape=(N, 1, 1, T)), scale=0.35)
     y = s("reshape", s("permute", y, axes=(0, 2, 1, 3)), shape=(N, T, 16))
-    results = [s("attention", *heads, scale=0.5, causal=True)]
+    results = [s("attention", *heads, scale=0.5, causal=True, compact=bool(s.codes))]
     if s.codes:
         y, *rows = s("quantize_rows", y, s.floats(16), s.floats(16), rotation=16)
         results.append(s("dequantize_rows", y, *rows))

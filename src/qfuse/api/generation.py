@@ -21,7 +21,7 @@ from qfuse.api.standing_in import GENERATOR, recorded_config
 from qfuse.errors import QfuseError
 from qfuse.frontends.torch.tensors import to_array
 from qfuse.ir import Array, Graph
-from qfuse.runtime.generation import Cache, Decoder, cannot_generate
+from qfuse.runtime.generation import Cache, Decoder, cannot_generate, likeliest
 
 # The arguments that need what a quantized model does not take or give.
 _UNSUPPORTED = (
@@ -137,11 +137,20 @@ class _Generator:
                 arrays["attention_mask"] = ones if attention_mask is None else attention_mask
             elif not source.is_floating_point():
                 masks[name] = attention_mask
-        logits: dict[int, Array] = {}
+        # The loop brings the encoder's result, and reads the last position. Any other caller may
+        # read each, as Whisper's test for silence does.
+        places = arrays[_IDS].shape[1] if decoder.sources and not encoder_outputs else 1
+        shape: Any = (len(arrays[_IDS]), places, decoder.step.graph.outputs[0].shape[-1])
+        logits = np.zeros(shape, np.float32)
         for padding, rows, group in _unpadded(arrays, masks):
-            logits |= zip(rows, caches[padding].logits(group.pop(_IDS), group), strict=True)
-        stacked: Any = torch.from_numpy(np.stack([logits[row] for row in sorted(logits)]))
-        return Seq2SeqLMOutput(logits=stacked[:, None])
+            ids = group.pop(_IDS)
+            for back in range(min(places, ids.shape[1]), 0, -1):
+                start = ids[:, : ids.shape[1] + 1 - back]
+                logits[rows, -back] = caches[padding].logits(start, group)
+        for row in logits[:, -1]:
+            likeliest(row)
+        result: Any = torch.from_numpy(logits)
+        return Seq2SeqLMOutput(logits=result)
 
 
 class _Handover(nn.Module):

@@ -14,7 +14,7 @@ import typer
 from qfuse import runtime
 from qfuse.cli import recordings
 from qfuse.cli.messages import foreign, note, print_json
-from qfuse.cli.options import Json, ModelFile, Threads
+from qfuse.cli.options import Encoding, Json, ModelFile, Threads
 from qfuse.cli.preprocessing import sound_settings, text_settings
 from qfuse.cli.texts import read_text
 from qfuse.errors import QfuseError
@@ -37,6 +37,7 @@ def generate(
     language: Annotated[
         str | None, typer.Option(help="Of a recording, such as en.", show_default="detected")
     ] = None,
+    encoding: Encoding = None,
     threads: Threads = None,
     as_json: Json = False,
     temperature: Annotated[
@@ -70,7 +71,7 @@ def generate(
         if "transcript" in model.metadata:
             figures, summary = _transcribe(model, Path(prompt), tokens, output)
         else:
-            text = read_text(Path("-")) if prompt == "-" else prompt
+            text = read_text(Path("-"), encoding) if prompt == "-" else prompt
             figures, summary = _continue(model, text, chat, tokens, output)
     finally:
         if output.text and not as_json:
@@ -170,6 +171,6 @@ def _encode(tokenizer: Any, prompt: str, metadata: Mapping[str, Any], chat: bool
         # A template spells out its special tokens.
         text = prompt.join(around) if around else prompt
         ids: list[int] = tokenizer.encode(text, add_special_tokens=not around).ids
-    if not ids or (around and not prompt.strip()):
+    if not ids or not (prompt.strip() if around else prompt):
         raise QfuseError("The prompt is empty. Give a message, or the start of a text.")
     return ids

@@ -83,8 +83,9 @@ def load_transformer(name: str) -> tuple[Any, Metadata]:
             # Its configuration may still name the head that it was pretrained with.
             architecture = "AutoModel"
         model = getattr(transformers, architecture).from_pretrained(name, subfolder=folder)
-    if hasattr(model.config, "use_cache"):
-        model.config.use_cache = False
+    for module in model.modules():  # T5's decoder has a configuration of its own.
+        if hasattr(getattr(module, "config", None), "use_cache"):
+            module.config.use_cache = False
     metadata: Metadata = {}
     if architecture.endswith("Classification"):
         metadata["classes"] = [config.id2label[index] for index in range(config.num_labels)]

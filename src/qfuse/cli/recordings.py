@@ -83,7 +83,10 @@ def _opened(path: Path) -> Iterator[Any]:
     ):
         file = soundfile.SoundFile(source.fileno(), closefd=False)
         if not file.frames:
-            raise QfuseError(f"{path} holds no sound. Give a recording.")
+            raise QfuseError(
+                f"{path} holds no sound, by its header. Give a recording, or if a recorder left "
+                "this one unfinished, save it again in a sound editor."
+            )
         yield file
 
 

@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from qfuse.errors import QfuseError
 from qfuse.ir import Array, Axes, Kind, Node, Shape
 from qfuse.ir.sizes import count
 from qfuse.ops.attributes import (
@@ -23,6 +24,8 @@ _NORM: dict[str, Any] = {
     "attrs": {"eps": NUMBER(1e-5), "rms": FLAG(False), **PRECISE},
     "why_float": "norms run in float: they rescale each row by its own statistics",
 }
+# The least number that float16 rounds to an infinity.
+_HALF_OVERFLOWS = 65520
 # NumPy's sums of floats differ from CPU to CPU.
 _ON_ROWS: dict[str, Any] = {"kind": Kind.OTHER, "axes": Axes.OTHER, "exact": False}
 
@@ -86,6 +89,13 @@ def softmax(node: Node, attrs: Attrs, x: Array) -> Array:
     return store(node.output, x - np.log(total) if attrs["log"] else np.exp(x) / total)
 
 
+def overflow_error(name: str) -> QfuseError:
+    return QfuseError(
+        f"The keys or values of {name} are far larger than in calibration, and overflow its cache "
+        'of float16. Calibrate on such inputs, or with Rule(op="attention", keep_float=True).'
+    )
+
+
 def _attention_shape(attrs: Attrs, query: Shape, key: Shape, value: Shape, mask: Any) -> Shape:
     require(len(query) == len(key) == len(value) == 4, "attention takes [batch, head, token, size]")
     require_shape(key, (*query[:2], key[2], query[3]), "the key")
@@ -120,6 +130,8 @@ def attention(node: Node, attrs: Attrs, *arrays: Any) -> Array:
         terms = {name: attrs[name] for name in ("scale", "causal", "bits")}
         return store(node.output, integer_attention(query, key, value, arrays[3], **terms))
     if attrs["compact"]:  # Keys and values are rounded as a cache of float16 would round them.
+        if any((np.abs(x) >= _HALF_OVERFLOWS).any() for x in (key, value)):
+            raise overflow_error(node.name)
         key, value = (x.astype(np.float16).astype(np.float32) for x in (key, value))
     scores = query @ key.swapaxes(-1, -2) * np.float32(attrs["scale"])
     if arrays[3] is not None:

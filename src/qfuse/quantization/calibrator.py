@@ -1,6 +1,5 @@
 """Observes one graph batch by batch, then judges the accuracy methods and converts it."""
 
-import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any
@@ -12,7 +11,7 @@ from qfuse.ir import Array, Graph, Node, Value
 from qfuse.passes import journal
 from qfuse.passes.kinds import channel_axis
 from qfuse.quantization import place
-from qfuse.quantization.accuracy.attention import AttentionSearch, longest
+from qfuse.quantization.accuracy.attention import AttentionSearch
 from qfuse.quantization.accuracy.caches import compact_caches
 from qfuse.quantization.accuracy.conditioning import condition_inputs
 from qfuse.quantization.accuracy.converter import Candidate, Converter
@@ -111,7 +110,8 @@ class Calibrator:
 
     def compact_caches(self, qdq: Graph) -> None:
         """The last change to a converted graph, if it is a decoder's."""
-        compact_caches(self.plan, qdq, longest(itertools.chain(*self._pieces())), self._threads)
+        fitted, held_out = self._pieces()
+        compact_caches(self.plan, qdq, held_out + fitted, self._threads)
 
     def _pieces(self) -> tuple[list[Piece], list[Piece]]:
         fitted, held_out = self._sample.split()

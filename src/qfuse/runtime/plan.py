@@ -13,6 +13,7 @@ from qfuse.errors import QfuseError
 from qfuse.ir import Array, Node, Size
 from qfuse.ir.sizes import evaluate
 from qfuse.ops.movement import index_error
+from qfuse.ops.transformer import overflow_error
 from qfuse.runtime.machine import memory_limit, too_large
 from qfuse.runtime.planning.arena import stack
 from qfuse.runtime.planning.formulas import Formulas
@@ -191,6 +192,8 @@ class Plan:
         name = self._program.schedule.steps[index].node.name
         if status == code("bad_index"):
             return index_error(name)
+        if status == code("overflow"):
+            return overflow_error(name)
         return QfuseError(f"{name} divides an integer by zero. Check the inputs.")
 
 

@@ -76,6 +76,7 @@ def header(
         run_integer="".join(f"\n{_INTEGER_COMMENT}\n{call.prototype};\n" for call in integer),
         bad_index=code("bad_index"),
         zero_divisor=code("zero_divisor"),
+        overflow=code("overflow"),
         nan_input=code("status_count"),
         **figures,
     )

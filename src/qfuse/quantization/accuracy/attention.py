@@ -5,7 +5,7 @@ change flips other roundings, which would drown what is measured.
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 import numpy as np
@@ -51,7 +51,7 @@ class AttentionSearch:
         free = [i for i, n in enumerate(self.nodes) if not self.recipe.settings(n).keep_float]
         if not free:
             return score
-        decoding = decoding_attentions(self.graph, longest(self.evaluator.pieces))
+        decoding = decoding_attentions(self.graph, max(self.evaluator.pieces, key=sample_length))
         reasons = {i: CAUSAL for i in free if self.nodes[i] in decoding}
         ruled = {i: bits for i in free if i not in reasons and (bits := self._ruled_bits(i))}
         reasons |= {i: SHORT for i in free if i not in reasons | ruled and self._is_short(i)}
@@ -106,8 +106,8 @@ class AttentionSearch:
         return True
 
 
-def longest(pieces: Iterable[Piece]) -> Piece:
-    return max(pieces, key=lambda piece: sum(a.size for a in piece.arrays) / piece.size)
+def sample_length(piece: Piece) -> float:
+    return sum(array.size for array in piece.arrays) / piece.size
 
 
 def attentions_of(graph: Graph) -> list[Node]:

@@ -1,17 +1,21 @@
-"""Gives a decoder's attention a cache of float16 where a calibration sample shows no harm.
+"""Gives a decoder's attention a cache of float16 where calibration samples show no harm.
 
 A whole pass then rounds its keys and values too, so that it keeps the bits of generation.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
 from qfuse.errors import QfuseError
 from qfuse.ir import Array, Block, Graph, Node, Value
 from qfuse.ops import build
-from qfuse.passes import journal
-from qfuse.quantization.accuracy.attention import attentions_of, decoding_attentions
+from qfuse.quantization.accuracy.attention import (
+    CAUSAL,
+    attentions_of,
+    decoding_attentions,
+    sample_length,
+)
 from qfuse.quantization.accuracy.lockstep import Lockstep
 from qfuse.quantization.calibration.plan import CalibrationPlan
 from qfuse.quantization.calibration.sample import Piece
@@ -22,24 +26,31 @@ from qfuse.runtime.generation.step import token_input
 LEAST_DB = 55
 # Other inputs may give keys and values 64 times as large before float16 overflows.
 LARGEST = 1024
+# The longest samples are tried, until their inputs have so many elements.
+TOKENS = 1024
+
+COMPACT = "a decoder's attention runs in float, on keys and values that are rounded to float16"
+WIDE = f"{CAUSAL}; its cache holds float32, since float16 would lose accuracy or could overflow"
 
 
-def compact_caches(plan: CalibrationPlan, qdq: Graph, piece: Piece, threads: int | None) -> None:
+def compact_caches(
+    plan: CalibrationPlan, qdq: Graph, pieces: Sequence[Piece], threads: int | None
+) -> None:
     """Marks the attentions of `qdq`, which has those of the plan's float graph in their order."""
     graph = plan.graph
     if not _takes_tokens(graph):
         return
-    decoding = decoding_attentions(graph, piece).intersection(graph.body.nodes)
-    run, lossy = Lockstep(graph, [piece.arrays], threads, spills=True), []
+    pieces = sorted(pieces, key=sample_length, reverse=True)
+    counts = np.cumsum([max(array.size for array in piece.arrays) for piece in pieces])
+    tried = [piece.arrays for piece in pieces[: np.searchsorted(counts, TOKENS) + 1]]
+    decoding = decoding_attentions(graph, pieces[0]).intersection(graph.body.nodes)
+    run = Lockstep(graph, tried, threads, spills=True)
     for node, twin in zip(attentions_of(graph), attentions_of(qdq), strict=True):
         settings = plan.recipe.settings(node)
         if node in decoding and not settings.keep_float and settings.activation_bits != 16:
             run.run_up_to(node)
-            twin.attrs["compact"] = _is_harmless(node, run.known[0], threads)
-            lossy += [] if twin.attrs["compact"] else [node.name]
-    if lossy:
-        names = ", ".join(lossy)
-        journal.note(qdq, f"The caches of {names} hold float32, since float16 would not do.")
+            twin.attrs["compact"] = all(_is_harmless(node, known, threads) for known in run.known)
+            twin.reason = COMPACT if twin.attrs["compact"] else WIDE
 
 
 def _takes_tokens(graph: Graph) -> bool:

@@ -143,7 +143,8 @@ class Decoder:
 
     def _input(self, param: Value, ids: Array) -> Array:
         if param is self._ids:
-            return ids
+            # An id that the model's type cannot hold stays out of range, and does not wrap.
+            return ids if ids.dtype == param.dtype else ids.clip(-1, np.iinfo(param.dtype).max)
         if param.name.endswith("attention_mask") and param not in self.sources:
             return np.ones(ids.shape, param.dtype)
         if param.name == "position_ids":

@@ -25,10 +25,15 @@ def generate(
 ) -> Iterator[int]:
     """Checks the arguments at once, and computes each token when it is asked for."""
     _require("max_new_tokens", max_new_tokens, Integral, "a whole number from 0")
-    _require("temperature", temperature or 0, Real, "a number from 0")
-    _require("top_k", top_k or 0, Integral, "a whole number from 0")
-    _require("top_p", top_p or 0, Real, "a number from 0 to 1", highest=1)
-    _require("seed", seed or 0, Integral, "a whole number from 0")
+    optional: list[tuple[Any, ...]] = [
+        ("temperature", temperature, Real, "a number from 0"),
+        ("top_k", top_k, Integral, "a whole number from 0"),
+        ("top_p", top_p, Real, "a number from 0 to 1", 1),
+        ("seed", seed, Integral, "a whole number from 0"),
+    ]
+    for name, number, *rule in optional:
+        if number is not None:
+            _require(name, number, *rule)
     prompt, sources = read_prompt(ids, decoder)
     spoken = language_token(decoder, language)
     if temperature is None:
@@ -36,18 +41,24 @@ def generate(
     random = np.random.default_rng(seed)
 
     def choose(logits: Array) -> int:
-        best = int(logits.argmax())  # Or the first NaN.
-        if not math.isfinite(logits[best]):
-            raise QfuseError(
-                f"The model gives {logits[best]} as a token's logit, so none can be chosen. Check "
-                "that the float model takes this input, and quantize on inputs like it."
-            )
+        best = likeliest(logits)
         if not temperature:
             return best
-        tokens, chances = candidates(logits, temperature, top_k, top_p)
+        tokens, chances = candidates(logits, temperature, int(top_k or 0), top_p)
         return int(random.choice(tokens, p=chances))
 
     return _tokens(decoder, prompt, sources, spoken, max_new_tokens, choose)
+
+
+def likeliest(logits: Array) -> int:
+    """Raises if one token's logits cannot give probabilities."""
+    best = int(logits.argmax())  # Or the first NaN.
+    if not math.isfinite(logits[best]):
+        raise QfuseError(
+            f"The model gives {logits[best]} as a token's logit, so none can be chosen. Check "
+            "that the float model takes this input, and quantize on inputs like it."
+        )
+    return best
 
 
 def candidates(
