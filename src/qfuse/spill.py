@@ -4,8 +4,8 @@ import contextlib
 import mmap
 import tempfile
 import weakref
-from collections.abc import Iterable, Mapping
-from typing import IO
+from collections.abc import Iterable, Iterator, Mapping
+from typing import IO, TypeVar
 
 import numpy as np
 
@@ -18,6 +18,7 @@ _ALIGNMENT = 64
 LARGE_BYTES = 1 << 28
 _SMALL_BYTES, _FILE_BYTES = 1 << 16, 1 << 27
 _maps: weakref.WeakSet[mmap.mmap] = weakref.WeakSet()
+_Part = TypeVar("_Part")
 
 
 def is_large(graph: Graph) -> bool:
@@ -53,6 +54,13 @@ def forget_spilled() -> None:
         with contextlib.suppress(RuntimeError):  # Another thread has just made a file.
             for memory in list(_maps):
                 memory.madvise(mmap.MADV_DONTNEED)
+
+
+def one_at_a_time(parts: Iterable[_Part]) -> Iterator[_Part]:
+    """Forgets what was read of each part before it gives the next."""
+    for part in parts:
+        yield part
+        forget_spilled()
 
 
 def _new_file(size: int) -> tuple[IO[bytes], mmap.mmap]:

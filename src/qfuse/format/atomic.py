@@ -6,6 +6,7 @@ import stat
 import time
 
 from qfuse.errors import QfuseError
+from qfuse.spill import one_at_a_time
 
 
 def write_atomically(path: str | os.PathLike[str], *data: bytes | memoryview) -> None:
@@ -21,7 +22,7 @@ def write_atomically(path: str | os.PathLike[str], *data: bytes | memoryview) ->
         with open(partial, "xb") as stream:
             with contextlib.suppress(OSError):
                 os.chmod(partial, stat.S_IMODE(os.stat(target).st_mode))
-            stream.writelines(data)
+            stream.writelines(one_at_a_time(data))
             stream.flush()
             os.fsync(stream.fileno())
         _replace(partial, target)

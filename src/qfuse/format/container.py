@@ -16,6 +16,7 @@ import numpy as np
 from qfuse.format import rules
 from qfuse.format.rules import Damaged, Foreign, Newer, brief, check, expect, limit
 from qfuse.ir import Array
+from qfuse.spill import one_at_a_time
 
 KEY = "qfuse"
 CHECKSUM = "crc32"
@@ -61,7 +62,7 @@ def pack(document: dict[str, Any], tensors: Sequence[Array]) -> list[bytes | mem
     head = len(head).to_bytes(_PREFIX, "little") + head
     raw = {name: named[name].reshape(-1).view(np.uint8).data for name in names}
     total = zlib.crc32(head)
-    for name in names:
+    for name in one_at_a_time(names):
         total = total if name == CHECKSUM else zlib.crc32(raw[name], total)
     checksum[:] = list(total.to_bytes(4, "little"))
     return [head, *raw.values()]

@@ -27,6 +27,7 @@ from qfuse.ir import (
 from qfuse.ir.quant import grouped_type
 from qfuse.ops import OPERATORS
 from qfuse.ops.nibbles import to_nibbles
+from qfuse.spill import one_at_a_time
 
 _LONG_TEXT = 1 << 14
 
@@ -74,7 +75,7 @@ class _Encoder:
         self.numbers = {}
         body, signature = self.block(graph.body, 0), graph.signature
         return {
-            "values": [self.value(value) for value in self.numbers],
+            "values": [self.value(value) for value in one_at_a_time(self.numbers)],
             "body": body,
             "parameters": [
                 {"name": p.name, "tree": self.tree(p.tree), **_present(keyword_only=p.keyword_only)}
