@@ -1,12 +1,14 @@
 """Language models are quantized layer by layer, with rotated inputs and a tied table held once."""
 
 import mmap
+import sys
 import tempfile
 import tracemalloc
 
 import numpy as np
 import pytest
 import torch
+from safetensors.numpy import load_file
 from support.snr import snr_db
 from torch import nn
 from transformers import BertConfig, BertForMaskedLM, LlamaConfig, LlamaForCausalLM
@@ -17,6 +19,7 @@ from qfuse import spill
 from qfuse.frontends.torch import capture_borrowing
 from qfuse.ir.constants import distinct_constants
 from qfuse.quantization.language.fitting import _inverted
+from qfuse.quantization.weights import weight_bits
 
 pytestmark = pytest.mark.filterwarnings("ignore:The quantized model is far")
 WIDTH, WORDS, VOCABULARY = 64, 200, 1100
@@ -121,6 +124,87 @@ def test_the_last_layers_keep_8_bits_as_far_as_they_are_few(monkeypatch):
     assert any("blocks.2.up" in note and "keep 8 bits" in note for note in report.notes)
 
 
+@pytest.fixture
+def rare_rows_pay(monkeypatch):
+    monkeypatch.setattr("qfuse.quantization.language.vocabulary.FEWEST_WEIGHTS", 1)
+
+
+def bits_of(q, name):
+    nodes = [node for node in q.graph.walk() if node.operator.has_weight and node.name == name]
+    return [bits for node in nodes if (bits := weight_bits(node))]
+
+
+@pytest.mark.parametrize("tied", [True, False])
+def test_rare_tokens_take_four_bits_and_layers_get_the_bytes(tied, request, tmp_path):
+    model = Model(tied, depth=8)
+    whole = quantized(model, weight_bits=4)
+    request.getfixturevalue("rare_rows_pay")
+    split = quantized(model, weight_bits=4)
+    assert (bits_of(whole, "head"), bits_of(split, "head")) == ([8], [8, 4])
+    assert bits_of(split, "table") == ([8, 4] if tied else [4])
+    downs = [bits for index in range(8) for bits in bits_of(split, f"blocks.{index}.down")]
+    assert downs == [8, 8, 4, 4, 4, 8, 8, 8]
+    sizes = []
+    for q in (whole, split):
+        q.save(tmp_path / "model.qf")
+        sizes.append(sum(a.nbytes for a in load_file(tmp_path / "model.qf").values()))
+    assert sizes[1] < 1.02 * sizes[0]
+    unseen = ids(3)
+    assert torch.equal(qfuse.load(tmp_path / "model.qf")(unseen), split(unseen))
+    common = [snr_db(model(unseen)[..., :WORDS], q(unseen)[..., :WORDS]) for q in (whole, split)]
+    assert common[1] > common[0] + (1 if tied else 0)
+    (reported,) = split.report().to_dict()["errors"].values()
+    assert reported == pytest.approx(unseen_db(split, model), abs=1.5)
+
+
+def test_a_split_vocabulary_has_every_token_and_no_other(rare_rows_pay, monkeypatch):
+    monkeypatch.setattr("qfuse.quantization.language.fitting.CHUNK", {8: 2**13, 4: 2**13})
+    model = Model(depth=1)
+    model.head.bias = nn.Parameter(8 * torch.randn(VOCABULARY), requires_grad=False)
+    q, every = quantized(model, weight_bits=4), torch.arange(VOCABULARY)[None]
+    assert bits_of(q, "head") == [8, 4]
+    expected, actual = model(every)[0], q(every)[0]
+    for axis in (0, 1):
+        assert ((actual - expected).norm(dim=axis) < 0.3 * expected.norm(dim=axis)).all()
+    for bad in (-1, VOCABULARY):
+        with pytest.raises(qfuse.QfuseError, match="out of range in table"):
+            q(torch.tensor([[1, bad]]))
+
+
+def test_the_vocabulary_stays_whole_if_its_end_is_in_use_or_a_rule_speaks(rare_rows_pay):
+    model, recipe = Model(depth=1), qfuse.Recipe(weight_bits=4)
+    late = qfuse.quantize(model, [VOCABULARY - ids(seed) for seed in (1, 2)], recipe=recipe)
+    ruled = quantized(model, weight_bits=4, rules=[qfuse.Rule("table", weight_bits=8)])
+    assert (
+        bits_of(late, "head") == bits_of(ruled, "head") == bits_of(quantized(model), "head") == [8]
+    )
+
+
+def test_padding_is_no_token_in_use(rare_rows_pay):
+    mask = (torch.arange(64) < 30).long().repeat(8, 1)
+    batches = [(ids(seed).where(mask == 1, VOCABULARY - 1), mask) for seed in (1, 2)]
+    recipe = qfuse.Recipe(weight_bits=4)
+    q = qfuse.quantize(Model(depth=1), batches, inputs=lambda batch: batch, recipe=recipe)
+    assert bits_of(q, "head") == [8, 4]
+
+
+def test_a_split_vocabulary_generates_what_whole_passes_give(rare_rows_pay, tmp_path):
+    torch.manual_seed(0)
+    sizes = {"hidden_size": WIDTH, "intermediate_size": 128, "num_hidden_layers": 1}
+    settings = {"use_cache": False, "tie_word_embeddings": True, "eos_token_id": None}
+    config = LlamaConfig(
+        vocab_size=VOCABULARY, num_attention_heads=2, initializer_range=0.3, **sizes, **settings
+    )
+    q = quantized(LlamaForCausalLM(config).eval(), weight_bits=4)
+    assert bits_of(q, "lm_head") == [8, 4]
+    q.save(tmp_path / "split.qf")
+    prompt = [5, 900, 7]
+    tokens = prompt + list(
+        qfuse.runtime.load(tmp_path / "split.qf").generate(prompt, max_new_tokens=8)
+    )
+    assert q(torch.tensor([tokens])).logits[0, 2:-1].argmax(-1).tolist() == tokens[3:]
+
+
 @pytest.mark.parametrize(("key_heads", "spared"), [(1, True), (8, False)])
 def test_attentions_values_keep_8_bits_if_their_layers_are_narrow(key_heads, spared):
     torch.manual_seed(0)
@@ -207,6 +291,31 @@ def test_a_large_model_is_quantized_in_a_fraction_of_its_memory(large, monkeypat
     finally:
         tracemalloc.stop()
     assert 0 < peaks[0] < sum(weight.nbytes for weight in model.parameters()) / 2
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="It reads Linux's list of resident pages.")
+@pytest.mark.parametrize("bits", [8, 4])
+def test_saving_holds_few_of_the_codes_at_once(bits, large, monkeypatch, tmp_path):
+    q = quantized(Model(width=256, depth=12), weight_bits=bits)
+    peaks, forget = [], spill.forget_spilled
+    codes = [a for _, a in distinct_constants([q.graph]) if isinstance(a.base, mmap.mmap)]
+
+    def resident():
+        with open("/proc/self/pagemap", "rb", buffering=0) as pages:
+            for array in codes:
+                pages.seek(array.ctypes.data // mmap.PAGESIZE * 8)
+                entries = np.frombuffer(pages.read(array.nbytes // mmap.PAGESIZE * 8), np.uint64)
+                yield from (entries >> 63).tolist()
+
+    def measured():
+        peaks.append(np.mean([*resident()]))
+        forget()
+
+    monkeypatch.setattr(spill, "forget_spilled", measured)
+    q.save(tmp_path / "large.qf")
+    measured()
+    assert len(codes) > 24
+    assert 0 < max(peaks) < 0.75
 
 
 def test_a_large_model_that_writes_to_its_weights_is_left_as_it_was(large):

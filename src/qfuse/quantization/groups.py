@@ -36,8 +36,18 @@ def rounding_order(columns: Array, energy: Array, group: int) -> Array:
 class GroupRounder:
     """Holds a weight's `steps` of its `scales`, and the codebooks that were fitted to them."""
 
-    def __init__(self, rows: Array, scales: Array, group: int, energy: Array | None = None) -> None:
-        """`scales` are those of int8. `energy` is the mean square of each column's input."""
+    def __init__(
+        self,
+        rows: Array,
+        scales: Array,
+        group: int,
+        energy: Array | None = None,
+        books: Codebooks | None = None,
+    ) -> None:
+        """`scales` are those of int8. `energy` is the mean square of each column's input.
+
+        With `books`, none are fitted.
+        """
         # Finer steps gain little at 4 bits, so no pair need be past the limit.
         scales = np.maximum(scales, pair_peaks(rows) / PAIR_LIMIT)
         widths = np.sqrt(np.einsum("rc,rc->r", rows, rows, dtype=np.float64) / rows.shape[1])
@@ -46,7 +56,7 @@ class GroupRounder:
         energy = np.ones(rows.shape[1]) if energy is None else energy
         self.importance = (energy / (energy.mean() or 1) + 0.1).astype(np.float32)
         self.group = group
-        self.books: Codebooks = fit_codebooks(self.steps, group, self.importance)
+        self.books: Codebooks = books or fit_codebooks(self.steps, group, self.importance)
         self.selectors = np.zeros((len(rows), -(-rows.shape[1] // group)), np.uint8)
 
     @property

@@ -8,6 +8,7 @@ import numpy as np
 from qfuse.ir import Array, ChannelQuantParams, Node, Value, constant
 from qfuse.ops.weights import PAIR_LIMIT, as_rows, largest_sum
 from qfuse.quantization.calibration.moments import Moments
+from qfuse.quantization.codebooks import Codebooks
 from qfuse.quantization.groups import Feedback, GroupRounder, rounding_order
 from qfuse.quantization.weights import (
     LARGEST_CODE,
@@ -91,18 +92,24 @@ def round_layer(
 
 
 class MatrixRounder:
-    """Rounds a linear layer's rows, given the `hessian` that says how their errors add up."""
+    """Rounds a linear layer's rows, given the `hessian` that says how their errors add up.
+
+    They may come in parts, which all take the codebooks of the first.
+    """
 
     def __init__(self, hessian: Array, group: int | None, feedback: bool) -> None:
         self._group, self._energy = group, np.diagonal(hessian).copy()
         self._feedback: Feedback | None = None
+        self._books: Codebooks | None = None
         if feedback:
             self._feedback = _ordered_feedback(np.arange(len(hessian)), hessian, group)
 
     def round(self, rows: Array) -> tuple[Array, ChannelQuantParams]:
         feedback = self._feedback
         if self._group:
-            rounder = GroupRounder(rows, choose_scales(rows, False), self._group, self._energy)
+            scales = choose_scales(rows, False)
+            rounder = GroupRounder(rows, scales, self._group, self._energy, self._books)
+            self._books = rounder.books
             if feedback:
                 return rounder.round_with_feedback(iter([feedback])), rounder.quant
             return rounder.round_nearest(), rounder.quant

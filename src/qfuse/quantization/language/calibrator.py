@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from typing import Any
 
-from qfuse.ir import Array
+from qfuse.ir import Array, Node
 from qfuse.ops import bind_inputs
 from qfuse.passes import journal
 from qfuse.quantization import lower
@@ -14,11 +14,13 @@ from qfuse.quantization.accuracy.evaluator import Evaluator, decibels
 from qfuse.quantization.accuracy.lockstep import Lockstep
 from qfuse.quantization.accuracy.precision import POOR_DB
 from qfuse.quantization.calibration.plan import CalibrationPlan
+from qfuse.quantization.calibration.sample import Piece
 from qfuse.quantization.calibrator import Calibrator, Conversion
 from qfuse.quantization.language.judging import logit_errors
-from qfuse.quantization.language.sparing import spared_layers, sparing_notes
+from qfuse.quantization.language.sparing import is_open, spared_layers, sparing_notes
 from qfuse.quantization.language.sweep import Sweep
 from qfuse.quantization.language.tokens import enough
+from qfuse.quantization.language.vocabulary import common_tokens, split_vocabulary
 from qfuse.quantization.weights import weight_group
 from qfuse.spill import is_large
 
@@ -63,8 +65,9 @@ class LanguageCalibrator(Calibrator):
         super().add(arrays, outputs)
 
     def convert(self, progress: Callable[[str], None] = lambda stage: None) -> Conversion:
-        plan, head, (fitted, held_out) = self.plan, self.plan.layers[-1], self._pieces()
-        spared = spared_layers(plan)
+        fitted, held_out = self._pieces()
+        plan, heads = self._with_rare_tokens(fitted)
+        head, spared = heads[0], spared_layers(plan, *heads[1:])
         groups = {
             n: None if n in spared else weight_group(n, plan.settings[n]) for n in plan.layers
         }
@@ -77,7 +80,7 @@ class LanguageCalibrator(Calibrator):
         del sweep
         progress("Measuring the error")
         qdq = candidate.qdq()
-        error, softmax = logit_errors(head, inputs, lower(qdq), judged, self._threads)
+        error, softmax = logit_errors(heads, inputs, lower(qdq), judged, self._threads)
         notes: dict[str, Any] = asdict(Methods(per_token=True, equalize=False)) | {"trials": []}
         qdq.metadata["qfuse.methods"] = notes
         for note in sparing_notes(spared):
@@ -89,3 +92,14 @@ class LanguageCalibrator(Calibrator):
         if may_upgrade and decibels(min(error, softmax)) < POOR_DB:
             return max(swept, super().convert(progress), key=lambda result: result.snrs_db[0])
         return swept
+
+    def _with_rare_tokens(self, pieces: Sequence[Piece]) -> tuple[CalibrationPlan, list[Node]]:
+        """The plan to follow, and its layers that give the logits: two, if some tokens are rare."""
+        plan, head = self.plan, self.plan.layers[-1]
+        tables = [table for table, layer in plan.tied.items() if layer is head]
+        if all(is_open(plan, node) for node in (head, *tables)) and (
+            count := common_tokens(plan, pieces, self._threads)
+        ):
+            plan = split_vocabulary(plan, count)
+            return plan, plan.layers[-2:]
+        return plan, [head]

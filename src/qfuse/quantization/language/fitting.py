@@ -5,7 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
-from qfuse.ir import Array, ChannelQuantParams, Node, Value, constant
+from qfuse.ir import Array, ChannelQuantParams, GroupQuantParams, Node, Value, constant
 from qfuse.ops.quantization import ROTATIONS, rotate
 from qfuse.quantization.accuracy.factors import FEWEST_ROWS, smoothing_gain
 from qfuse.quantization.accuracy.rounding import MatrixRounder
@@ -20,8 +20,8 @@ DAMPING = 0.5
 INDEPENDENCE = 0.3
 # The prediction of drift is damped by this further share. What it learns by chance adds up.
 DRIFT_DAMPING = 2.0
-# So many weights of 8 bits are rounded at once.
-CHUNK = 2**20
+# So many weights are rounded at once, by their bits.
+CHUNK = {8: 2**20, 4: 3 * 2**20}
 
 
 class Fitter:
@@ -61,8 +61,7 @@ class Fitter:
         codes, offsets = np.empty(rows.shape, np.int8), np.empty(len(rows), np.float32)
         quants, added = [], self.seen.drift(layer.operand("residual"))
         mean = self.seen.mean + (self._drift[0] if self._drift else 0)
-        step = len(rows) if group else max(CHUNK // rows.shape[1], 1)
-        for part in (slice(start, start + step) for start in range(0, len(rows), step)):
+        for part in _parts(rows, group):
             wanted = self._rotated(rows[part] / (self.gain * self.rotation))
             if self._drift and corrects and feedback and not fixed:
                 cross = rows[part] @ self._drift[1] + (added[1][part] if added else 0)
@@ -75,10 +74,8 @@ class Fitter:
                 offsets[part] = sums - (codes[part] @ self._mean) * quant.scales
             else:
                 offsets[part] = rows[part] @ (-self.shift / self.gain)
-        if not group:
-            quants = [ChannelQuantParams(np.concatenate([quant.scales for quant in quants]))]
         bias = layer.operand("bias")
-        weight = constant(codes, quants[0], layer["weight"].name)
+        weight = constant(codes, _joined(quants), layer["weight"].name)
         return weight, offsets if bias is None else offsets + np.asarray(bias.data)
 
     @cached_property
@@ -97,6 +94,19 @@ class Fitter:
 
     def _rotated(self, rows: Array) -> Array:
         return np.asarray(rows.reshape(-1, self.rotation) @ self._hadamard).reshape(rows.shape)
+
+
+def _parts(rows: Array, group: int | None) -> list[slice]:
+    step = max(CHUNK[4 if group else 8] // rows.shape[1], 1)
+    return [slice(start, start + step) for start in range(0, len(rows), step)]
+
+
+def _joined(quants: Sequence[ChannelQuantParams]) -> ChannelQuantParams:
+    first, scales = quants[0], np.concatenate([quant.scales for quant in quants])
+    if not isinstance(first, GroupQuantParams):
+        return ChannelQuantParams(scales)
+    selectors = np.concatenate([q.selectors for q in quants if isinstance(q, GroupQuantParams)])
+    return GroupQuantParams(scales, first.codebooks, selectors, first.group)
 
 
 def _raised(matrix: Array, amount: Array | float) -> Array:
