@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from qfuse.ops.weights import PAIR_LIMIT, pair_peaks
+from qfuse.quantization.codebooks import fit_codebooks
 from qfuse.quantization.groups import GroupRounder
 from qfuse.quantization.weights import choose_scales
 
@@ -18,3 +19,23 @@ def test_codebooks_beat_the_best_fixed_levels(distribution, least_db):
     assert pair_peaks(codes).max() <= PAIR_LIMIT
     error = np.square(codes * rounder.scales[:, None] - rows).sum() / np.square(rows).sum()
     assert -10 * np.log10(error) > least_db
+
+
+def test_codebooks_go_on_from_earlier_ones_only_if_those_suit():
+    rng, ones = np.random.default_rng(0), np.ones(512, np.float32)
+
+    def steps():
+        return 19 * rng.standard_normal((512, 512), np.float32)
+
+    first = books = fit_codebooks(steps(), 32, ones)
+    for _ in range(12):
+        books = fit_codebooks(steps(), 32, ones, books.levels)
+    unseen = steps().reshape(-1, 32)
+    fresh, trained = (
+        np.square(b.nearest(unseen, b.choose(unseen, ones[:32])[:, None]) - unseen).mean()
+        for b in (first, books)
+    )
+    assert trained < 0.99 * fresh
+    narrow = steps() / 8
+    alone, offered = (fit_codebooks(narrow, 32, ones, start) for start in (None, books.levels))
+    assert np.array_equal(alone.levels, offered.levels)

@@ -104,6 +104,20 @@ def test_four_bits_gain_from_fitting_and_the_report_tells_the_truth():
     assert reported == pytest.approx(unseen_db(fitted, model), abs=1.5)
 
 
+def test_random_tokens_help_on_text_of_another_kind(monkeypatch):
+    model, other = Model(tied=False), ids(3) + WORDS
+    # Each kind of text has directions of its own.
+    for start in range(0, VOCABULARY, WORDS):
+        model.table.weight[start : start + WORDS] = torch.randn(1, 8) @ torch.randn(8, WIDTH) / 8
+        rows = model.table.weight[start : start + WORDS]
+        rows += torch.randn(len(rows), 8) @ torch.randn(8, WIDTH) / 3
+    settings = {"weight_bits": 4, "rules": [qfuse.Rule("table", weight_bits=8)]}
+    helped = quantized(model, **settings)
+    monkeypatch.setattr("qfuse.quantization.language.calibrator.scrambled", lambda *_: [])
+    plain = quantized(model, **settings)
+    assert snr_db(model(other), helped(other)) > snr_db(model(other), plain(other)) + 0.2
+
+
 def test_only_a_rule_gives_the_last_layer_four_bits():
     def bits(q):
         weights = [node["weight"] for node in q.graph.walk() if node.operator.has_weight]
@@ -143,7 +157,7 @@ def test_rare_tokens_take_four_bits_and_layers_get_the_bytes(tied, request, tmp_
     assert (bits_of(whole, "head"), bits_of(split, "head")) == ([8], [8, 4])
     assert bits_of(split, "table") == ([8, 4] if tied else [4])
     downs = [bits for index in range(8) for bits in bits_of(split, f"blocks.{index}.down")]
-    assert downs == [8, 8, 4, 4, 4, 8, 8, 8]
+    assert downs == [8, 8, 8, 4, 4, 8, 8, 8]
     sizes = []
     for q in (whole, split):
         q.save(tmp_path / "model.qf")
@@ -311,11 +325,12 @@ def test_saving_holds_few_of_the_codes_at_once(bits, large, monkeypatch, tmp_pat
         peaks.append(np.mean([*resident()]))
         forget()
 
+    forget()
     monkeypatch.setattr(spill, "forget_spilled", measured)
     q.save(tmp_path / "large.qf")
     measured()
     assert len(codes) > 24
-    assert 0 < max(peaks) < 0.75
+    assert 0 < max(peaks) < 0.5
 
 
 def test_a_large_model_that_writes_to_its_weights_is_left_as_it_was(large):

@@ -42,8 +42,13 @@ class Codebooks:
         return np.asarray(levels[np.arange(len(levels)), distances.argmin(1)])
 
 
-def fit_codebooks(steps: Array, group: int, importance: Array) -> Codebooks:
-    """Lloyd's algorithm, in which groups choose codebooks as well as their weights levels."""
+def fit_codebooks(
+    steps: Array, group: int, importance: Array, start: Array | None = None
+) -> Codebooks:
+    """Lloyd's algorithm, in which groups choose codebooks as well as their weights levels.
+
+    It goes on from the levels `start` if they suit, so that the rounds of many layers add up.
+    """
     across = -(-steps.shape[1] // group)
     total = len(steps) * across
     picked = np.random.default_rng(0).permutation(total)[:FITTED_GROUPS]
@@ -52,6 +57,9 @@ def fit_codebooks(steps: Array, group: int, importance: Array) -> Codebooks:
     groups = steps[(picked // across)[:, None], columns]
     counts = _histograms(groups, importance[columns])
     levels = _first_levels(groups, min(max(total // GROUPS_PER_CODEBOOK, 16), total, MAX_CODEBOOKS))
+    if start is not None and start.shape == levels.shape:
+        options = levels, start.astype(np.float32)
+        levels = min(options, key=lambda option: (counts @ _errors(option)).min(1).sum())
     for _ in range(ITERATIONS):
         chosen = (counts @ _errors(levels)).argmin(1)
         pooled = (chosen == np.arange(len(levels))[:, None]).astype(np.float32) @ counts

@@ -1,6 +1,6 @@
 """Rounds a matrix to 4 bits: each group of a row gets a codebook, and each weight a level of it."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -42,12 +42,9 @@ class GroupRounder:
         scales: Array,
         group: int,
         energy: Array | None = None,
-        books: Codebooks | None = None,
+        fit: Callable[[Array, int, Array], Codebooks] = fit_codebooks,
     ) -> None:
-        """`scales` are those of int8. `energy` is the mean square of each column's input.
-
-        With `books`, none are fitted.
-        """
+        """`scales` are those of int8. `energy` is the mean square of each column's input."""
         # Finer steps gain little at 4 bits, so no pair need be past the limit.
         scales = np.maximum(scales, pair_peaks(rows) / PAIR_LIMIT)
         widths = np.sqrt(np.einsum("rc,rc->r", rows, rows, dtype=np.float64) / rows.shape[1])
@@ -56,7 +53,7 @@ class GroupRounder:
         energy = np.ones(rows.shape[1]) if energy is None else energy
         self.importance = (energy / (energy.mean() or 1) + 0.1).astype(np.float32)
         self.group = group
-        self.books: Codebooks = books or fit_codebooks(self.steps, group, self.importance)
+        self.books = fit(self.steps, group, self.importance)
         self.selectors = np.zeros((len(rows), -(-rows.shape[1] // group)), np.uint8)
 
     @property

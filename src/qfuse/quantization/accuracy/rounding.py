@@ -8,7 +8,7 @@ import numpy as np
 from qfuse.ir import Array, ChannelQuantParams, Node, Value, constant
 from qfuse.ops.weights import PAIR_LIMIT, as_rows, largest_sum
 from qfuse.quantization.calibration.moments import Moments
-from qfuse.quantization.codebooks import Codebooks
+from qfuse.quantization.codebooks import Codebooks, fit_codebooks
 from qfuse.quantization.groups import Feedback, GroupRounder, rounding_order
 from qfuse.quantization.weights import (
     LARGEST_CODE,
@@ -94,10 +94,13 @@ def round_layer(
 class MatrixRounder:
     """Rounds a linear layer's rows, given the `hessian` that says how their errors add up.
 
-    They may come in parts, which all take the codebooks of the first.
+    They may come in parts, which all take the codebooks of the first. Those begin at `start`.
     """
 
-    def __init__(self, hessian: Array, group: int | None, feedback: bool) -> None:
+    def __init__(
+        self, hessian: Array, group: int | None, feedback: bool, start: Array | None = None
+    ) -> None:
+        self._start = start
         self._group, self._energy = group, np.diagonal(hessian).copy()
         self._feedback: Feedback | None = None
         self._books: Codebooks | None = None
@@ -108,8 +111,7 @@ class MatrixRounder:
         feedback = self._feedback
         if self._group:
             scales = choose_scales(rows, False)
-            rounder = GroupRounder(rows, scales, self._group, self._energy, self._books)
-            self._books = rounder.books
+            rounder = GroupRounder(rows, scales, self._group, self._energy, self._fit)
             if feedback:
                 return rounder.round_with_feedback(iter([feedback])), rounder.quant
             return rounder.round_nearest(), rounder.quant
@@ -120,6 +122,10 @@ class MatrixRounder:
             codes = _round_block(np.ascontiguousarray(steps.T)[None], feedback.shares[None], True)
             return codes[0].T, ChannelQuantParams(scales)
         return round_nearest(steps, True), ChannelQuantParams(scales)
+
+    def _fit(self, steps: Array, group: int, importance: Array) -> Codebooks:
+        self._books = self._books or fit_codebooks(steps, group, importance, self._start)
+        return self._books
 
 
 def _certainty(mean: Array, variance: Array, samples: int) -> float:

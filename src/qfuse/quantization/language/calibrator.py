@@ -5,6 +5,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from typing import Any
 
+import numpy as np
+
 from qfuse.ir import Array, Node
 from qfuse.ops import bind_inputs
 from qfuse.passes import journal
@@ -19,13 +21,15 @@ from qfuse.quantization.calibrator import Calibrator, Conversion
 from qfuse.quantization.language.judging import logit_errors
 from qfuse.quantization.language.sparing import is_open, spared_layers, sparing_notes
 from qfuse.quantization.language.sweep import Sweep
-from qfuse.quantization.language.tokens import enough
+from qfuse.quantization.language.tokens import enough, scrambled
 from qfuse.quantization.language.vocabulary import common_tokens, split_vocabulary
 from qfuse.quantization.weights import weight_group
 from qfuse.spill import is_large
 
 # Layers are fitted to about so many tokens, by the fewest bits of any, and judged on so many.
 FITTED_TOKENS, JUDGED_TOKENS = {8: 4096, 4: 6144}, 512
+# At 4 bits, a piece of random tokens joins every so many of text.
+SCRAMBLED = 3
 
 
 def is_language_model(plan: CalibrationPlan) -> bool:
@@ -74,6 +78,9 @@ class LanguageCalibrator(Calibrator):
         bits = 4 if any(groups.values()) else 8
         judged = enough(plan.graph, head["x"], held_out or fitted, JUDGED_TOKENS)
         pieces = enough(plan.graph, head["x"], fitted, FITTED_TOKENS[bits])
+        if bits == 4:
+            vocabulary = len(np.asarray(self.plan.layers[-1]["weight"].data))
+            pieces += scrambled(self.plan.graph, vocabulary, pieces[: len(pieces) // SCRAMBLED])
         sweep = Sweep(plan, groups, pieces, judged, self._threads)
         candidate = sweep.run(progress)
         inputs = [known[head["x"]] for known in sweep.exact.known[: len(judged)]]

@@ -15,9 +15,9 @@ from qfuse.recipe import Settings
 
 # No direction of the input is trusted to stay quieter than this share of the average one, since
 # text of another kind sounds other directions.
-DAMPING = 0.5
+DAMPING = 0.4
 # Nor are channels trusted to move together: each gains this share of its variance, on its own.
-INDEPENDENCE = 0.3
+INDEPENDENCE = 0.6
 # The prediction of drift is damped by this further share. What it learns by chance adds up.
 DRIFT_DAMPING = 2.0
 # So many weights are rounded at once, by their bits.
@@ -52,12 +52,20 @@ class Fitter:
         self._drift = seen.drift(seen.x)
 
     def fit(
-        self, layer: Node, settings: Settings, group: int | None, fixed: bool
+        self,
+        layer: Node,
+        settings: Settings,
+        group: int | None,
+        fixed: bool,
+        start: Array | None,
     ) -> tuple[Value, Array]:
-        """The layer's weight and bias. A `fixed` weight is rounded, but not changed before."""
+        """The layer's weight and bias. A `fixed` weight is rounded, but not changed before.
+
+        Its codebooks `start` from those of an earlier layer.
+        """
         rows, feedback = float_rows(layer), bool(settings.error_feedback)
         corrects = bool(settings.bias_correction)
-        rounder = MatrixRounder(self._hessian, group, feedback)
+        rounder = MatrixRounder(self._hessian, group, feedback, start)
         codes, offsets = np.empty(rows.shape, np.int8), np.empty(len(rows), np.float32)
         quants, added = [], self.seen.drift(layer.operand("residual"))
         mean = self.seen.mean + (self._drift[0] if self._drift else 0)

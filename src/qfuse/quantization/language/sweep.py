@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import numpy as np
 
-from qfuse.ir import Array, Node, Value, constant
+from qfuse.ir import Array, GroupQuantParams, Node, Value, constant
 from qfuse.ops import build
 from qfuse.quantization.accuracy.converter import Candidate
 from qfuse.quantization.accuracy.lockstep import Lockstep
@@ -46,6 +46,7 @@ class Sweep:
         self.exact = Lockstep(plan.graph, followed, threads, spills=True)
         self._rounded = Lockstep(self._graph, fitted, threads, spills=True)
         self._spill = Spill()
+        self._codebooks: Array | None = None
         value_map: dict[Value, Value] = {}
         graph = plan.graph.copy(value_map)
         self._candidate = Candidate(graph, plan.recipe, plan.placement, value_map, {})
@@ -83,7 +84,10 @@ class Sweep:
                 candidate.rotations[x] = fitter.rotation
             for layer in layers:
                 fixed = layer in candidate.tied.values()
-                codes, bias = fitter.fit(layer, settings[layer], self.groups[layer], fixed)
+                group = self.groups[layer]
+                codes, bias = fitter.fit(layer, settings[layer], group, fixed, self._codebooks)
+                if isinstance(codes.quant, GroupQuantParams):
+                    self._codebooks = codes.quant.codebooks
                 candidate.weights[layer], candidate.biases[layer] = self._spilled(codes), bias
         self._install(layers)
 

@@ -1,4 +1,4 @@
-"""Picks the calibration tokens that are no padding."""
+"""Picks the calibration tokens that are no padding, and draws further ones at random."""
 
 from collections.abc import Iterable, Sequence
 
@@ -8,6 +8,9 @@ from qfuse.errors import QfuseError
 from qfuse.ir import Array, Graph, Value
 from qfuse.ops import bind_inputs
 from qfuse.quantization.calibration.sample import Piece
+
+# About so many of the first ids are drawn equally often.
+EQUALLY_LIKELY = 50
 
 
 def real_tokens(graph: Graph, arrays: Sequence[Array], x: Value) -> Array | None:
@@ -32,6 +35,34 @@ def enough(graph: Graph, x: Value, pieces: Iterable[Piece], tokens: int) -> list
         taken.append(piece if real is None else _trimmed(graph, piece, real))
         tokens -= max(array.size for array in piece.arrays) if real is None else int(real.sum())
     return taken
+
+
+def scrambled(graph: Graph, vocabulary: int, pieces: Sequence[Piece]) -> list[Piece]:
+    """Like these, but with random tokens, which sound directions that their text leaves quiet.
+
+    The chances fall with the id, as frequencies do. The first token stays, since it may be a mark.
+    """
+    tables = [n for n in graph.body.nodes if n.op == "embedding"]
+    inputs = {_viewed(n["ids"]) for n in tables if n["weight"].shape[0] == vocabulary}
+    params, rng = graph.body.params, np.random.default_rng(0)
+
+    def drawn(ids: Array) -> Array:
+        numbers = EQUALLY_LIKELY * ((vocabulary / EQUALLY_LIKELY + 1) ** rng.random(ids.shape) - 1)
+        numbers[..., :1] = ids[..., :1]
+        return np.minimum(numbers, vocabulary - 1).astype(ids.dtype)
+
+    chosen = [param in inputs and param.rank > 1 for param in params]
+    return [
+        Piece([drawn(a) if is_ids else a for a, is_ids in zip(arrays, chosen, strict=True)], size)
+        for arrays, size in pieces
+        if any(chosen)
+    ]
+
+
+def _viewed(value: Value) -> Value:
+    while (node := value.producer) and (node.operator.is_view or node.op == "cast"):
+        value = node.operands[0]
+    return value
 
 
 def _trimmed(graph: Graph, piece: Piece, real: Array) -> Piece:
