@@ -96,6 +96,14 @@ def test_rotation_tames_outliers_that_no_channel_owns():
     assert unseen_db(rotated, model) > unseen_db(plain, model) + 3
 
 
+def test_a_sparse_input_that_cannot_be_rotated_keeps_its_zeros(monkeypatch):
+    model = Model(tied=False, width=200, depth=0)
+    model.table.weight.data = (torch.randn(VOCABULARY, 200) - 1.5).relu()
+    kept = quantized(model)
+    monkeypatch.setattr("qfuse.quantization.language.statistics.SPARSE", 0)
+    assert unseen_db(kept, model) > unseen_db(quantized(model), model) + 1
+
+
 def test_four_bits_gain_from_fitting_and_the_report_tells_the_truth():
     model = Model()
     nearest, fitted = (quantized(model, weight_bits=4, error_feedback=f) for f in (False, True))

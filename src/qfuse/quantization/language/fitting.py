@@ -41,6 +41,9 @@ class Fitter:
             self.gain = smoothing_gain(layers, np.sqrt(seen.spread) if coarse else seen.spread)
             self.shift = -seen.mean * self.gain
             self.rotation = max((n for n in ROTATIONS if width % n == 0), default=1)
+            if self.rotation == 1:
+                # Zeros have no rounding error while they stay zero. A rotation ends that anyway.
+                self.shift[seen.sparse] = 0
         self._hadamard = rotate(np.eye(self.rotation, dtype=np.float32), self.rotation)
         self._mean = self._rotated(seen.mean * self.gain + self.shift)
         covariance = seen.covariance()

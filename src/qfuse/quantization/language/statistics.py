@@ -6,6 +6,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from qfuse.ir import Array, Node, Value
+from qfuse.quantization.accuracy.factors import DENSE, SPARSE
 
 # A few tokens, such as the first, can be thousands of times larger than the rest. One counts for at
 # most so many ordinary ones.
@@ -30,6 +31,7 @@ class InputStatistics:
         width: Any = layer["weight"].shape[1]
         widths = {self.x: width, **widths} if followed else {}
         self._sums, self._squares = np.zeros(width), np.zeros(width)
+        self._nonzero = np.zeros(width, np.int64)
         self._products = np.zeros((width, width), np.float32)
         self._drifts = {v: np.zeros(size) for v, size in widths.items()}
         self._crosses = {v: np.zeros((size, width), np.float32) for v, size in widths.items()}
@@ -47,6 +49,7 @@ class InputStatistics:
         if not self.count:
             # Sums are taken about this, so that a large mean cancels nothing.
             self._origin = np.average(x, 0, roots**2)
+        self._nonzero += np.count_nonzero(x, 0)
         x = x - self._origin
         self.count += len(x)
         self._weight += float(roots @ roots)
@@ -73,6 +76,12 @@ class InputStatistics:
     def spread(self) -> Array:
         """Each channel's deviation, with the large tokens in full: they too must be quantized."""
         return np.sqrt(self._squares / self.count)
+
+    @property
+    def sparse(self) -> Array:
+        """Which channels are often zero, if the input as a whole is, as after a ReLU."""
+        shares = self._nonzero / self.count
+        return np.asarray((shares < DENSE) & (shares.mean() < SPARSE))
 
     def covariance(self) -> Array:
         offset = self._offset
