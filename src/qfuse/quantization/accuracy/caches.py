@@ -65,7 +65,8 @@ def _is_harmless(attention: Node, known: Mapping[Value, Array], threads: int | N
     if not all(np.abs(array).max(initial=0) <= LARGEST for array in arrays[1:3]):
         return False
     params = [Value(array.dtype.name, array.shape) for array in arrays]
-    forms = [build("attention", *params, **attention.attrs | {"compact": c}) for c in (False, True)]
+    forms = [build("attention", *params, **attention.attrs) for _ in range(2)]
+    forms[1].attrs["compact"] = True
     both = Graph.of(Block(params, forms, [form.output for form in forms]))
     exact, rounded = Executor(both, threads=threads).run(arrays)
     return bool(np.square(rounded - exact).sum() <= np.square(exact).sum() / 10 ** (LEAST_DB / 10))
