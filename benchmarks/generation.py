@@ -63,7 +63,7 @@ def main(
     rivals = {label: runner.logits for label, runner in runners.items() if runner.logits}
     for path in text if judged else []:
         found = divergences(model, windows(tokenizer, path, judged), rivals)
-        columns[f"KL on {path.name}"] = {label: f"{kl:.4f}" for label, kl in found.items()}
+        columns[f"KL on {path.name}"] = {label: f"{kl:.3g}" for label, kl in found.items()}
 
     table = Table("runner", *columns, title=name, box=None)
     for label in runners:

@@ -6,6 +6,7 @@ import tempfile
 import tracemalloc
 
 import numpy as np
+import onnxruntime
 import pytest
 import torch
 from safetensors.numpy import load_file
@@ -191,6 +192,15 @@ def test_a_split_vocabulary_has_every_token_and_no_other(rare_rows_pay, monkeypa
     for bad in (-1, VOCABULARY):
         with pytest.raises(qfuse.QfuseError, match="out of range in table"):
             q(torch.tensor([[1, bad]]))
+
+
+def test_a_split_vocabulary_exports_to_onnx(rare_rows_pay, tmp_path):
+    q, every = quantized(Model(depth=1), weight_bits=4), torch.arange(VOCABULARY)[None]
+    assert bits_of(q, "table") == [8, 4]
+    q.export_onnx(tmp_path / "split.onnx")
+    session = onnxruntime.InferenceSession(tmp_path / "split.onnx")
+    (logits,) = session.run(None, {session.get_inputs()[0].name: every.numpy()})
+    assert snr_db(q(every), torch.from_numpy(logits)) > 40
 
 
 def test_the_vocabulary_stays_whole_if_its_end_is_in_use_or_a_rule_speaks(rare_rows_pay):
