@@ -21,21 +21,21 @@ THREADS, NEW, PROBE_BYTES = 2, 64, 256 << 20
 
 
 def memory_probe() -> Callable[[], float]:
-    """Gives the bytes a second that the threads can read."""
+    """Gives the bytes a second that the threads can read, in as many streams as suits the CPU."""
     with tempfile.TemporaryDirectory() as folder:
         library, source = Path(folder) / "bandwidth.so", Path(__file__).with_suffix(".c")
         subprocess.run(["cc", "-O3", "-shared", "-fPIC", source, "-o", library], check=True)
         read_lines = ctypes.CDLL(str(library)).read_lines
-    read_lines.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
+    read_lines.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_size_t]
     parts = np.random.default_rng(0).random((THREADS, PROBE_BYTES // THREADS // 8))
     pool = ThreadPoolExecutor(THREADS)
 
-    def rate() -> float:
+    def rate(streams: int) -> float:
         start = time.perf_counter()
-        list(pool.map(lambda part: read_lines(part.ctypes.data, part.nbytes), parts))
+        list(pool.map(lambda part: read_lines(part.ctypes.data, part.nbytes, streams), parts))
         return PROBE_BYTES / (time.perf_counter() - start)
 
-    return lambda: statistics.median(rate() for _ in range(7))
+    return lambda: max(statistics.median(rate(n) for _ in range(5)) for n in (1, 2, 4))
 
 
 def measure(model: runtime.Model, prompt: int, probe: Callable[[], float]) -> list[float]:

@@ -4,6 +4,7 @@ import itertools
 import random
 import re
 import sys
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +15,7 @@ from support.toolchains import BOARD, STRICT, Library, call, needs_cortex_m
 from torch import nn
 
 import qfuse
+from qfuse.cli import feeding
 from qfuse.export.c import export_c, memory
 from qfuse.ir import Graph, Node, Value, symbol
 from qfuse.runtime.planning.views import Buffer
@@ -192,3 +194,21 @@ def test_the_keyword_spotter_hears_the_same_on_the_board(tmp_path):
     assert "The self-test passed" in said
     assert re.search("Heard: (.*)", said)[1] == re.search("qfuse hears: (.*)", said)[1]
     assert float(re.search(r"Accuracy in int8: (.*)%", said)[1]) > 90
+
+
+@pytest.mark.parametrize("per_token", [False, True])
+def test_the_made_up_example_is_in_range_and_a_float_input_is_explained(
+    per_token, tmp_path, capsys
+):
+    torch.manual_seed(0)
+    readings = 100 + torch.rand(256, 8) * torch.tensor([50.0] * 7 + [0.1])
+    recipe = qfuse.Recipe(per_token=per_token, activation_bits=8)
+    q = qfuse.quantize(torch.nn.Linear(8, 4).eval(), readings.split(32), recipe=recipe)
+    q.save(tmp_path / "model.qf")
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", qfuse.QfuseWarning)
+        q.export_c(tmp_path / "c")
+        loaded = qfuse.runtime.load(tmp_path / "model.qf")
+        loaded(**feeding.made_up(loaded, ["64x8"]))
+    assert ("stays float" in capsys.readouterr().out) == per_token
+    assert ("MODEL_INPUT_SCALE" in (tmp_path / "c" / "model.h").read_text()) != per_token

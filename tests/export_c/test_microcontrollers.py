@@ -251,6 +251,7 @@ def test_a_project_s_own_cmakelists_is_left_alone(tmp_path):
 @pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("cmake"), reason="needs cmake")
 def test_a_cmake_project_links_two_models_of_one_folder(tmp_path):
+    tmp_path /= "firmware [v2]"
     for name in ("loop_int8", "branch_int8"):
         graph = specimens.build(name)
         export_c(graph, tmp_path / "models", name, specimens.example(graph))

@@ -13,6 +13,7 @@ from qfuse.extras import require
 from qfuse.ir.sizes import evaluate, symbols_in
 from qfuse.passes import journal
 from qfuse.runtime import Model, load
+from qfuse.runtime.input_ranges import RangeCheck
 
 
 def load_model(path: Path, source: str | None, threads: int | None) -> Model:
@@ -49,8 +50,8 @@ def arguments(model: Model, batch: Arrays) -> dict[str, np.ndarray]:
 
 
 def made_up(model: Model, shapes: Sequence[str], batch_size: int = 1) -> dict[str, np.ndarray]:
-    """Seeded noise for float inputs and ones for the others, in the shapes that `--shape` gives."""
-    rng, batch = np.random.default_rng(0), {}
+    """Noise within calibration's range for float inputs, and ones for the others."""
+    rng, batch, limits = np.random.default_rng(0), {}, RangeCheck(model.metadata).limits
     if not shapes and not any(spec.shape for spec in model.inputs) and not model.graph.outputs:
         raise QfuseError("The file does not tell the shapes of its inputs. Give one, or --shape.")
     if len(shapes) not in (0, 1, len(model.inputs)):
@@ -63,7 +64,10 @@ def made_up(model: Model, shapes: Sequence[str], batch_size: int = 1) -> dict[st
             shape = _usual_shape(model, index, batch_size)
         dtype = np.dtype(spec.dtype)
         try:
-            array = rng.standard_normal(shape) if dtype.kind == "f" else np.ones(shape)
+            if spec.name in limits:
+                array = limits[spec.name].noise(shape, rng)
+            else:
+                array = rng.standard_normal(shape) if dtype.kind == "f" else np.ones(shape)
         except (MemoryError, ValueError):
             raise QfuseError(f"An input of shape {shape} is too large for memory.") from None
         batch[spec.name] = np.asarray(array, dtype)

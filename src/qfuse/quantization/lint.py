@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from qfuse.ir import Graph, Node
 from qfuse.ops import quant_of
 from qfuse.passes import journal
+from qfuse.quantization.accuracy.converter import SENSITIVE
 from qfuse.quantization.placement import KEPT
 from qfuse.quantization.qdq import TIED
 from qfuse.quantization.steps import maker_of, readers_of, reason, source_ops, steps
@@ -127,10 +128,16 @@ def _islands(graph: Graph) -> Iterator[Finding]:
                 "float-island",
                 node.name,
                 f"{'+'.join(source_ops(node))} runs in float between int8 steps: {reason(node)}.",
-                "Express it in operators that qfuse knows, or move it to an end of the model."
-                if node.op == "torch"
-                else "If accuracy allows, let the recipe quantize it.",
+                _island_remedy(node),
             )
+
+
+def _island_remedy(node: Node) -> str:
+    if node.op == "torch":
+        return "Express it in operators that qfuse knows, or move it to an end of the model."
+    if node.reason == SENSITIVE:
+        return "Leave it, unless speed matters more than that accuracy: then set activation_bits=8."
+    return "If accuracy allows, let the recipe quantize it."
 
 
 def _missed_fusions(graph: Graph) -> Iterator[Finding]:

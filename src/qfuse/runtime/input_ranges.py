@@ -1,7 +1,7 @@
 """Each float input's range in calibration, and the warning of an input that is far from it."""
 
 import math
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -150,6 +150,12 @@ class _ChannelLimits:
         runs = _outside(rows[..., index].min(), rows[..., index].max(), *self._seen[:, index])
         return f"at index {index} of axis {self._axis % array.ndim} {runs}"
 
+    def confine(self, array: Array) -> Array:
+        """Clips the channels that have a range of their own."""
+        if not _has_axis(array, self._axis, self._size):
+            return array
+        return np.asarray(array.swapaxes(self._axis, -1).clip(*self._seen).swapaxes(self._axis, -1))
+
 
 class _Limits:
     """What is ordinary for one input."""
@@ -181,6 +187,14 @@ class _Limits:
             if objection := channels.objection(array, low, high):
                 return objection
         return None
+
+    def noise(self, shape: Sequence[int], rng: np.random.Generator) -> Array:
+        """Values to which it has no objection."""
+        low, high = self._seen
+        array = np.asarray(low + (high - low) * rng.random(shape))
+        for channels in self._axes:
+            array = channels.confine(array)
+        return array.astype(np.float32, order="C")
 
 
 class RangeCheck:

@@ -23,7 +23,9 @@ from qfuse.ir.sizes import resolve, symbols_in
 from qfuse.ops import quant_of
 from qfuse.ops.codes import dequantize, quantize
 from qfuse.passes import journal
+from qfuse.quantization.steps import readers_of
 from qfuse.runtime.executor import Executor
+from qfuse.runtime.input_ranges import RangeCheck
 from qfuse.runtime.stream import Stream, initial_state
 
 __all__ = ["Footprint", "export_c"]
@@ -104,6 +106,12 @@ def export_c(
     }
     _write(Path(folder), own, files.kernels(source))
     print(footprint)
+    for param, quant in zip(graph.inputs, quants, strict=True):
+        if not quant and any(user.op == "quantize_rows" for user in readers_of(param)):
+            print(
+                f"The input {param.name!r} stays float, since each of its rows has its own scale. "
+                "To pass integers, quantize with Recipe(per_token=False), and check the accuracy."
+            )
     return footprint
 
 
@@ -121,7 +129,8 @@ def _source(
     graph: Graph, calls: list[files.EntryPoint], programs: list[Program], max_ram: int | None
 ) -> tuple[Source, Footprint]:
     _, state_bytes = lay_out_state(graph, calls[0].inputs, 0)
-    layout = lay_out(programs, state_bytes, max_ram)
+    batch = max((len(x) for x in calls[0].inputs if x.ndim == 4), default=1)
+    layout = lay_out(programs, state_bytes, max_ram, batch)
     if layout.arena >= 2**31:
         raise QfuseError(
             f"The arena would need {layout.arena:,} bytes. Export for a smaller example."
@@ -168,11 +177,16 @@ def _made_up(executor: Executor) -> list[Array]:
     params, sizes = executor.graph.inputs, dict(journal.read(executor.graph, "sizes"))
     if not symbols_in(tuple(param.shape for param in params)) <= sizes.keys():
         raise QfuseError("C is written for fixed shapes. Pass one batch as `example`.")
-    rng, floats = np.random.default_rng(0), {}
+    rng, floats, limits = np.random.default_rng(0), {}, RangeCheck(executor.graph.metadata).limits
     for param in params:
-        quant = input_quant(param) or QuantParams(1 / 128, 128)
-        codes = rng.integers(0, quant.type.max + 1, resolve(param.shape, sizes))
-        floats[param] = dequantize(np.asarray(codes), quant)
+        shape = resolve(param.shape, sizes)
+        if param.name in limits:
+            floats[param] = limits[param.name].noise(shape, rng)
+        else:
+            quant = input_quant(param) or QuantParams(1 / 128, 128)
+            floats[param] = dequantize(
+                np.asarray(rng.integers(0, quant.type.max + 1, shape)), quant
+            )
     for integer in (1, 0):
         inputs = [
             x if p.is_float else np.full(x.shape, integer, p.dtype) for p, x in floats.items()

@@ -26,7 +26,7 @@ class Layout(NamedTuple):
         return self.scratch + self.state + self.tensors
 
 
-def lay_out(programs: Sequence[Program], state: int, max_ram: int | None) -> Layout:
+def lay_out(programs: Sequence[Program], state: int, max_ram: int | None, batch: int) -> Layout:
     """The fastest layout within `max_ram`: as it is, or in patches, or also with less scratch."""
     layout = _layout(programs, state, GENEROUS_SCRATCH)
     if max_ram is None or layout.arena <= max_ram:
@@ -42,9 +42,10 @@ def lay_out(programs: Sequence[Program], state: int, max_ram: int | None) -> Lay
     smallest = [p.within(least) for p in patchers]
     layout = _layout(smallest, state, 0)
     if layout.arena > max_ram:
+        hint = f" This one has a batch of {batch}, and patches need a batch of 1." * (batch > 1)
         raise QfuseError(
             f"The model does not fit max_ram={max_ram}. The least that works is "
-            f"max_ram={layout.arena}. Allow that, or export for a smaller example."
+            f"max_ram={layout.arena}. Allow that, or export for a smaller example.{hint}"
         )
     spare = (max_ram - state - layout.tensors) // memory.ALIGNMENT * memory.ALIGNMENT
     return _layout(smallest, state, min(spare, GENEROUS_SCRATCH))
