@@ -76,6 +76,16 @@ def test_t5_leaves_padding_out_and_generates_from_its_file(t5, tmp_path):
     assert list(tokens) == alone.sequences[0, 1:].tolist()
 
 
+def test_the_runtime_leaves_the_padding_of_a_source_out(t5, tmp_path):
+    t5[1].save(tmp_path / "t5.qf")
+    model = qfuse.runtime.load(tmp_path / "t5.qf")
+    alone, padded = (
+        list(model.generate([5, 6, 7] + [0] * padding, 40, temperature=1, seed=0))
+        for padding in (0, 9)
+    )
+    assert padded == alone
+
+
 @pytest.fixture(scope="module")
 def whisper():
     torch.manual_seed(0)

@@ -23,7 +23,7 @@ def read_prompt(prompt: Any, decoder: Decoder) -> tuple[Array, Sources | None]:
     ids = np.array([token for token in start if isinstance(token, int)], np.int64)
     source = next(value for value in decoder.sources if value.name != "attention_mask")
     if source.name == "input_ids":
-        given = _token_ids(prompt, decoder)[None]
+        given = _without_padding(_token_ids(prompt, decoder), decoder)[None]
     else:
         given = _array(prompt)
         given = given[None] if given.ndim < len(source.shape) else given
@@ -61,6 +61,13 @@ def with_task(
 
 def _languages(decoder: Decoder) -> dict[str, int]:
     return dict(decoder.setting("lang_to_id") or {})
+
+
+def _without_padding(ids: Array, decoder: Decoder) -> Array:
+    """A tokenizer may have filled a source up at its end, and there is no mask to say so."""
+    padding = decoder.setting("pad_token_id")
+    real = np.flatnonzero(ids != padding)
+    return ids[: real[-1] + 1] if real.size and not decoder.ends_with(padding) else ids
 
 
 def _array(given: Any) -> Array:
