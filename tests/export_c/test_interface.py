@@ -213,3 +213,17 @@ def test_the_made_up_example_is_in_range_and_a_float_input_is_explained(
         loaded(**feeding.made_up(loaded, ["64x8"]))
     assert ("stays float" in capsys.readouterr().out) == per_token
     assert ("MODEL_INPUT_SCALE" in (tmp_path / "c" / "model.h").read_text()) != per_token
+
+
+def test_a_made_up_mask_hides_nothing(tmp_path):
+    class Masked(torch.nn.Linear):
+        def forward(self, x, mask):
+            return (super().forward(x) + mask).softmax(-1)
+
+    torch.manual_seed(0)
+    mask = torch.zeros(64, 4).masked_fill(torch.eye(4).repeat(16, 1) > 0, -torch.inf)
+    q = qfuse.quantize(Masked(8, 4).eval(), [{"x": torch.randn(64, 8), "mask": mask}])
+    q.save(tmp_path / "model.qf")
+    inputs = feeding.made_up(qfuse.runtime.load(tmp_path / "model.qf"), ["64x8", "64x4"])
+    assert inputs["x"].any()
+    assert not inputs["mask"].any()

@@ -77,3 +77,21 @@ def test_a_rare_token_that_overflows_is_found_in_calibration_or_else_refused():
     for call in (q, functools.partial(q.generate, max_new_tokens=2)):
         with pytest.raises(qfuse.QfuseError, match="overflow its cache"):
             call(rare)
+
+
+def test_a_causal_model_without_logits_rounds_nothing():
+    q = qfuse.quantize(decoder("llama", use_cache=False).model, [token_ids(4, 16)])
+    assert compact(q) == [False, False]
+
+
+def test_an_attention_that_a_rule_has_moved_to_integers_is_left_alone(tmp_path):
+    """The held-out sample is one token, which cannot show that the mask is causal."""
+    samples = [token_ids(1, 16), token_ids(1, 1)]
+    batches = [{"input_ids": ids, "attention_mask": torch.ones_like(ids)} for ids in samples]
+    recipe = qfuse.Recipe(per_token=False, rules=[qfuse.Rule(op="attention", activation_bits=8)])
+    q = qfuse.quantize(decoder("llama", use_cache=False), batches, recipe=recipe)
+    q.save(tmp_path / "model.qf")
+    assert compact(q) == [False, False]
+    assert torch.equal(
+        qfuse.load(tmp_path / "model.qf")(**batches[0]).logits, q(**batches[0]).logits
+    )

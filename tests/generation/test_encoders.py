@@ -76,14 +76,13 @@ def test_t5_leaves_padding_out_and_generates_from_its_file(t5, tmp_path):
     assert list(tokens) == alone.sequences[0, 1:].tolist()
 
 
-def test_the_runtime_leaves_the_padding_of_a_source_out(t5, tmp_path):
+@pytest.mark.parametrize("padding", [0, SPECIAL["eos_token_id"]])
+def test_the_runtime_leaves_the_padding_of_a_source_out(t5, padding, tmp_path):
     t5[1].save(tmp_path / "t5.qf")
-    model = qfuse.runtime.load(tmp_path / "t5.qf")
-    alone, padded = (
-        list(model.generate([5, 6, 7] + [0] * padding, 40, temperature=1, seed=0))
-        for padding in (0, 9)
-    )
-    assert padded == alone
+    model, source = qfuse.runtime.load(tmp_path / "t5.qf"), [5, 6, 7, SPECIAL["eos_token_id"]]
+    expected = list(model.generate(source, 40, temperature=1, seed=0))
+    model.metadata["qfuse.generation"]["pad_token_id"] = padding
+    assert list(model.generate(source + [padding] * 9, 40, temperature=1, seed=0)) == expected
 
 
 @pytest.fixture(scope="module")

@@ -12,6 +12,7 @@ from support.decoders import CONTEXT, llama, token_ids
 
 import qfuse
 from qfuse.ir import constant
+from qfuse.runtime.binding import Binder
 from qfuse.runtime.executor import profiling
 from qfuse.runtime.generation import Cache, decoder
 from qfuse.runtime.generation.sampling import candidates
@@ -57,6 +58,14 @@ def test_each_step_computes_one_token(model):
             next(tokens)
         counts.append(next(step.macs for step in steps if step.op == "linear"))
     assert counts == [63 * counts[1], *counts[1:2] * 3]
+
+
+def test_later_steps_bind_no_sizes(model, monkeypatch):
+    tokens = model.generate([5, 6, 7], 10)
+    first = [next(tokens), next(tokens)]
+    expected = list(model.generate([5, 6, 7], 10))
+    monkeypatch.delattr(Binder, "bind")
+    assert first + list(tokens) == expected
 
 
 def test_prepared_steps_give_the_bits_of_a_whole_pass_up_to_the_context(model, monkeypatch):

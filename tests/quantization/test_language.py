@@ -113,17 +113,19 @@ def test_four_bits_gain_from_fitting_and_the_report_tells_the_truth():
     assert reported == pytest.approx(unseen_db(fitted, model), abs=1.5)
 
 
-def test_random_tokens_help_on_text_of_another_kind(monkeypatch):
+@pytest.mark.parametrize("rows", [16, 1])
+def test_random_tokens_help_on_text_of_another_kind(rows, monkeypatch):
     model, other = Model(tied=False), ids(3) + WORDS
     # Each kind of text has directions of its own.
     for start in range(0, VOCABULARY, WORDS):
         model.table.weight[start : start + WORDS] = torch.randn(1, 8) @ torch.randn(8, WIDTH) / 8
-        rows = model.table.weight[start : start + WORDS]
-        rows += torch.randn(len(rows), 8) @ torch.randn(8, WIDTH) / 3
-    settings = {"weight_bits": 4, "rules": [qfuse.Rule("table", weight_bits=8)]}
-    helped = quantized(model, **settings)
+        part = model.table.weight[start : start + WORDS]
+        part += torch.randn(len(part), 8) @ torch.randn(8, WIDTH) / 3
+    recipe = qfuse.Recipe(weight_bits=4, rules=[qfuse.Rule("table", weight_bits=8)])
+    batches = torch.cat([ids(1), ids(2)]).view(rows, -1).split(8)
+    helped = qfuse.quantize(model, batches, recipe=recipe)
     monkeypatch.setattr("qfuse.quantization.language.calibrator.scrambled", lambda *_: [])
-    plain = quantized(model, **settings)
+    plain = qfuse.quantize(model, batches, recipe=recipe)
     assert snr_db(model(other), helped(other)) > snr_db(model(other), plain(other)) + 0.2
 
 
@@ -192,6 +194,18 @@ def test_a_split_vocabulary_has_every_token_and_no_other(rare_rows_pay, monkeypa
     for bad in (-1, VOCABULARY):
         with pytest.raises(qfuse.QfuseError, match="out of range in table"):
             q(torch.tensor([[1, bad]]))
+
+
+def test_a_last_layer_with_a_slope_for_each_token_stays_whole(rare_rows_pay):
+    class Sloped(Model):
+        def forward(self, input_ids):
+            y = super().forward(input_ids)
+            return y.relu() + torch.linspace(0, 1, VOCABULARY) * y.clamp(max=0)
+
+    model = Sloped(depth=1)
+    q = quantized(model, weight_bits=4)
+    assert bits_of(q, "head") == [8]
+    assert unseen_db(q, model) > 30
 
 
 def test_a_split_vocabulary_exports_to_onnx(rare_rows_pay, tmp_path):

@@ -132,22 +132,20 @@ class Executor(Interpreter):
                 ) from None
             remember(self._whole_plans, key, plan, KEPT_PLANS)
         self._check.scan(arrays)
-        outputs = plan.run([arrays[i] for i in self._reads], self._workspaces, _timings.get())
+        return self._run_whole(plan, [arrays[i] for i in self._reads])
+
+    def _run_whole(self, plan: Plan, inputs: list[Array]) -> list[Array]:
+        outputs = plan.run(inputs, self._workspaces, _timings.get())
         return [outputs[index] for index in self._returns]
 
     def prepared(self, arrays: Sequence[Array]) -> Callable[[], list[Array]]:
         """A later `run` on these dense arrays, whose sizes are bound now. They may be filled until
-        then, and may not be scanned for NaN."""
+        then, so they are not checked for NaN."""
         if self._whole is not None and self._switch is None:
             with contextlib.suppress(QfuseError, MemoryError):  # `run` will raise it in its turn.
                 inputs = [arrays[i] for i in self._reads]
-                plan, returns = self._whole.bind(inputs, self._check.symbols(arrays)), self._returns
-
-                def run() -> list[Array]:
-                    outputs = plan.run(inputs, self._workspaces, _timings.get())
-                    return [outputs[index] for index in returns]
-
-                return run
+                plan = self._whole.bind(inputs, self._check.symbols(arrays))
+                return functools.partial(self._run_whole, plan, inputs)
         return functools.partial(self.run, arrays)
 
     def profile(self, arrays: Sequence[Array]) -> list[Timing]:

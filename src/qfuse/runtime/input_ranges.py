@@ -189,8 +189,9 @@ class _Limits:
         return None
 
     def noise(self, shape: Sequence[int], rng: np.random.Generator) -> Array:
-        """Values to which it has no objection."""
+        """Values to which it has no objection. A mask hides nothing."""
         low, high = self._seen
+        low = high if self._floor == -math.inf else low
         array = np.asarray(low + (high - low) * rng.random(shape))
         for channels in self._axes:
             array = channels.confine(array)

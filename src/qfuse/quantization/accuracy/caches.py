@@ -26,7 +26,7 @@ from qfuse.runtime.generation.step import token_input
 LEAST_DB = 55
 # Other inputs may give keys and values 64 times as large before float16 overflows.
 LARGEST = 1024
-# The longest samples are tried, until their inputs have so many elements.
+# The longest samples are tried, until they have so many tokens.
 TOKENS = 1024
 
 COMPACT = "a decoder's attention runs in float, on keys and values that are rounded to float16"
@@ -38,26 +38,31 @@ def compact_caches(
 ) -> None:
     """Marks the attentions of `qdq`, which has those of the plan's float graph in their order."""
     graph = plan.graph
-    if not _takes_tokens(graph):
+    if not _may_generate(graph):
         return
+    ids = graph.body.params.index(token_input(graph))
     pieces = sorted(pieces, key=sample_length, reverse=True)
-    counts = np.cumsum([max(array.size for array in piece.arrays) for piece in pieces])
+    counts = np.cumsum([piece.arrays[ids].size for piece in pieces])
     tried = [piece.arrays for piece in pieces[: np.searchsorted(counts, TOKENS) + 1]]
     decoding = decoding_attentions(graph, pieces[0]).intersection(graph.body.nodes)
     run = Lockstep(graph, tried, threads, spills=True)
     for node, twin in zip(attentions_of(graph), attentions_of(qdq), strict=True):
         settings = plan.recipe.settings(node)
-        if node in decoding and not settings.keep_float and settings.activation_bits != 16:
+        is_settled = twin.attrs["bits"] or settings.keep_float or settings.activation_bits == 16
+        if node in decoding and not is_settled:
             run.run_up_to(node)
             twin.attrs["compact"] = all(_is_harmless(node, known, threads) for known in run.known)
             twin.reason = COMPACT if twin.attrs["compact"] else WIDE
 
 
-def _takes_tokens(graph: Graph) -> bool:
+def _may_generate(graph: Graph) -> bool:
+    """Whether it takes tokens, and gives a logit for each row of a table."""
     try:
-        return bool(token_input(graph)) and not graph.state
+        token_input(graph)
     except QfuseError:
         return False
+    rows = {node["weight"].shape[0] for node in graph.body.nodes if node.op == "embedding"}
+    return not graph.state and any(y.rank == 3 and y.shape[2] in rows for y in graph.outputs)
 
 
 def _is_harmless(attention: Node, known: Mapping[Value, Array], threads: int | None) -> bool:

@@ -80,7 +80,8 @@ class LanguageCalibrator(Calibrator):
         pieces = enough(plan.graph, head["x"], fitted, FITTED_TOKENS[bits])
         if bits == 4:
             vocabulary = len(np.asarray(self.plan.layers[-1]["weight"].data))
-            pieces += scrambled(self.plan.graph, vocabulary, pieces[: len(pieces) // SCRAMBLED])
+            count = max(len(pieces) // SCRAMBLED, 1)
+            pieces += scrambled(self.plan.graph, vocabulary, pieces[:count])
         sweep = Sweep(plan, groups, pieces, judged, self._threads)
         candidate = sweep.run(progress)
         inputs = [known[head["x"]] for known in sweep.exact.known[: len(judged)]]

@@ -27,7 +27,8 @@ def common_tokens(plan: CalibrationPlan, pieces: Sequence[Piece], threads: int |
     head = plan.layers[-1]
     weight = np.asarray(head["weight"].data)
     count = len(weight) // PARTS // _WHOLE_PANELS * _WHOLE_PANELS
-    if weight[count:].size < FEWEST_WEIGHTS or head.operand("residual"):
+    can_be_cut = set(head.operands) <= set(map(head.operand, ("x", "weight", "bias")))
+    if weight[count:].size < FEWEST_WEIGHTS or not can_be_cut:
         return 0
     tables = (node for node in plan.graph.body.nodes if node.op == "embedding")
     table = next(node for node in tables if node["weight"].shape[0] == len(weight))

@@ -13,7 +13,9 @@ from qfuse.runtime.generation.decoder import Decoder, Sources
 def read_prompt(prompt: Any, decoder: Decoder) -> tuple[Array, Sources | None]:
     """The first tokens of the sequence, and the encoder's inputs if there is one."""
     if not decoder.sources:
-        return _token_ids(prompt, decoder), None
+        ids = _token_ids(prompt)
+        decoder.check_length(len(ids))
+        return ids, None
     if type(decoder.setting("decoder_start_token_id")) is not int:
         raise QfuseError(
             "Without PyTorch, a model with an encoder generates only if it names a "
@@ -23,7 +25,8 @@ def read_prompt(prompt: Any, decoder: Decoder) -> tuple[Array, Sources | None]:
     ids = np.array([token for token in start if isinstance(token, int)], np.int64)
     source = next(value for value in decoder.sources if value.name != "attention_mask")
     if source.name == "input_ids":
-        given = _without_padding(_token_ids(prompt, decoder), decoder)[None]
+        given = _without_padding(_token_ids(prompt), decoder)[None]
+        decoder.check_length(given.size)
     else:
         given = _array(prompt)
         given = given[None] if given.ndim < len(source.shape) else given
@@ -66,8 +69,9 @@ def _languages(decoder: Decoder) -> dict[str, int]:
 def _without_padding(ids: Array, decoder: Decoder) -> Array:
     """A tokenizer may have filled a source up at its end, and there is no mask to say so."""
     padding = decoder.setting("pad_token_id")
-    real = np.flatnonzero(ids != padding)
-    return ids[: real[-1] + 1] if real.size and not decoder.ends_with(padding) else ids
+    last = np.flatnonzero(ids != padding).max(initial=0)
+    # If the token that ends a text also pads it, the first of them belongs to the text.
+    return ids[: last + 1 + decoder.ends_with(padding)]
 
 
 def _array(given: Any) -> Array:
@@ -77,7 +81,7 @@ def _array(given: Any) -> Array:
         return np.zeros(0)
 
 
-def _token_ids(ids: Any, decoder: Decoder) -> Array:
+def _token_ids(ids: Any) -> Array:
     prompt = _array(ids)
     prompt = prompt[0] if prompt.ndim == 2 and len(prompt) == 1 else prompt
     if prompt.ndim != 1 or prompt.dtype.kind not in "iu" or not prompt.size:
@@ -85,5 +89,4 @@ def _token_ids(ids: Any, decoder: Decoder) -> Array:
             "The prompt must be one sequence of at least one token id, such as "
             "tokenizer.encode(text).ids. Call generate once for each prompt."
         )
-    decoder.check_length(len(prompt))
     return prompt.astype(np.int64)

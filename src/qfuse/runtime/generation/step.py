@@ -327,11 +327,11 @@ class _Rewriter(GraphBuilder):
     def _cache(self, value: Value) -> Value:
         node = value.producer
         assert node is not None
-        is_compact = value.shape[0] == self.batch and NEW in value.shape[1:-1]
-        if node.operator.is_view and (_repeated(value) or not is_compact):
+        is_by_token = value.shape[0] == self.batch and NEW in value.shape[1:-1]
+        if node.operator.is_view and (_repeated(value) or not is_by_token):
             attrs = {key: substitute(a, {str(NEW): self.length}) for key, a in node.attrs.items()}
             return self._again(value, [self._with_past(node["x"])], attrs)
-        if not (is_compact and value.is_float):
+        if not (is_by_token and value.is_float):
             raise cannot_generate(f"no cache fits the keys or values of {node.name}")
         axis = value.shape.index(NEW)
         shape = (*value.shape[:axis], CAPACITY, *value.shape[axis + 1 :])
