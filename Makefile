@@ -13,6 +13,8 @@ ARGS ?=
 TEST_EXTRAS ?= test,hub
 
 BIN := $(VENV)/bin
+# A few tests take minutes, so an idle worker takes over those that wait behind them.
+PARALLEL := -n auto --maxprocesses 4 --dist worksteal
 C_SOURCES := $(shell find csrc -name '*.[ch]' -o -name '*.cpp')
 C_FORMATTED := $(C_SOURCES) $(wildcard tests/support/emulation/*.[ch])
 
@@ -22,11 +24,11 @@ demo: $(VENV)/.installed-demo
 	$(BIN)/python examples/demo.py $(ARGS)
 
 test: $(VENV)/.installed-$(TEST_EXTRAS)
-	$(BIN)/python -m pytest -n auto --maxprocesses 4 -m "not slow and not hub" $(ARGS)
+	$(BIN)/python -m pytest $(PARALLEL) -m "not slow and not hub" $(ARGS)
 
 # Also the tests that download models, or need OpenVINO or the emulators and compilers in .ci/run.
 test-all: $(VENV)/.installed-dev
-	$(BIN)/python -m pytest -n auto --maxprocesses 4 $(ARGS)
+	$(BIN)/python -m pytest $(PARALLEL) $(ARGS)
 
 bench: $(VENV)/.installed-peers
 	$(BIN)/python -m benchmarks compare $(ARGS)

@@ -18,10 +18,10 @@ linux = pytest.mark.skipif(sys.platform != "linux", reason="It reads what only L
 
 # In order of preference, with the features that Linux lists for each.
 FEATURES = {
-    "avx512vnni": {"avx2", "fma", "avx512bw", "avx512vl", "avx512_vnni"},
+    "avx512vnni": {"avx2", "fma", "f16c", "avx512bw", "avx512vl", "avx512_vnni"},
     "amx": {"avx512_vnni", "amx_tile", "amx_int8"},
-    "avxvnni": {"avx2", "fma", "avx_vnni"},
-    "avx2": {"avx2", "fma"},
+    "avxvnni": {"avx2", "fma", "f16c", "avx_vnni"},
+    "avx2": {"avx2", "fma", "f16c"},
     "neoni8mm": {"asimddp", "i8mm"},
     "neondot": {"asimddp"},
     "neon": {"asimd"},
@@ -35,27 +35,40 @@ def test_the_cpu_gets_every_instruction_set_that_it_has():
     assert isas() == [name for name, needed in FEATURES.items() if needed <= features]
 
 
+def emulated(cpu, script):
+    """The words that a script prints on an older x86 processor."""
+    if platform.machine() != "x86_64":
+        pytest.skip("It emulates older x86 processors.")
+    command = ["qemu-x86_64", "-cpu", cpu, sys.executable, "-c", script]
+    return subprocess.check_output(command, cwd=Path(__file__).parents[1], text=True).split()
+
+
 @linux
 @pytest.mark.slow
-@pytest.mark.skipif(platform.machine() != "x86_64", reason="It emulates older x86 processors.")
+def test_the_extension_loads_without_avx():
+    script = "from qfuse import _native; print(*(isa[0] for isa in _native.isas()))"
+    assert emulated("Nehalem", script) == ["portable"]
+
+
+@linux
+@pytest.mark.slow
 @pytest.mark.parametrize(
-    ("cpu", "offered"), [("Nehalem", "portable"), ("Haswell", "avx2 portable")]
+    ("cpu", "offered"),
+    [("Nehalem", "portable"), ("Haswell,-f16c", "portable"), ("Haswell", "avx2 portable")],
 )
 def test_an_older_cpu_runs_the_same_build(cpu, offered):
+    if cpu == "Nehalem" and os.environ.get("OPENBLAS_CORETYPE", cpu) != cpu:
+        pytest.skip("OPENBLAS_CORETYPE gives NumPy kernels that this CPU cannot run.")
     script = """
 from qfuse import runtime
 from support import specimens
 graph = specimens.build("encoder_int8")
 print(runtime.Model(graph)(*specimens.example(graph))[0].tobytes().hex(), *runtime.isas())
 """
-    command, folder = (
-        ["qemu-x86_64", "-cpu", cpu, sys.executable, "-c", script],
-        Path(__file__).parents[1],
-    )
-    printed = subprocess.check_output(command, cwd=folder, text=True)
+    printed = emulated(cpu, script)
     graph = specimens.build("encoder_int8")
     expected = Executor(graph).run(specimens.example(graph))[0]
-    assert printed.split() == [expected.tobytes().hex(), *offered.split()]
+    assert printed == [expected.tobytes().hex(), *offered.split()]
 
 
 def test_the_environment_chooses_the_instruction_set(monkeypatch):
