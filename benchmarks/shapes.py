@@ -6,6 +6,7 @@ import re
 import statistics
 import sys
 from collections.abc import Callable, Sequence
+from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -89,7 +90,9 @@ def _first_and_repeated(run: Callable[[], object]) -> tuple[float, float]:
 
 
 def main(cache: Path) -> None:
-    paths = {name: _quantized(subject, cache) for name, subject in SUBJECTS.items()}
+    # In another process, or the resident memory would count PyTorch and the float models.
+    with ProcessPoolExecutor(1) as pool:
+        paths = {name: pool.submit(_quantized, s, cache).result() for name, s in SUBJECTS.items()}
     for name, subject in SUBJECTS.items():
         model = qfuse.runtime.load(paths[name], threads=THREADS)
         model(_inputs(subject.timed[-1]))
