@@ -6,7 +6,6 @@ import re
 import statistics
 import sys
 from collections.abc import Callable, Sequence
-from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,7 +14,7 @@ import numpy as np
 
 import qfuse.runtime
 from benchmarks.case import DEFAULT_CACHE
-from benchmarks.timing import seconds
+from benchmarks.timing import apart, seconds
 
 THREADS, TIMED, SURVEYED = 2, 40, 10_000
 Sizes = tuple[int, ...]
@@ -91,8 +90,7 @@ def _first_and_repeated(run: Callable[[], object]) -> tuple[float, float]:
 
 def main(cache: Path) -> None:
     # In another process, or the resident memory would count PyTorch and the float models.
-    with ProcessPoolExecutor(1) as pool:
-        paths = {name: pool.submit(_quantized, s, cache).result() for name, s in SUBJECTS.items()}
+    paths = {name: apart(_quantized, subject, cache) for name, subject in SUBJECTS.items()}
     for name, subject in SUBJECTS.items():
         model = qfuse.runtime.load(paths[name], threads=THREADS)
         model(_inputs(subject.timed[-1]))
