@@ -58,12 +58,15 @@ INLINE char *element(const qf_tensor *t, qf_int index) {
   return (char *)t->data + index * size_of(t->type);
 }
 
-/* These ask for memory that will soon be used, and may name some that does not exist. */
+/* These are for memory that will soon be used, and may name some that does not exist. */
+INLINE uintptr_t address_of(const qf_tensor *t, qf_int index) {
+  return (uintptr_t)t->data + (uintptr_t)(index * size_of(t->type));
+}
 INLINE void fetch_bytes(uintptr_t from, qf_int bytes) {
   for (qf_int i = 0; i < bytes; i += 64) PREFETCH(from + (uintptr_t)i);
 }
 INLINE void fetch_elements(const qf_tensor *t, qf_int index, qf_int n) {
-  fetch_bytes((uintptr_t)t->data + (uintptr_t)(index * size_of(t->type)), n * size_of(t->type));
+  fetch_bytes(address_of(t, index), n * size_of(t->type));
 }
 
 INLINE vf vf_load(const void *p) { return vf_from_bits(vi_load(p)); }

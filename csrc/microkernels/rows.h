@@ -58,28 +58,6 @@ INLINE vf vf_partners(vf a, int half) {
   return vf_load(moved);
 }
 
-/* The levels of a Hadamard transform that stay within a vector. */
-INLINE vf rotate_lanes(vf x) {
-  UNROLLED (level, 4) {
-    float signs[LANES];
-    UNROLLED (i, LANES) signs[i] = i >> level & 1 ? -1.0f : 1.0f;
-    if (1 << level < LANES) x = vf_fma(x, vf_load(signs), vf_partners(x, 1 << level));
-  }
-  return x;
-}
-
-/* Multiplies each `block` elements by a Hadamard matrix. That is a power of two, 16 or more. */
-INLINE void rotate_row(float *row, qf_int n, qf_int block) {
-  for (qf_int i = 0; i < n; i += LANES) vf_store(row + i, rotate_lanes(vf_load(row + i)));
-  for (qf_int half = LANES; half < block; half *= 2)
-    for (qf_int pair = 0; pair < n / 2; pair += LANES) {
-      float *const first = row + pair + (pair & -half);
-      const vf a = vf_load(first), b = vf_load(first + half);
-      vf_store(first, vf_add(a, b));
-      vf_store(first + half, vf_sub(a, b));
-    }
-}
-
 /* Each column's extremes, with zero. `magnitude` is a sum, which is NaN once any element is. */
 typedef struct {
   panel low, high, magnitude;

@@ -1,7 +1,7 @@
 /* Norms, softmax and sums along each row, and quantization of each row by its own range.
  * `x` is first multiplied by the floats of `factor`, if there is one.
  * `y` and `codes` are each optional. Scratch: two rows of floats, each rounded up to STRANDS. */
-#include "../microkernels/rows.h"
+#include "../microkernels/hadamard.h"
 #include "tasks.h"
 
 /* The longest part of a row that a precise step sums in floats. It adds the parts in a double. */
@@ -31,6 +31,18 @@ INLINE void rescale_row(float *row, qf_int n, vf factor, const float *gain, cons
   }
 }
 
+/* The row `index` of `x`, times the `factors` if there are any. */
+INLINE void load_row(const qf_tensor *x, qf_int index, qf_int n, const float *factors, float *row) {
+  const qf_int first = index * x->pitch;
+  const smoothing s = {factors, 0};
+  qf_int i = 0;
+  if (x->type == QF_FLOAT32)
+    for (; i + PANEL <= n; i += PANEL)
+      store_panel(row + i, load_smoothed((const float *)x->data + first, s, i, PANEL));
+  for (qf_int j = i; j < n; j += PANEL) store_panel(row + j, load_reals(x, first + j, n - j));
+  if (factors) rescale_row(row + i, n - i, vf_set(1), factors + i, 0);
+}
+
 INLINE void subtract_from_row(float *row, qf_int n, vf amount) {
   for (qf_int i = 0; i < n; i += LANES) vf_store(row + i, vf_sub(vf_load(row + i), amount));
 }
@@ -54,17 +66,27 @@ OUTLINED void softmax_row(const qf_rows *p, float *row, qf_int n) {
     subtract_from_row(row, n, vf_log(total));
 }
 
-/* `from` is `row`, unless there is no rotation. */
+/* `row` is scratch, and may be `from`. */
 OUTLINED void quantize_row(const qf_rows *p, const float *from, float *row, qf_int n,
                            qf_int index) {
   smoothing s = {(const float *)p->gain, (const float *)p->shift};
   if (p->rotation > 1) {
-    if (s.gain || s.shift) rescale_row(row, n, vf_set(1), s.gain, s.shift);
-    rotate_row(row, n, p->rotation);
-    s = (smoothing){0, 0};
+    const qf_tensor *other = p->factor.data ? &p->factor : &p->x;
+    const uintptr_t next[2] = {address_of(&p->x, (index + 1) * p->x.pitch),
+                               address_of(other, (index + 1) * other->pitch)};
+    fetch_bytes((uintptr_t)p->codes + (uintptr_t)(index * n), n);
+    rotate_row(from, s, row, n, p->rotation, next);
+    from = row, s = (smoothing){0, 0};
   }
   quantize_token(from, s, row, n, (uint8_t *)p->codes + index * n, (float *)p->scales + index,
                  (int32_t *)p->zero_points + index);
+}
+
+/* A step of one row would wait for each of these in turn. */
+INLINE void fetch_terms(const qf_rows *p) {
+  const void *const terms[] = {p->weight, p->bias, p->gain, p->shift};
+  for (int i = 0; i < 4; i++)
+    if (terms[i]) fetch_bytes((uintptr_t)terms[i], 4 * p->columns);
 }
 
 PREPARE qf_prepare_rows(void *arguments, qf_team team) {
@@ -84,17 +106,15 @@ static int qf_run_rows(const void *arguments, qf_task task) {
   float *const row = (float *)task.scratch;
   /* Codes are summed unscaled, which is exact for the lengths that plans allow. */
   if (p->operation == QF_SUM) x.scale = 1;
-  const int only_quantizes =
-      p->operation == QF_CAST && !y.data && !p->factor.data && p->rotation <= 1;
+  const int only_quantizes = p->operation == QF_CAST && !y.data && !p->factor.data;
+  if (task.previous < 0) fetch_terms(p);
   for (qf_int r = b.row; r < b.row + b.rows; r++) {
     if (only_quantizes && x.type == QF_FLOAT32) {
       quantize_row(p, (const float *)x.data + r * x.pitch, row, n, r);
       continue;
     }
-    for (qf_int i = 0; i < n; i += PANEL)
-      store_panel(row + i, load_reals(&x, r * x.pitch + i, n - i));
-    if (p->factor.data)
-      rescale_row(row, n, vf_set(1), (const float *)p->factor.data + r * p->factor.pitch, 0);
+    load_row(&x, r, n, p->factor.data ? (const float *)p->factor.data + r * p->factor.pitch : 0,
+             row);
     if (p->operation == QF_SUM) {
       const float sum = row_sum(p, QF_SUM, row, n) * p->x.scale / (float)p->divisor;
       store_reals(&y, r, 1, panel_of(vf_set(sum)));
