@@ -19,6 +19,10 @@ typedef struct {
   uintptr_t ahead;
 } product;
 
+#ifndef SUMS_IN_PLACE
+INLINE vf vf_add_product(vf sum, vf a, vf b) { return vf_fma(a, b, sum); }
+#endif
+
 INLINE void product_step(const product *m, int size, int rows, int panels, qf_int i,
                          vf sums[][ROW_PANELS * VECTORS]) {
   vf b[ROW_PANELS * VECTORS];
@@ -28,7 +32,7 @@ INLINE void product_step(const product *m, int size, int rows, int panels, qf_in
   }
   UNROLLED (r, rows) {
     const vf a = vf_set(m->a[r * m->a_pitch + i]);
-    UNROLLED (v, panels * VECTORS) sums[r][v] = vf_fma(a, b[v], sums[r][v]);
+    UNROLLED (v, panels * VECTORS) sums[r][v] = vf_add_product(sums[r][v], a, b[v]);
   }
 }
 
@@ -62,11 +66,11 @@ INLINE void product_rows(product m, int size, qf_int rows, qf_int columns) {
   }
 }
 
-OUTLINED void rows_by_halves(product m, qf_int rows, qf_int columns) {
-  product_rows(m, 2, rows, columns);
+OUTLINED void rows_by_halves(const product *m, qf_int rows, qf_int columns) {
+  product_rows(*m, 2, rows, columns);
 }
-OUTLINED void rows_by_floats(product m, qf_int rows, qf_int columns) {
-  product_rows(m, 4, rows, columns);
+OUTLINED void rows_by_floats(const product *m, qf_int rows, qf_int columns) {
+  product_rows(*m, 4, rows, columns);
 }
 
 #endif

@@ -120,7 +120,8 @@ OUTLINED void attend_tile(const qf_cached_attention *p, qf_int sequence, qf_int 
     tile = (key_range){min(tile.first, own[r].first), max(tile.end, own[r].end)};
   }
 
-  void (*const multiply)(product, qf_int, qf_int) = c.compact ? rows_by_halves : rows_by_floats;
+  void (*const multiply)(const product *, qf_int, qf_int) =
+      c.compact ? rows_by_halves : rows_by_floats;
   const qf_int first = tile.first / QF_CACHE_BLOCK, end = ceil_div(tile.end, QF_CACHE_BLOCK);
   for (qf_int i = first; i < end; i++) {
     const product m = {.a = queries,
@@ -134,7 +135,7 @@ OUTLINED void attend_tile(const qf_cached_attention *p, qf_int sequence, qf_int 
                        .ahead =
                            (uintptr_t)(i + 1 < end ? cached_keys(&c, sequence, head, i + 1)
                                                    : cached_values(&c, sequence, head, first))};
-    multiply(m, rows, min(QF_CACHE_BLOCK, tile.end - i * QF_CACHE_BLOCK));
+    multiply(&m, rows, min(QF_CACHE_BLOCK, tile.end - i * QF_CACHE_BLOCK));
   }
 
   for (qf_int r = 0; r < rows; r++)
@@ -159,7 +160,7 @@ OUTLINED void attend_tile(const qf_cached_attention *p, qf_int sequence, qf_int 
         .adds = 1,
         .ahead_pitch = cached_bytes(&c, QF_CACHE_BLOCK / AHEAD_STREAMS * c.value_pitch),
         .ahead = i + 1 < end ? (uintptr_t)cached_values(&c, sequence, head, i + 1) : next_head};
-    multiply(m, rows, c.value_size);
+    multiply(&m, rows, c.value_size);
   }
 
   for (qf_int r = 0; r < rows; r++) {

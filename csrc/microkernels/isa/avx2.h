@@ -230,6 +230,14 @@ INLINE vmask vf_less(vf a, vf b) { return _mm256_cmp_ps(a, b, _CMP_LT_OQ); }
 INLINE vf vf_select(vmask mask, vf a, vf b) { return _mm256_blendv_ps(b, a, mask); }
 INLINE vi vf_round(vf a) { return _mm256_cvtps_epi32(a); }
 INLINE vf vf_fma(vf a, vf b, vf c) { return _mm256_fmadd_ps(a, b, c); }
+#ifdef __FMA__
+/* vf_fma for a tile's sums. GCC would move them from register to register, and spill one. */
+#define SUMS_IN_PLACE
+INLINE vf vf_add_product(vf sum, vf a, vf b) {
+  __asm__ volatile("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
+  return sum;
+}
+#endif
 INLINE vf vf_sqrt(vf a) { return _mm256_sqrt_ps(a); }
 INLINE vf vf_load_halves(const void *p) { return _mm256_cvtph_ps(_mm_loadu_si128(p)); }
 INLINE void vf_store_halves(void *p, vf a) {
