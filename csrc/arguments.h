@@ -308,12 +308,18 @@ typedef struct {
   qf_int threads, task_cycles;
 } qf_team;
 
-/* A step's number of tasks, and the memory that each thread needs for them. With more
- * than one of `rounds`, all tasks run again each time that all have ended. A `stream` is a
- * constant that the tasks read once, in order, and that threads fetch while they wait. */
+/* Constants that a step's tasks read once, in order and side by side, and that threads fetch while
+ * they wait. Each of `count` streams starts where the one before ends. */
 typedef struct {
-  qf_int tasks, scratch_bytes, rounds, stream_bytes;
-  const void *stream;
+  const void *first;
+  qf_int count, bytes;
+} qf_streams;
+
+/* A step's number of tasks, and the memory that each thread needs for them. With more
+ * than one of `rounds`, all tasks run again each time that all have ended. */
+typedef struct {
+  qf_int tasks, scratch_bytes, rounds;
+  qf_streams streams;
 } qf_work;
 
 /* Cuts a step into tasks once its sizes are known, and completes its arguments. */

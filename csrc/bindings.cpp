@@ -184,7 +184,7 @@ public:
       if (work.tasks > INT32_MAX || work.rounds > INT32_MAX) throw std::bad_alloc();
       steps.push_back({isa.run[step.kernel], work.tasks, work.rounds, qf_int(step.bytes),
                        qf_int(step.relocations.size()), step.relocations.data(),
-                       &words[step.first_word], work.stream, work.stream_bytes});
+                       &words[step.first_word], work.streams});
       scratch_bytes = std::max(scratch_bytes, work.scratch_bytes);
       threads = int(std::clamp<qf_int>(work.tasks, threads, most_threads));
     }

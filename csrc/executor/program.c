@@ -111,21 +111,23 @@ static void run_tasks(job *j, const turn *t, int thread) {
   }
 }
 
-/* What is left to fetch of a thread's part of the stream of a later `step`. */
+/* What is left to fetch of a thread's part of the streams of a later `step`. */
 typedef struct {
   qf_int step;
+  qf_streams streams;
   uintptr_t next, end;
 } lookahead;
 
 static void look_ahead(const qf_call *call, const turn *t, int thread, lookahead *ahead) {
   for (ahead->step = t->step + 1; ahead->step < call->step_count; ahead->step++) {
     const qf_step *step = &call->steps[ahead->step];
-    if (!step->stream_bytes) continue;
+    const qf_streams s = ahead->streams = step->streams;
+    if (!s.count || !s.bytes) continue;
     const qf_int owners = step->tasks < t->owners ? step->tasks : t->owners;
     const qf_int first = (step->tasks * thread + owners - 1) / owners;
-    const qf_int part = thread < owners ? step->stream_bytes / owners : 0;
-    ahead->next = (uintptr_t)step->stream + (uintptr_t)(step->stream_bytes / step->tasks * first);
-    ahead->end = ahead->next + (uintptr_t)(part < LOOKAHEAD_BYTES ? part : LOOKAHEAD_BYTES);
+    const qf_int part = thread < owners ? s.bytes / owners : 0, most = LOOKAHEAD_BYTES / s.count;
+    ahead->next = (uintptr_t)s.first + (uintptr_t)(s.bytes / step->tasks * first);
+    ahead->end = ahead->next + (uintptr_t)(part < most ? part : most);
     return;
   }
   ahead->next = ahead->end = 0;
@@ -137,9 +139,19 @@ static void await_round(job *j, const turn *t, int thread, lookahead *ahead) {
   for (unsigned spins = 0; !is_over(j, t);) {
     if (ahead->step <= t->step) look_ahead(j->call, t, thread, ahead);
     if (ahead->next >= ahead->end) qf_relax(&spins);
-    for (int line = 0; line < 8 && ahead->next < ahead->end; line++, ahead->next += 64)
-      __builtin_prefetch((const void *)ahead->next, 0, 2);
+    for (int line = 0; line < 4 && ahead->next < ahead->end; line++, ahead->next += 64)
+      for (qf_int i = 0; i < ahead->streams.count; i++)
+        __builtin_prefetch((const void *)(ahead->next + (uintptr_t)(i * ahead->streams.bytes)), 0,
+                           2);
   }
+}
+
+/* The weights that pass through the caches have pushed out all that a step starts from. */
+static void fetch_step(const qf_step *step) {
+  for (qf_int i = 0; i < step->argument_bytes + 64; i += 64)
+    __builtin_prefetch((const void *)((uintptr_t)step->arguments + (uintptr_t)i));
+  __builtin_prefetch(step->relocations);
+  __builtin_prefetch((const void *)((uintptr_t)step + 2 * sizeof *step));
 }
 
 /* A thread gives its seat up only between rounds, so that its successor finds a range untouched. */
@@ -152,6 +164,7 @@ static int run_steps(job *j, int thread, const qf_crew *crew) {
   lookahead ahead = {.step = 0};
   for (; t.step < call->step_count && !j->failure.value; t.step++) {
     const qf_step *step = &call->steps[t.step];
+    if (t.step + 1 < call->step_count) fetch_step(step + 1);
     t.round = 0;
     do {
       if (!qf_has_seat(crew, thread)) return 0;

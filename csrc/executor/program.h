@@ -28,8 +28,7 @@ typedef struct {
   qf_int tasks, rounds, argument_bytes, relocation_count;
   const qf_relocation *relocations;
   const void *arguments;
-  const void *stream; /* See qf_work. */
-  qf_int stream_bytes;
+  qf_streams streams;
 } qf_step;
 
 typedef struct {

@@ -52,8 +52,7 @@ INLINE qf_work prepare_gemv(qf_gemm *p, qf_team team) {
                       .column_block = block_size(length, tasks, 1)};
   return (qf_work){.tasks = blocks_in(&p->grid),
                    .scratch_bytes = streams * rows_at_once(p) * PANEL_BYTES,
-                   .stream = p->weights,
-                   .stream_bytes = p->overlay ? 0 : length * bytes};
+                   .streams = {p->weights, p->overlay ? 0 : streams, length * bytes}};
 }
 
 INLINE void first_sums(const qf_epilogue *e, qf_int index, vi start[VECTORS]) {
