@@ -22,8 +22,10 @@ typedef struct {
 } nibble_panel;
 
 #ifdef QUADS
-/* Each row takes four registers. */
-#define NIBBLE_MR (LANES == 8 ? 2 : 4)
+#define NIBBLE_MR (LANES == 8 ? 5 : 4)
+/* A row takes a register for each of a strip's four vectors. Where that is too many, the rows go
+ * along the strip twice, with two vectors each time. */
+#define NIBBLE_REGISTERS (LANES == 8 ? 8 : 16)
 #define NIBBLES_AHEAD 2048
 
 /* Where a strip's next blocks are. */
@@ -39,8 +41,16 @@ INLINE strip_cursor strip_at(const qf_nibbles *w, qf_int column) {
                         .selectors = (const uint8_t *)w->selectors + index};
 }
 
-INLINE void next_blocks(strip_cursor *c) {
-  UNROLLED (line, LANES / 4) PREFETCH((uintptr_t)c->codes + NIBBLES_AHEAD + 64 * line);
+/* Some of a strip's vectors. */
+typedef struct {
+  int first, count;
+} strip_part;
+
+#define WHOLE_STRIP ((strip_part){0, 4})
+
+INLINE void next_blocks(strip_cursor *c, strip_part part) {
+  const uintptr_t ahead = (uintptr_t)c->codes + NIBBLES_AHEAD + part.first * VECTOR_BYTES;
+  UNROLLED (line, part.count * VECTOR_BYTES / 64) PREFETCH(ahead + 64 * line);
   PREFETCH((uintptr_t)c->selectors + NIBBLES_AHEAD / BLOCK_BYTES);
   c->codes += LANES * BLOCK_BYTES;
   c->selectors += LANES;
@@ -58,8 +68,10 @@ INLINE void look_up_blocks(const strip_cursor *c, int j, vi *first, vi *second) 
   *second = vi_look_up(levels, vi_high_nibbles(codes));
 }
 
-INLINE void add_blocks(const strip_cursor *c, const char *x, qf_int pitch, int rows, vi sums[][4]) {
-  UNROLLED (j, 4) {
+INLINE void add_blocks(const strip_cursor *c, strip_part part, const char *x, qf_int pitch,
+                       int rows, vi sums[][4]) {
+  UNROLLED (i, part.count) {
+    const int j = part.first + i;
     vi first, second;
     look_up_blocks(c, j, &first, &second);
     UNROLLED (r, rows) {
@@ -75,25 +87,32 @@ INLINE void pad_last_block(const char *row, qf_int terms, char padded[BLOCK_WEIG
   copy_bytes(padded, row + terms - terms % BLOCK_WEIGHTS, terms % BLOCK_WEIGHTS);
 }
 
-/* Stores one vector of sums for each stream and row, a panel apart. */
-INLINE void multiply_strips(const qf_nibbles *w, const nibble_panel *panels, int streams, qf_int v,
-                            const char *x, qf_int pitch, int rows, char *to) {
+INLINE void sum_strips(const qf_nibbles *w, const nibble_panel *panels, int streams, qf_int v,
+                       strip_part part, const char *x, qf_int pitch, int rows, vi sums[][4]) {
   const qf_int terms = w->terms;
   strip_cursor c[NIBBLE_STREAMS];
-  vi sums[NIBBLE_MR][4];
   UNROLLED (s, streams) c[s] = strip_at(w, panels[s].column + v * LANES);
   UNROLLED (r, streams * rows)
-    UNROLLED (j, 4) sums[r][j] = vi_set(0);
+    UNROLLED (j, part.count) sums[r][part.first + j] = vi_set(0);
   for (qf_int i = 0; i + BLOCK_WEIGHTS <= terms; i += BLOCK_WEIGHTS)
     UNROLLED (s, streams) {
-      add_blocks(&c[s], x + i, pitch, rows, sums + s * rows);
-      next_blocks(&c[s]);
+      add_blocks(&c[s], part, x + i, pitch, rows, sums + s * rows);
+      next_blocks(&c[s], part);
     }
   if (terms % BLOCK_WEIGHTS) {
     char last[NIBBLE_MR][BLOCK_WEIGHTS];
     UNROLLED (r, rows) pad_last_block(x + r * pitch, terms, last[r]);
-    UNROLLED (s, streams) add_blocks(&c[s], last[0], BLOCK_WEIGHTS, rows, sums + s * rows);
+    UNROLLED (s, streams) add_blocks(&c[s], part, last[0], BLOCK_WEIGHTS, rows, sums + s * rows);
   }
+}
+
+/* Stores one vector of sums for each stream and row, a panel apart. */
+INLINE void multiply_strips(const qf_nibbles *w, const nibble_panel *panels, int streams, qf_int v,
+                            const char *x, qf_int pitch, int rows, char *to) {
+  const int count = 4 * streams * rows > NIBBLE_REGISTERS ? 2 : 4;
+  vi sums[NIBBLE_MR][4];
+  UNROLLED (pass, 4 / count)
+    sum_strips(w, panels, streams, v, (strip_part){pass * count, count}, x, pitch, rows, sums);
   UNROLLED (r, streams * rows) {
     vi *s = sums[r];
     vi_transpose_quads(s);
@@ -128,7 +147,7 @@ INLINE void expand_steps(const qf_nibbles *w, qf_int column, qf_int count, const
   strip_cursor c = strip_at(w, column);
   for (qf_int strip = 0; strip < count * VECTORS; strip++) {
     char *const start = to + strip / VECTORS * k * PANEL_BYTES + strip % VECTORS * VECTOR_BYTES;
-    for (qf_int step = 0; step < k; step += 8, next_blocks(&c)) {
+    for (qf_int step = 0; step < k; step += 8, next_blocks(&c, WHOLE_STRIP)) {
       vi steps[8];
       UNROLLED (j, 4) look_up_blocks(&c, j, &steps[j], &steps[4 + j]);
       vi_transpose_quads(steps);
@@ -190,7 +209,7 @@ OUTLINED void expand_matrix_panels(const qf_nibbles *w, qf_int column, qf_int co
   strip_cursor c = strip_at(w, column);
   for (qf_int strip = 0; strip < count * VECTORS; strip++) {
     char *const start = to + strip / VECTORS * k * PANEL_BYTES + strip % VECTORS * 2 * VECTOR_BYTES;
-    for (qf_int step = 0; step < k; step += 8, next_blocks(&c))
+    for (qf_int step = 0; step < k; step += 8, next_blocks(&c, WHOLE_STRIP))
       UNROLLED (pair, 2) {
         vi left[2], right[2];
         look_up_blocks(&c, 2 * pair, &left[0], &left[1]);

@@ -10,7 +10,7 @@
 #include "../microkernels/table.h"
 #include "tasks.h"
 
-/* For one row. More rows leave registers for only one. */
+/* For one row. */
 #define STREAMS 3
 /* What a core has on its way from memory at any time. */
 #define STREAM_AHEAD_BYTES 1536
@@ -40,11 +40,17 @@ INLINE int is_gemv(const qf_gemm *p) {
 
 INLINE qf_int rows_at_once(const qf_gemm *p) { return p->overlay ? 1 : p->rows; }
 
+/* More rows leave registers for fewer streams. */
+INLINE int streams_for(qf_int rows) { return rows == 1 ? STREAMS : rows <= 3 ? 2 : 1; }
+
+INLINE qf_int stream_count(const qf_gemm *p) {
+  if (has_nibbles(&p->nibbles)) return rows_at_once(p) == 1 ? NIBBLE_STREAMS : 1;
+  return p->epilogue.gemm_type == QF_U8S8_MATRIX ? 1 : streams_for(rows_at_once(p));
+}
+
 INLINE qf_work prepare_gemv(qf_gemm *p, qf_team team) {
   const qf_int panels = ceil_div(p->columns, PANEL), bytes = packed_panel_bytes(p);
-  const int single = rows_at_once(p) > 1 || p->epilogue.gemm_type == QF_U8S8_MATRIX;
-  const qf_int streams = single ? 1 : has_nibbles(&p->nibbles) ? NIBBLE_STREAMS : STREAMS;
-  const qf_int length = ceil_div(panels, streams);
+  const qf_int streams = stream_count(p), length = ceil_div(panels, streams);
   const qf_int tasks = min(panels * bytes / STREAM_TASK_BYTES, team.threads * TASKS_PER_THREAD);
   p->grid = (qf_grid){.rows = streams,
                       .columns = length,
@@ -128,7 +134,7 @@ OUTLINED void column_sums(const qf_gemm *p, qf_int row, qf_int column, char *to)
   }
   UNROLLED (r, MR) {
     if (r + 1 != rows_at_once(p)) continue;
-    const int streams = r ? 1 : STREAMS;
+    const int streams = streams_for(r + 1);
     if (p->epilogue.gemm_type == QF_F32)
       stream_panels(p, QF_F32, 0, streams, r + 1, (const char *)x.data, column, to);
     else if (microkernels[QF_U8S8_MATRIX].run && p->epilogue.gemm_type == QF_U8S8_MATRIX)
