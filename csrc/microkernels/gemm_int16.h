@@ -20,10 +20,14 @@ INLINE void int16_tile(const gemm_block *p, int rows, qf_int first, uintptr_t ah
   UNROLLED (r, QF_INT16_MR)
     EACH_VECTOR (v) sums[r][v] = p->to->start[v], narrow[r][v] = vi_set(0);
   UNROLLED (r, rows) a[r] = p->rows + (first + r) * p->pitch_bytes;
+  /* The CPU cannot foresee reads in a panel's own order. */
+  uintptr_t next_rows = (uintptr_t)a[0] + (uintptr_t)(rows * p->pitch_bytes);
   UNROLLED (kind, QF_INT16_STEPS) {
     const int length = QF_INT16_STEPS - kind;
     for (const uint16_t *end = step + order[kind] * length; step != end; step += length) {
       PREFETCH(ahead);
+      __builtin_prefetch((const void *)next_rows);
+      next_rows += 4 * QF_INT16_MR * length;
       UNROLLED (k, length) {
         const qf_int at = step[k];
         vi weights[VECTORS];
