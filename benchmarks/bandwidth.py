@@ -42,7 +42,7 @@ def measure(model: runtime.Model, prompt: int, probe: Callable[[], float]) -> li
     """Tokens a second of the prompt and of generation, and the bandwidth before and after."""
     ids, before = np.random.default_rng(0).integers(100, 10_000, prompt), probe()
     start = time.perf_counter()
-    first, *rest = (time.perf_counter() for _ in model.generate(ids, NEW))
+    first, *rest = (time.perf_counter() for _ in model.generate(ids, NEW, speculate=False))
     return [prompt / (first - start), len(rest) / (rest[-1] - first), (before + probe()) / 2]
 
 

@@ -23,22 +23,30 @@ from benchmarks.timing import PAUSE
 NEW_TOKENS = 64
 
 
-def rates(generator: generators.Generator, prompt: Array) -> tuple[float, float]:
+def rates(generator: generators.Generator, prompt: Array) -> dict[str, float]:
     """Tokens a second: of the prompt up to the first new token, and of the later ones."""
-    time.sleep(PAUSE)
-    first, *later = generator.times(prompt, NEW_TOKENS)
-    if 1 + len(later) < NEW_TOKENS:
-        raise SystemExit(f"{generator.file} ended its text early. Give another text.")
-    return len(prompt) / first, len(later) / (later[-1] - first)
+    found = {}
+    for heading, times in {
+        "generation": generator.times,
+        "speculating": generator.speculating,
+    }.items():
+        if times:
+            time.sleep(PAUSE)
+            first, *later = times(prompt, NEW_TOKENS)
+            if 1 + len(later) < NEW_TOKENS:
+                raise SystemExit(f"{generator.file} ended its text early. Give another text.")
+            found.setdefault("prompt", len(prompt) / first)
+            found[heading] = len(later) / (later[-1] - first)
+    return found
 
 
 def main(
     name: Annotated[str, typer.Argument(help="The float model on Hugging Face, a Llama.")],
     files: Annotated[list[Path], typer.Argument(exists=True, help="qfuse's files of it.")],
     calibration: Annotated[Path, typer.Option(exists=True, help="For the importance matrix.")],
-    text: Annotated[list[Path], typer.Option(exists=True, help="The first has the prompt.")],
+    text: Annotated[list[Path], typer.Option(exists=True, help="The first has the prompts.")],
     judged: Annotated[int, typer.Option(min=0, help="Windows of each text to judge on.")] = 8,
-    turns: Annotated[int, typer.Option(min=0, help="How often each runner is timed.")] = 3,
+    turns: Annotated[int, typer.Option(min=0, help="How many prompts are timed.")] = 3,
     threads: Threads = 2,
     cache: Cache = DEFAULT_CACHE,
 ) -> None:
@@ -52,14 +60,15 @@ def main(
 
     columns = {"file MB": {k: f"{r.file.stat().st_size / 1e6:.1f}" for k, r in runners.items()}}
     if turns:
-        (prompt,) = windows(tokenizer, text[0], 1)
+        prompts = windows(tokenizer, text[0], turns)
         for runner in runners.values():
-            runner.times(prompt[:16], 2)
-        runs = [{k: rates(runner, prompt) for k, runner in runners.items()} for _ in range(turns)]
-        for i, heading in enumerate(["prompt", "generation"]):
-            columns[heading] = {
-                k: f"{statistics.median(run[k][i] for run in runs):.1f}" for k in runners
-            }
+            for times in filter(None, (runner.times, runner.speculating)):
+                times(prompts[0, :16], 2)
+        runs = [{k: rates(runner, prompt) for k, runner in runners.items()} for prompt in prompts]
+        for label in runners:
+            for heading in runs[0][label]:
+                rate = statistics.median(run[label][heading] for run in runs)
+                columns.setdefault(heading, {})[label] = f"{rate:.1f}"
     rivals = {label: runner.logits for label, runner in runners.items() if runner.logits}
     for path in text if judged else []:
         found = divergences(model, windows(tokenizer, path, judged), rivals)

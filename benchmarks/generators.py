@@ -14,15 +14,20 @@ from benchmarks.case import cached_file
 from benchmarks.data import Array
 from benchmarks.divergence import qfuse_logits
 from benchmarks.timing import apart
+from qfuse.runtime.generation.speculation import MOST_GUESSES, Guesser, Pricer
+
+# The seconds after which a generator knows each of so many new tokens that follow a prompt.
+Times = Callable[[Array, int], list[float]]
 
 
 @dataclass(frozen=True)
 class Generator:
     file: Path
-    times: Callable[[Array, int], list[float]]
-    """The seconds after which it knows each of so many new tokens that follow a prompt."""
+    times: Times
+    """At one token a step."""
     logits: Callable[[Array], Array] | None
     """Of each position. None where another generator has the same file."""
+    speculating: Times | None = None
 
 
 def _times(tokens: Callable[[Array, int], Iterator[int]], ids: Array, count: int) -> list[float]:
@@ -32,7 +37,8 @@ def _times(tokens: Callable[[Array, int], Iterator[int]], ids: Array, count: int
 
 def ours(path: Path, threads: int) -> Generator:
     model = qfuse.runtime.load(path, threads=threads)
-    return Generator(path, partial(_times, model.generate), qfuse_logits(path))
+    plain = partial(_times, partial(model.generate, speculate=False))
+    return Generator(path, plain, qfuse_logits(path), partial(_times, model.generate))
 
 
 def ctranslate2_file(name: str, folder: Path) -> Path:
@@ -108,10 +114,30 @@ def llama_cpp_forms(
             lambda path, kind=kind: llama_files.quantize(half, kind, squares(), path),
         )
         load = partial(Llama, str(file), n_threads=threads, n_threads_batch=threads, verbose=False)
-        judged = partial(logits, load(logits_all=True))
-        forms[f"llama.cpp {kind}"] = Generator(
-            file, partial(_times, partial(tokens, load())), judged
-        )
-        flash = partial(_times, partial(tokens, load(flash_attn=True)))
-        forms[f"llama.cpp {kind}, flash attention"] = Generator(file, flash, None)
+        for flash in (False, True):
+            last, every = load(flash_attn=flash), load(flash_attn=flash, logits_all=True)
+            forms[f"llama.cpp {kind}" + ", flash attention" * flash] = Generator(
+                file,
+                partial(_times, partial(tokens, last)),
+                None if flash else partial(logits, every),
+                partial(_times, partial(_llama_cpp_speculating, every)),
+            )
     return forms
+
+
+def _llama_cpp_speculating(llama: Any, ids: Array, count: int) -> Iterator[int]:
+    """With qfuse's way to guess, priced by llama.cpp's own times. It keeps every token's logits."""
+    llama.reset()
+    llama.eval(ids.tolist())
+    guesser, pricer, guesses = Guesser(ids.tolist()), Pricer(), []
+    for left in reversed(range(count)):
+        token = int(llama.scores[llama.n_tokens - len(guesses) - 1].argmax())
+        yield token
+        guesser.append(token)
+        if guesses[:1] == [token]:
+            guesses.pop(0)
+        elif left:
+            llama.n_tokens -= len(guesses)
+            guesses, start = guesser.guesses(MOST_GUESSES, pricer.price()), time.perf_counter()
+            llama.eval([token, *guesses])
+            pricer.record(len(guesses), time.perf_counter() - start)

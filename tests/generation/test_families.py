@@ -44,7 +44,7 @@ def test_a_family_generates_as_its_whole_pass_and_close_to_float(family):
     # A sink follows the last key, so its place in softmax's sum depends on the length.
     tolerance = 1e-5 if family == "gpt_oss" else 0
     torch.testing.assert_close(steps, q(ids).logits[:, 4:], rtol=0, atol=tolerance)
-    assert Model(q.graph).decoder().step.switches is None
+    assert Model(q.graph).decoder().is_exact == (not tolerance)
     assert "torch" not in [node.op for node in q.graph.walk()]
     with torch.no_grad():
         expected = model(ids).logits[:, 4:]
@@ -100,7 +100,7 @@ def test_a_model_whose_tokens_meet_otherwise_is_refused(model, reason):
     transformers.__version__.startswith("5.0."), reason="its LongRoPE is captured define-by-run"
 )
 def test_the_cache_is_computed_again_when_a_long_sequence_gets_other_positions(monkeypatch):
-    monkeypatch.setattr("qfuse.runtime.generation.decoder._CHUNK", 8)
+    monkeypatch.setattr("qfuse.runtime.generation.cache._CHUNK", 8)
     limit = {"original_max_position_embeddings": 20}
     rope = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [4.0] * 4, **limit}
     q = quantized(decoder("phi3", num_hidden_layers=1, rope_parameters=rope, **limit))

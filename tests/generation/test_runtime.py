@@ -17,6 +17,8 @@ from qfuse.runtime.executor import profiling
 from qfuse.runtime.generation import Cache, decoder
 from qfuse.runtime.generation.sampling import candidates
 
+CACHE = "qfuse.runtime.generation.cache"
+
 
 @pytest.fixture(scope="module")
 def path(tmp_path_factory):
@@ -41,8 +43,8 @@ def test_it_gives_the_modules_tokens_and_imports_no_framework(path):
 
 
 def test_a_cache_gives_the_bits_of_a_whole_pass_whatever_it_saw_before(model, monkeypatch):
-    monkeypatch.setattr(decoder, "_CHUNK", 16)
-    monkeypatch.setattr(decoder, "_SMALLEST_CAPACITY", 1)
+    monkeypatch.setattr(f"{CACHE}._CHUNK", 16)
+    monkeypatch.setattr(f"{CACHE}._SMALLEST_CAPACITY", 1)
     ids, cache = token_ids(3, 70).numpy(), Cache(model.decoder())
     whole = model(input_ids=ids, attention_mask=np.ones_like(ids)).logits
     calls = [([0], 1), ([0], 40), ([0, 0], 41), ([0, 1], 42), ([1, 0], 43), ([1, 1], 70)]
@@ -52,7 +54,7 @@ def test_a_cache_gives_the_bits_of_a_whole_pass_whatever_it_saw_before(model, mo
 
 
 def test_each_step_computes_one_token(model):
-    tokens, counts = model.generate(token_ids(1, 63), 4), []
+    tokens, counts = model.generate(token_ids(1, 63), 4, speculate=False), []
     for _ in range(4):
         with profiling() as steps:
             next(tokens)
@@ -61,7 +63,7 @@ def test_each_step_computes_one_token(model):
 
 
 def test_later_steps_bind_no_sizes(model, monkeypatch):
-    tokens = model.generate([5, 6, 7], 10)
+    tokens = model.generate([5, 6, 7], 10, speculate=False)
     first = [next(tokens), next(tokens)]
     expected = list(model.generate([5, 6, 7], 10))
     monkeypatch.delattr(Binder, "bind")
@@ -69,8 +71,8 @@ def test_later_steps_bind_no_sizes(model, monkeypatch):
 
 
 def test_prepared_steps_give_the_bits_of_a_whole_pass_up_to_the_context(model, monkeypatch):
-    monkeypatch.setattr(decoder, "_AHEAD", 7)
-    monkeypatch.setattr(decoder, "_SMALLEST_CAPACITY", 1)
+    monkeypatch.setattr(f"{CACHE}._AHEAD", 7)
+    monkeypatch.setattr(f"{CACHE}._SMALLEST_CAPACITY", 1)
     ids, cache = token_ids(1, CONTEXT).numpy(), Cache(model.decoder())
     whole = model(input_ids=ids, attention_mask=np.ones_like(ids)).logits
     for start, stop in [(3, 12), (10, CONTEXT)]:
@@ -132,6 +134,7 @@ def test_sampling_draws_from_hugging_faces_distribution(top_k, top_p):
         ([5], {"top_k": 0.5}, "top_k"),
         ([5], {"seed": 0.0}, "seed"),
         ([5], {"top_p": 2}, "top_p"),
+        ([5], {"speculate": 4}, "speculate"),
     ],
 )
 def test_bad_input_is_refused(model, ids, options, message):

@@ -21,7 +21,7 @@ from qfuse.api.standing_in import GENERATOR, recorded_config
 from qfuse.errors import QfuseError
 from qfuse.frontends.torch.tensors import to_array
 from qfuse.ir import Array, Graph
-from qfuse.runtime.generation import Cache, Decoder, cannot_generate, likeliest
+from qfuse.runtime.generation import Decoder, Speculator, cannot_generate, likeliest
 
 # The arguments that need what a quantized model does not take or give.
 _UNSUPPORTED = (
@@ -80,7 +80,7 @@ def generate(decoder: Decoder, described: Any, defaults: Any, /, *args: Any, **k
     kwargs = {name: item for name, item in kwargs.items() if name not in _OWN_CACHE}
     base: Any = type(described)
     generator: Any = object.__new__(_generator_class(base))
-    caches: Any = defaultdict(lambda: Cache(decoder))
+    caches: Any = defaultdict(lambda: Speculator(decoder))
     vars(generator).update(vars(described), generation_config=defaults, _run=(decoder, caches))
     if len(args) > 1:
         return generator.generate(args[0], given, *args[2:], **kwargs)
@@ -110,7 +110,7 @@ class _Generator:
 
     device, dtype = torch.device("cpu"), torch.float32
     main_input_name: str
-    _run: tuple[Decoder, dict[Any, Cache]]
+    _run: tuple[Decoder, dict[Any, Speculator]]
 
     def get_encoder(self, modality: Any = None) -> nn.Module:
         return _Handover(self.main_input_name)

@@ -37,6 +37,9 @@ def generate(
     language: Annotated[
         str | None, typer.Option(help="Of a recording, such as en.", show_default="detected")
     ] = None,
+    speculate: Annotated[
+        bool, typer.Option(help="Guess tokens ahead. That changes only the speed.")
+    ] = True,
     encoding: Encoding = None,
     threads: Threads = None,
     as_json: Json = False,
@@ -57,15 +60,15 @@ def generate(
 ) -> None:
     """Generate text, or transcribe a recording, and print it as it comes."""
     model = runtime.load(model_file, threads=threads)
-    sampling: dict[str, Any] = {
+    options: dict[str, Any] = {
         "temperature": temperature,
         "top_k": top_k,
         "top_p": top_p,
         "seed": seed,
+        "language": language,
+        "speculate": speculate,
     }
-    tokens = functools.partial(
-        model.generate, max_new_tokens=max_new_tokens, language=language, **sampling
-    )
+    tokens = functools.partial(model.generate, max_new_tokens=max_new_tokens, **options)
     output = _Output(silent=as_json)
     try:
         if "transcript" in model.metadata:

@@ -71,14 +71,24 @@ class Model:
         top_p: float | None = None,
         seed: int | None = None,
         language: str | None = None,
+        speculate: bool = True,
     ) -> Iterator[int]:
         """Yields the tokens that follow one prompt, up to and with one that ends the sequence.
 
         It takes the likeliest each time, unless `temperature`, `top_k` or `top_p` asks to sample.
         A model of speech takes its features for `ids`, and detects the `language` unless given.
+        With `speculate`, a step may also try guesses of later tokens, which changes only the time.
         """
         return generate(
-            self.decoder(), ids, max_new_tokens, temperature, top_k, top_p, seed, language
+            self.decoder(),
+            ids,
+            max_new_tokens,
+            temperature,
+            top_k,
+            top_p,
+            seed,
+            language,
+            speculate,
         )
 
     def reset(self) -> None:

@@ -9,8 +9,10 @@ import numpy as np
 
 from qfuse.errors import QfuseError
 from qfuse.ir import Array
-from qfuse.runtime.generation.decoder import Cache, Decoder, Sources
+from qfuse.runtime.generation.cache import Cache
+from qfuse.runtime.generation.decoder import Decoder, Sources
 from qfuse.runtime.generation.prompts import language_token, read_prompt, with_task
+from qfuse.runtime.generation.speculation import Speculator
 
 
 def generate(
@@ -22,6 +24,7 @@ def generate(
     top_p: float | None,
     seed: int | None,
     language: str | None,
+    speculate: bool,
 ) -> Iterator[int]:
     """Checks the arguments at once, and computes each token when it is asked for."""
     _require("max_new_tokens", max_new_tokens, Integral, "a whole number from 0")
@@ -34,6 +37,8 @@ def generate(
     for name, number, *rule in optional:
         if number is not None:
             _require(name, number, *rule)
+    if not isinstance(speculate, bool | np.bool_):
+        raise QfuseError(f"speculate is {speculate!r}, but must be True or False.")
     prompt, sources = read_prompt(ids, decoder)
     spoken = language_token(decoder, language)
     if temperature is None:
@@ -47,7 +52,8 @@ def generate(
         tokens, chances = candidates(logits, temperature, int(top_k or 0), top_p)
         return int(random.choice(tokens, p=chances))
 
-    return _tokens(decoder, prompt, sources, spoken, max_new_tokens, choose)
+    cache = Speculator(decoder) if speculate else Cache(decoder)
+    return _tokens(decoder, cache, prompt, sources, spoken, max_new_tokens, choose)
 
 
 def likeliest(logits: Array) -> int:
@@ -81,13 +87,13 @@ def candidates(
 
 def _tokens(
     decoder: Decoder,
+    cache: Cache | Speculator,
     ids: Array,
     sources: Sources | None,
     language: int | None,
     count: int,
     choose: Callable[[Array], int],
 ) -> Iterator[int]:
-    cache = Cache(decoder)
     ids = with_task(ids, decoder, lambda start: cache.logits(start[None], sources)[0], language)
     if not count:
         return

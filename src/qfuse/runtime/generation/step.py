@@ -22,17 +22,18 @@ from qfuse.ops.graph_builder import GraphBuilder
 from qfuse.ops.registry import ShapeError
 from qfuse.runtime.generation.fusions import fuse_step
 
-NEW, CAPACITY = symbol("new_tokens"), symbol("cache_capacity")
+NEW, SCORED, CAPACITY = symbol("new_tokens"), symbol("scored_tokens"), symbol("cache_capacity")
 _BY_TOKEN = ("linear", "layer_norm", "layer_norm_rows", "quantize_rows")
 
 
 class Step(NamedTuple):
-    """`graph` gives the last token's logits.
+    """`graph` gives the logits of the last few tokens.
 
-    It takes a whole pass's inputs, the new tokens' positions, the `caches`, and the results of
-    `encoder` and of `switches`. It writes the new keys and values into the caches and returns
-    none, so an executor must do that in place. They hold only until a switch changes. `copies`
-    pairs values of the whole pass with those of these graphs.
+    It takes a whole pass's inputs, the positions of the new tokens and of those few, the `caches`,
+    and the results of `encoder` and of `switches`. It writes the new keys and values into the
+    caches and returns none, so an executor must do that in place. They hold only until a switch
+    changes. `copies` pairs values of the whole pass with those of these graphs. A step is `steady`
+    unless a switch or a float depends on the sequence as a whole.
     """
 
     graph: Graph
@@ -40,6 +41,7 @@ class Step(NamedTuple):
     encoder: Graph | None
     switches: Graph | None
     copies: list[tuple[Value, Value]]
+    steady: bool
 
 
 def cannot_generate(reason: str) -> QfuseError:
@@ -74,12 +76,15 @@ def derive_step(whole: Graph) -> Step:
     _cache_cross_attention(graph)
     encoded = _encoded(graph)
     encoder, encoder_copies = _split_off(graph, encoded)
-    decisions = _decisions(graph)
+    overall = _overall(graph)
+    decisions = [value for value in overall if value.dtype == "bool"]
+    steady = not (decisions or any(value.is_float for value in overall))
     switches, _ = _split_off(graph, decisions)
     try:
         rewriter = _Rewriter(token_input(graph))
         logits = rewriter.rewrite(graph.body)
-        params = [*graph.inputs, rewriter.places, *rewriter.caches]
+        scored = Value("int64", (SCORED,), name="scored_positions")
+        params = [*graph.inputs, rewriter.places, scored, *rewriter.caches]
         for value in (*encoded, *decisions):
             params.append(value.like())
             value.replace_with(params[-1])
@@ -92,7 +97,7 @@ def derive_step(whole: Graph) -> Step:
     except (InvalidGraph, ShapeError) as error:
         raise cannot_generate(f"its tokens meet outside attention ({error})") from None
     pairs = [(v, encoder_copies[copy]) for v, copy in copies.items() if copy in encoder_copies]
-    return Step(step, rewriter.caches, encoder, switches, [*copies.items(), *pairs])
+    return Step(step, rewriter.caches, encoder, switches, [*copies.items(), *pairs], steady)
 
 
 def _encoded(graph: Graph) -> list[Value]:
@@ -110,16 +115,15 @@ def _encoded(graph: Graph) -> list[Value]:
     return list(dict.fromkeys(v for node in readers for v in node.operands if v in encoded))
 
 
-def _decisions(graph: Graph) -> list[Value]:
-    """What the model decides for a whole sequence, such as to stretch a long one's positions."""
+def _overall(graph: Graph) -> list[Value]:
+    """What the model finds for a whole sequence, such as whether to stretch its positions."""
     ids, learned = token_input(graph), set[Value]()
     growing, length, found = {ids}, symbols_in(ids.shape[1]), []
     for node in graph.body.nodes:
         if node.operator.has_weight or learned.intersection(node.operands):
             learned.update(node.outputs)
         elif growing.intersection(node.operands) or length & symbols_in((*node.attrs.values(),)):
-            whole = [v for v in node.outputs if not length & symbols_in(v.shape)]
-            found += [v for v in whole if v.dtype == "bool"]
+            found += [v for v in node.outputs if not length & symbols_in(v.shape)]
             growing.update(node.outputs)
     return found
 
@@ -202,7 +206,7 @@ class _Rewriter(GraphBuilder):
         self._cut_nodes: dict[tuple[Node, Dim], Node] = {}
 
     def rewrite(self, body: Block) -> Value:
-        """Fills `nodes`, and gives the last token's logits."""
+        """Fills `nodes`, and gives the last tokens' logits."""
         from_ids = {self.ids}
         for node in body.nodes:
             reads_ids = not from_ids.isdisjoint(node.operands)
@@ -215,7 +219,7 @@ class _Rewriter(GraphBuilder):
         if logits not in self.hidden:
             raise cannot_generate("its logits do not come from its tokens")
         self._tail = set(itertools.takewhile(_keeps_tokens_apart, reversed(self.nodes)))
-        return self._last(logits, 1, 1)
+        return self._last(logits, 1, SCORED)
 
     def _token_axes(self, shape: Shape) -> list[int]:
         return [axis for axis, size in enumerate(shape) if self.name in symbols_in(size)]
