@@ -31,7 +31,9 @@ INLINE void rotate_vectors(vf x[], int count) {
 INLINE void rotate_blocks(const float *from, smoothing s, float *to, qf_int n, int block,
                           const uintptr_t ahead[2]) {
   for (qf_int i = 0; i < n; i += block) {
-    vf x[LARGEST_ROTATION / LANES];
+    /* A microcontroller has few registers, and little stack. */
+    vf registers[LANES > 1 ? LARGEST_ROTATION / LANES : 1];
+    vf *const x = LANES > 1 ? registers : (vf *)(void *)(to + i);
     UNROLLED (row, 2) fetch_bytes(ahead[row] + (uintptr_t)(4 * i), 4 * block);
     UNROLLED (v, block / LANES) x[v] = vf_load(from + i + v * LANES);
     if (s.gain)
@@ -48,8 +50,10 @@ INLINE void rotate_blocks(const float *from, smoothing s, float *to, qf_int n, i
  * `ahead`. */
 OUTLINED void rotate_row(const float *from, smoothing s, float *to, qf_int n, qf_int block,
                          const uintptr_t ahead[2]) {
+  if (LANES == 1) rotate_blocks(from, s, to, n, (int)block, ahead);
   UNROLLED (i, 3)
-    if (block == LARGEST_ROTATION >> i) rotate_blocks(from, s, to, n, LARGEST_ROTATION >> i, ahead);
+    if (LANES > 1 && block == LARGEST_ROTATION >> i)
+      rotate_blocks(from, s, to, n, LARGEST_ROTATION >> i, ahead);
 }
 
 #endif

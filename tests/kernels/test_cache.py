@@ -117,8 +117,9 @@ def test_keys_outside_a_window_are_skipped(check, hidden):
 
 
 def test_gated_rows(check):
-    for c in cases(8):
-        shape = c.between(1, 5), c.edge()
+    for c in cases(14):
+        block = c.pick(1, 1, 16, 32, 64)
+        shape = c.between(1, 5), c.edge() if block == 1 else block * c.between(1, 3)
         factors, terms = [c.tensor(shape) for _ in "xy"], [c.maybe_floats(shape[1]) for _ in "xy"]
-        plain = c("quantize_rows", c("mul", *factors), *terms)
-        assert_replaces(check, c, c("gated_rows", *factors, *terms), plain, "rows")
+        plain = c("quantize_rows", c("mul", *factors), *terms, rotation=block)
+        assert_replaces(check, c, c("gated_rows", *factors, *terms, rotation=block), plain, "rows")

@@ -18,11 +18,12 @@ def test_quantize_rows(check):
 @pytest.mark.parametrize("block", [16, 32, 64])
 def test_rows_are_rotated_by_a_hadamard_matrix(check, block):
     c = Case(block)
-    x = c.elements((3, 3 * block), "float32")
-    rows = c("quantize_rows", c.given(x), rotation=block)
-    _, scales, _, actual = check(c, *rows, c("dequantize_rows", *rows), kernel="rows")
+    x, (gain, shift) = (c.elements((n, 3 * block), "float32") for n in (3, 2))
+    rows = c("quantize_rows", c.given(x), c.given(gain), c.given(shift), rotation=block)
+    plain = c("quantize_rows", c.given(x), rotation=block)
+    _, scales, _, actual, *_ = check(c, *rows, c("dequantize_rows", *rows), *plain, kernel="rows")
     signs = (-1.0) ** np.bitwise_count(np.arange(block)[:, None] & np.arange(block))
-    expected = (x.reshape(-1, block) @ signs).reshape(x.shape)
+    expected = ((x * gain + shift).reshape(-1, block) @ signs).reshape(x.shape)
     assert (np.abs(actual - expected) <= scales[:, None]).all()
 
 
