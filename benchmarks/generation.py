@@ -23,20 +23,19 @@ from benchmarks.timing import PAUSE
 NEW_TOKENS = 64
 
 
-def rates(generator: generators.Generator, prompt: Array) -> dict[str, float]:
-    """Tokens a second: of the prompt up to the first new token, and of the later ones."""
-    found = {}
-    for heading, times in {
-        "generation": generator.times,
-        "speculating": generator.speculating,
-    }.items():
-        if times:
-            time.sleep(PAUSE)
-            first, *later = times(prompt, NEW_TOKENS)
-            if 1 + len(later) < NEW_TOKENS:
-                raise SystemExit(f"{generator.file} ended its text early. Give another text.")
-            found.setdefault("prompt", len(prompt) / first)
-            found[heading] = len(later) / (later[-1] - first)
+def rates(generator: generators.Generator, prompt: Array, other: Array) -> dict[str, float]:
+    """Tokens a second: of the prompt up to the first new token, and of the later ones.
+
+    `other` is a further prompt with its new tokens, for speculation.
+    """
+    time.sleep(PAUSE)
+    first, *later = generator.times(prompt, NEW_TOKENS)
+    if 1 + len(later) < NEW_TOKENS:
+        raise SystemExit(f"{generator.file} ended its text early. Give another text.")
+    found = {"prompt": len(prompt) / first, "generation": len(later) / (later[-1] - first)}
+    if generator.speculating:
+        first, *later = generator.speculating(other[:-NEW_TOKENS], other[-NEW_TOKENS:].tolist())
+        found["speculating"] = len(later) / (later[-1] - first)
     return found
 
 
@@ -46,7 +45,7 @@ def main(
     calibration: Annotated[Path, typer.Option(exists=True, help="For the importance matrix.")],
     text: Annotated[list[Path], typer.Option(exists=True, help="The first has the prompts.")],
     judged: Annotated[int, typer.Option(min=0, help="Windows of each text to judge on.")] = 8,
-    turns: Annotated[int, typer.Option(min=0, help="How many prompts are timed.")] = 3,
+    turns: Annotated[int, typer.Option(min=0, help="How often each runner is timed.")] = 3,
     threads: Threads = 2,
     cache: Cache = DEFAULT_CACHE,
 ) -> None:
@@ -61,10 +60,15 @@ def main(
     columns = {"file MB": {k: f"{r.file.stat().st_size / 1e6:.1f}" for k, r in runners.items()}}
     if turns:
         prompts = windows(tokenizer, text[0], turns)
+        length = {"min_new_tokens": NEW_TOKENS, "max_new_tokens": NEW_TOKENS}
+        ids = torch.from_numpy(prompts)
+        texts = model.generate(ids, attention_mask=torch.ones_like(ids), do_sample=False, **length)
         for runner in runners.values():
-            for times in filter(None, (runner.times, runner.speculating)):
-                times(prompts[0, :16], 2)
-        runs = [{k: rates(runner, prompt) for k, runner in runners.items()} for prompt in prompts]
+            runner.times(prompts[0, :16], 2)
+        runs = [
+            {label: rates(runner, prompts[0], other) for label, runner in runners.items()}
+            for other in texts.numpy()
+        ]
         for label in runners:
             for heading in runs[0][label]:
                 rate = statistics.median(run[label][heading] for run in runs)

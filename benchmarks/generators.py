@@ -14,31 +14,36 @@ from benchmarks.case import cached_file
 from benchmarks.data import Array
 from benchmarks.divergence import qfuse_logits
 from benchmarks.timing import apart
-from qfuse.runtime.generation.speculation import MOST_GUESSES, Guesser, Pricer
-
-# The seconds after which a generator knows each of so many new tokens that follow a prompt.
-Times = Callable[[Array, int], list[float]]
+from qfuse.runtime.generation.speculation import MOST_GUESSES, Guesser, Pricer, Speculator
 
 
 @dataclass(frozen=True)
 class Generator:
     file: Path
-    times: Times
-    """At one token a step."""
+    times: Callable[[Array, int], list[float]]
+    """The seconds after which it knows each of so many new tokens, at one token a step."""
     logits: Callable[[Array], Array] | None
     """Of each position. None where another generator has the same file."""
-    speculating: Times | None = None
+    speculating: Callable[[Array, list[int]], list[float]] | None = None
+    """The same with guesses. It is told the new tokens, so that all can guess as many."""
 
 
-def _times(tokens: Callable[[Array, int], Iterator[int]], ids: Array, count: int) -> list[float]:
+def _times(tokens: Callable[..., Iterator[int]], *arguments: Any) -> list[float]:
     start = time.perf_counter()
-    return [time.perf_counter() - start for _ in tokens(ids, count)]
+    return [time.perf_counter() - start for _ in tokens(*arguments)]
 
 
 def ours(path: Path, threads: int) -> Generator:
     model = qfuse.runtime.load(path, threads=threads)
+
+    def speculating(ids: Array, sequel: list[int]) -> Iterator[int]:
+        speculator = Speculator(model.decoder())
+        yield int(speculator.logits(ids[None]).argmax())
+        for token in sequel[:-1]:
+            yield int(speculator.next_logits(token).argmax())
+
     plain = partial(_times, partial(model.generate, speculate=False))
-    return Generator(path, plain, qfuse_logits(path), partial(_times, model.generate))
+    return Generator(path, plain, qfuse_logits(path), partial(_times, speculating))
 
 
 def ctranslate2_file(name: str, folder: Path) -> Path:
@@ -125,18 +130,17 @@ def llama_cpp_forms(
     return forms
 
 
-def _llama_cpp_speculating(llama: Any, ids: Array, count: int) -> Iterator[int]:
+def _llama_cpp_speculating(llama: Any, ids: Array, sequel: list[int]) -> Iterator[int]:
     """With qfuse's way to guess, priced by llama.cpp's own times. It keeps every token's logits."""
     llama.reset()
     llama.eval(ids.tolist())
     guesser, pricer, guesses = Guesser(ids.tolist()), Pricer(), []
-    for left in reversed(range(count)):
-        token = int(llama.scores[llama.n_tokens - len(guesses) - 1].argmax())
-        yield token
+    for count, token in enumerate(sequel, 1):
+        yield int(llama.scores[llama.n_tokens - len(guesses) - 1].argmax())
         guesser.append(token)
         if guesses[:1] == [token]:
             guesses.pop(0)
-        elif left:
+        elif count < len(sequel):
             llama.n_tokens -= len(guesses)
             guesses, start = guesser.guesses(MOST_GUESSES, pricer.price()), time.perf_counter()
             llama.eval([token, *guesses])

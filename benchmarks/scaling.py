@@ -99,7 +99,8 @@ def token_rates(path: Path, isas: list[str], threads: int, turns: int) -> dict[s
         for _ in range(turns):
             time.sleep(PAUSE)
             start = time.perf_counter()
-            first, *later = (time.perf_counter() for _ in model.generate(prompt, NEW_TOKENS))
+            tokens = model.generate(prompt, NEW_TOKENS, speculate=False)
+            first, *later = (time.perf_counter() for _ in tokens)
             runs.append((PROMPT_TOKENS / (first - start), len(later) / (later[-1] - first)))
         for phase, values in zip(("prompt", "generation"), zip(*runs, strict=True), strict=True):
             rates[f"{isa}, {phase}"] = statistics.median(values)

@@ -81,7 +81,9 @@ def main(
     np.save(saved := folder / "features.npy", parts)
     converted = ctranslate2_file(name, folder).parent
     runners: dict[str, Callable[[], list[list[int]]]] = {
-        "qfuse": lambda: [list(ours.generate(part, MAX_TOKENS, language="en")) for part in parts],
+        "qfuse": lambda: [
+            list(ours.generate(part, MAX_TOKENS, language="en", speculate=False)) for part in parts
+        ],
         "CTranslate2 int8": partial(apart, with_peer, converted, threads, saved),
     }
     in_float = partial(model.generate, language="en", task="transcribe", max_new_tokens=MAX_TOKENS)
