@@ -2,14 +2,19 @@
 
 import copy
 import warnings
+from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 import transformers
 from support.decoders import token_ids
 
 import qfuse
-from qfuse.runtime.generation import Decoder
+from qfuse.runtime import Model
+from qfuse.runtime.executor import profiling
+from qfuse.runtime.generation import Decoder, Speculator
+from qfuse.runtime.generation.speculation import Pricer
 
 pytestmark = pytest.mark.slow
 SPECIAL = {"vocab_size": 96, "pad_token_id": 0, "eos_token_id": 2, "decoder_start_token_id": 1}
@@ -58,6 +63,17 @@ def test_t5_gives_the_scores_of_whole_passes(t5, beams):
     assert (ours.logits[0] - first).norm() < 0.1 * first.norm()
 
 
+def test_words_of_the_source_are_guessed(t5):
+    model, source = Model(t5[1].graph), token_ids(1, 9, seed=2).numpy()
+    ids, speculator = np.c_[[1], source], Speculator(model.decoder())
+    whole = model(input_ids=source, decoder_input_ids=ids).logits
+    with mock.patch.object(Pricer, "price", return_value=0), profiling() as timings:
+        for end in range(1, 11):
+            logits = speculator.logits(ids[:, :end], {"input_ids": source})
+            np.testing.assert_array_equal(logits, whole[:, end - 1])
+    assert sum(timing.name == "lm_head" and timing.op == "linear" for timing in timings) == 3
+
+
 def test_a_step_computes_only_its_own_rows_of_the_position_bias(t5):
     step = Decoder(t5[1].graph).step.graph
     (length,) = [param.shape[1] for param in step.inputs if param.name == "decoder_input_ids"]
@@ -96,6 +112,10 @@ def whisper():
     )
     model = transformers.WhisperForConditionalGeneration(config)
     return model, quantized(model, {"input_features": torch.randn(4, 8, 40)})
+
+
+def test_whisper_may_guess(whisper):
+    assert Decoder(whisper[1].graph).is_exact
 
 
 def test_whispers_test_for_silence_reads_the_start_of_the_transcript(whisper, monkeypatch):

@@ -44,7 +44,12 @@ def test_a_family_generates_as_its_whole_pass_and_close_to_float(family):
     # A sink follows the last key, so its place in softmax's sum depends on the length.
     tolerance = 1e-5 if family == "gpt_oss" else 0
     torch.testing.assert_close(steps, q(ids).logits[:, 4:], rtol=0, atol=tolerance)
-    assert Model(q.graph).decoder().is_exact == (not tolerance)
+    cached = Model(q.graph).decoder()
+    assert cached.is_exact == cached.step.steady == (family not in ("mixtral", "gpt_oss"))
+    cache = Cache(cached)
+    cache.logits(ids[:1, :8].numpy())
+    several = torch.from_numpy(cache.logits_along(ids[0, 8:13].tolist()))
+    torch.testing.assert_close(several[:, 0], steps[0, 4:9], rtol=0, atol=tolerance)
     assert "torch" not in [node.op for node in q.graph.walk()]
     with torch.no_grad():
         expected = model(ids).logits[:, 4:]

@@ -9,6 +9,7 @@ import torch
 from support.decoders import CONTEXT, VOCABULARY, llama, quantized, token_ids
 from torch import nn
 
+import qfuse
 from qfuse.runtime import Model
 from qfuse.runtime.generation import Speculator
 from qfuse.runtime.generation.speculation import MOST_GUESSES, Guesser, Pricer
@@ -93,11 +94,21 @@ def test_another_sequence_gets_none_of_the_guesses(model, guessed):
     assert any(guessed)
 
 
+def test_a_token_that_is_refused_leaves_no_trace(model, guessed):
+    speculator, ids = Speculator(model.decoder()), np.array([PHRASE * 3])
+    speculator.logits(ids[:, :15])
+    speculator.logits(ids[:, :16])
+    with pytest.raises(qfuse.QfuseError, match="range"):
+        speculator.next_logits(VOCABULARY)
+    whole = model(input_ids=ids, attention_mask=np.ones_like(ids)).logits
+    np.testing.assert_array_equal(speculator.next_logits(ids[0, 16]), whole[:, 16])
+
+
 @pytest.mark.parametrize("options", [{}, {"temperature": 0.4, "top_k": 3, "seed": 1}])
 def test_the_tokens_are_those_without_guesses(model, guessed, options):
     prompt = token_ids(1, 30).numpy()
     expected = list(model.generate(prompt, 60, speculate=False, **options))
-    assert not guessed
+    assert not any(guessed)
     assert list(model.generate(prompt, 60, **options)) == expected
     assert any(guessed)
 
@@ -105,6 +116,8 @@ def test_the_tokens_are_those_without_guesses(model, guessed, options):
 def test_hugging_faces_generate_guesses_too(guessed):
     q = llama()[1]
     options = {"min_new_tokens": 40, "output_logits": True, "return_dict_in_generate": True}
+    q.generate(token_ids(1, 30), max_new_tokens=40, speculate=False)
+    assert not any(guessed)
     result = q.generate(token_ids(1, 30), max_new_tokens=40, **options)
     ids = result.sequences[:, :-1]
     whole = q(input_ids=ids, attention_mask=torch.ones_like(ids)).logits
@@ -145,9 +158,20 @@ def test_a_guess_past_what_the_model_takes_does_no_harm(place, guessed):
     "place",
     [
         lambda _, places: places / places.max().clamp(min=18),
-        lambda _, places: 1 + 1e-5 * places.flip(0),
+        lambda _, places: 1.0 + (places - (places.max() - 19).clamp(min=0)).clamp(min=0),
+        lambda _, places: 1.0 + (places - torch.sym_max(places.shape[0] - 20, 0)).clamp(min=0),
+        lambda _, places: 1 + (places.flip(0) - 15).clamp(min=0) / 10,
+        lambda _, places: torch.linspace(0, 8, 40)[-places.shape[0] :].clamp(max=1),
+        lambda _, places: 1 + (places[[-1]] - 15).clamp(min=0) / 10,
     ],
-    ids=["only when long", "slightly"],
+    ids=[
+        "stretched",
+        "shifted",
+        "shifted by a size",
+        "from the end",
+        "a table's end",
+        "by the last",
+    ],
 )
 def test_a_model_whose_logits_depend_on_the_length_makes_no_guesses(place, guessed):
     model = Model(quantized(Positioned(place)).graph)

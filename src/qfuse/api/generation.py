@@ -63,6 +63,7 @@ def describe(graph: Graph) -> Any:
 
 
 def generate(decoder: Decoder, described: Any, defaults: Any, /, *args: Any, **kwargs: Any) -> Any:
+    speculate = kwargs.pop("speculate", True)
     # Each class has its own name for the first parameter. The second is always the settings.
     given = copy.deepcopy(args[1] if len(args) > 1 else kwargs.pop("generation_config", None))
     defaults = copy.deepcopy(defaults)
@@ -80,7 +81,7 @@ def generate(decoder: Decoder, described: Any, defaults: Any, /, *args: Any, **k
     kwargs = {name: item for name, item in kwargs.items() if name not in _OWN_CACHE}
     base: Any = type(described)
     generator: Any = object.__new__(_generator_class(base))
-    caches: Any = defaultdict(lambda: Speculator(decoder))
+    caches: Any = defaultdict(lambda: Speculator(decoder, speculate))
     vars(generator).update(vars(described), generation_config=defaults, _run=(decoder, caches))
     if len(args) > 1:
         return generator.generate(args[0], given, *args[2:], **kwargs)

@@ -75,13 +75,18 @@ class Cache:
         self._ids = ids.copy()
         return logits[:, 0]
 
-    def next_logits(self, token: int) -> Array:
-        """`logits` of the one sequence that it last had, with a further token."""
+    def prepare(self) -> None:
+        """Binds the sizes for the next few calls of `next_logits`, unless it has."""
         length = self._ids.shape[1] + 1
         if length not in self._next and not self._switches:
             lengths = range(length, length + min(self.room, _AHEAD))
             kept = [*self._arrays, *self._encoded]
             self._next = self._decoder.next_steps(lengths, self._sources, kept)
+
+    def next_logits(self, token: int) -> Array:
+        """`logits` of the one sequence that it last had, with a further token."""
+        self.prepare()
+        length = self._ids.shape[1] + 1
         if length not in self._next:
             return self.logits(np.append(self._ids, [[token]], 1))
         ids, run = self._next[length]

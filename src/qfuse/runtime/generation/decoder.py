@@ -64,8 +64,7 @@ class Decoder:
         self.context = context if isinstance(context, int) and context > 0 else None
         ends = self.setting("eos_token_id")
         self._ends = ends if isinstance(ends, list) else [ends]
-        native = all(node.op != "torch" for node in step.graph.walk())
-        self.is_exact = self._check() and step.steady and native
+        self.is_exact = self._check() and step.steady
         # Where the whole pass has not packed a weight itself, the step's is the only copy.
         for value, copy in step.copies:
             if copy.is_released and not value.is_released:

@@ -9,7 +9,6 @@ import numpy as np
 
 from qfuse.errors import QfuseError
 from qfuse.ir import Array
-from qfuse.runtime.generation.cache import Cache
 from qfuse.runtime.generation.decoder import Decoder, Sources
 from qfuse.runtime.generation.prompts import language_token, read_prompt, with_task
 from qfuse.runtime.generation.speculation import Speculator
@@ -37,8 +36,6 @@ def generate(
     for name, number, *rule in optional:
         if number is not None:
             _require(name, number, *rule)
-    if not isinstance(speculate, bool | np.bool_):
-        raise QfuseError(f"speculate is {speculate!r}, but must be True or False.")
     prompt, sources = read_prompt(ids, decoder)
     spoken = language_token(decoder, language)
     if temperature is None:
@@ -52,7 +49,7 @@ def generate(
         tokens, chances = candidates(logits, temperature, int(top_k or 0), top_p)
         return int(random.choice(tokens, p=chances))
 
-    cache = Speculator(decoder) if speculate else Cache(decoder)
+    cache = Speculator(decoder, speculate)
     return _tokens(decoder, cache, prompt, sources, spoken, max_new_tokens, choose)
 
 
@@ -87,7 +84,7 @@ def candidates(
 
 def _tokens(
     decoder: Decoder,
-    cache: Cache | Speculator,
+    cache: Speculator,
     ids: Array,
     sources: Sources | None,
     language: int | None,

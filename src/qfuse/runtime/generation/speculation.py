@@ -94,10 +94,13 @@ class Pricer:
 
 
 class Speculator:
-    """A `Cache` that guesses, while it is asked for one sequence token by token."""
+    """A `Cache` that `guesses`, while it is asked for one sequence token by token."""
 
-    def __init__(self, decoder: Decoder) -> None:
-        self._cache, self._most = Cache(decoder), MOST_GUESSES if decoder.is_exact else 0
+    def __init__(self, decoder: Decoder, guesses: bool = True) -> None:
+        if not isinstance(guesses, bool | np.bool_):
+            raise QfuseError(f"speculate is {guesses!r}, but must be True or False.")
+        self._cache = Cache(decoder)
+        self._most = MOST_GUESSES if guesses and decoder.is_exact else 0
         self._guesser, self._pricer = Guesser([]), Pricer()
         self._sequence: list[int] = []
         # The guesses that the cache holds beyond the sequence, each with the logits after it.
@@ -116,15 +119,19 @@ class Speculator:
         return logits
 
     def next_logits(self, token: int) -> Array:
-        self._sequence.append(token)
         self._guesser.append(token)
         if not self._ahead or self._ahead[0][0] != token:
             self._cache.forget(len(self._ahead))
-            most = min(self._most, self._cache.room - 1)
-            tokens = [token, *self._guesser.guesses(most, self._pricer.price())]
-            start = time.perf_counter()
+            self._ahead = []
+            guesses = self._guesser.guesses(
+                min(self._most, self._cache.room - 1), self._pricer.price()
+            )
+            if not guesses:
+                self._cache.prepare()  # That serves many steps, so it is not timed.
+            tokens, start = [token, *guesses], time.perf_counter()
             self._ahead = [*zip(tokens, self._step(tokens), strict=False)]
-            self._pricer.record(len(tokens) - 1, time.perf_counter() - start)
+            self._pricer.record(len(guesses), time.perf_counter() - start)
+        self._sequence.append(token)
         return self._ahead.pop(0)[1]
 
     def _step(self, tokens: list[int]) -> Array:

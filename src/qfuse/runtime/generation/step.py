@@ -21,6 +21,7 @@ from qfuse.ops.cache import token_floats
 from qfuse.ops.graph_builder import GraphBuilder
 from qfuse.ops.registry import ShapeError
 from qfuse.runtime.generation.fusions import fuse_step
+from qfuse.runtime.generation.steadiness import is_steady
 
 NEW, SCORED, CAPACITY = symbol("new_tokens"), symbol("scored_tokens"), symbol("cache_capacity")
 _BY_TOKEN = ("linear", "layer_norm", "layer_norm_rows", "quantize_rows")
@@ -32,8 +33,8 @@ class Step(NamedTuple):
     It takes a whole pass's inputs, the positions of the new tokens and of those few, the `caches`,
     and the results of `encoder` and of `switches`. It writes the new keys and values into the
     caches and returns none, so an executor must do that in place. They hold only until a switch
-    changes. `copies` pairs values of the whole pass with those of these graphs. A step is `steady`
-    unless a switch or a float depends on the sequence as a whole.
+    changes. `copies` pairs values of the whole pass with those of these graphs. It is `steady` if
+    nothing depends on the sequence's length.
     """
 
     graph: Graph
@@ -73,12 +74,11 @@ def derive_step(whole: Graph) -> Step:
     graph = whole.copy(copies)
     graph.body.results = [_logits(graph)]
     graph.body.prune()
+    steady = is_steady(graph, token_input(graph))
     _cache_cross_attention(graph)
     encoded = _encoded(graph)
     encoder, encoder_copies = _split_off(graph, encoded)
-    overall = _overall(graph)
-    decisions = [value for value in overall if value.dtype == "bool"]
-    steady = not (decisions or any(value.is_float for value in overall))
+    decisions = _decisions(graph)
     switches, _ = _split_off(graph, decisions)
     try:
         rewriter = _Rewriter(token_input(graph))
@@ -97,7 +97,14 @@ def derive_step(whole: Graph) -> Step:
     except (InvalidGraph, ShapeError) as error:
         raise cannot_generate(f"its tokens meet outside attention ({error})") from None
     pairs = [(v, encoder_copies[copy]) for v, copy in copies.items() if copy in encoder_copies]
-    return Step(step, rewriter.caches, encoder, switches, [*copies.items(), *pairs], steady)
+    return Step(
+        step,
+        rewriter.caches,
+        encoder,
+        switches,
+        [*copies.items(), *pairs],
+        steady and not decisions,
+    )
 
 
 def _encoded(graph: Graph) -> list[Value]:
@@ -115,15 +122,16 @@ def _encoded(graph: Graph) -> list[Value]:
     return list(dict.fromkeys(v for node in readers for v in node.operands if v in encoded))
 
 
-def _overall(graph: Graph) -> list[Value]:
-    """What the model finds for a whole sequence, such as whether to stretch its positions."""
+def _decisions(graph: Graph) -> list[Value]:
+    """What the model decides for a whole sequence, such as to stretch a long one's positions."""
     ids, learned = token_input(graph), set[Value]()
     growing, length, found = {ids}, symbols_in(ids.shape[1]), []
     for node in graph.body.nodes:
         if node.operator.has_weight or learned.intersection(node.operands):
             learned.update(node.outputs)
         elif growing.intersection(node.operands) or length & symbols_in((*node.attrs.values(),)):
-            found += [v for v in node.outputs if not length & symbols_in(v.shape)]
+            whole = [v for v in node.outputs if not length & symbols_in(v.shape)]
+            found += [v for v in whole if v.dtype == "bool"]
             growing.update(node.outputs)
     return found
 
