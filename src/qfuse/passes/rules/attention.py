@@ -73,8 +73,19 @@ def _scale_and_mask(chain: list[Link], shape: Shape) -> tuple[float, Value | Non
             factor *= form.scale.item()
         if mask is not None:
             mask = _regrouped(mask, node.output.shape, shape)
-            total = mask if total is None else build("add", mask, total).output
+            total = mask if total is None else _added(mask, total, shape)
     return factor * chain[0].node.attrs["factor"], total
+
+
+def _added(first: Value, second: Value, shape: Shape) -> Value:
+    """A mask's dynamic size may be a 1 that is broadcast, so only the scores know the sum's."""
+
+    def stretched(mask: Value) -> Value:
+        sizes = zip(mask.shape, shape[len(shape) - mask.rank :], strict=True)
+        wanted = tuple(own if isinstance(own, int) else size for own, size in sizes)
+        return mask if wanted == mask.shape else build("expand", mask, shape=wanted).output
+
+    return build("add", stretched(first), stretched(second)).output
 
 
 def _regrouped(mask: Value, old: Shape, new: Shape) -> Value:
