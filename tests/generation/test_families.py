@@ -23,6 +23,8 @@ FAMILIES = {
     "bloom": {},
     "falcon": {},
     "opt": {"ffn_dim": 48, "word_embed_proj_dim": 32},
+    "mpt": {},
+    "xglm": {"ffn_dim": 48, "init_std": 0.2},
     "mixtral": EXPERTS,
     "gpt_oss": WINDOW | EXPERTS,
 }
@@ -41,11 +43,11 @@ def test_a_family_generates_as_its_whole_pass_and_close_to_float(family):
         return_dict_in_generate=True,
     )
     steps, ids = torch.stack(result.logits, 1), result.sequences[:, :-1]
-    # A sink follows the last key, so its place in softmax's sum depends on the length.
-    tolerance = 1e-5 if family == "gpt_oss" else 0
+    # MPT's position bias and a sink's place in softmax's sum depend on the length.
+    tolerance = 1e-5 if family in ("mpt", "gpt_oss") else 0
     torch.testing.assert_close(steps, q(ids).logits[:, 4:], rtol=0, atol=tolerance)
     cached = Model(q.graph).decoder()
-    assert cached.is_exact == cached.step.steady == (family not in ("mixtral", "gpt_oss"))
+    assert cached.is_exact == cached.step.steady == (family not in ("mpt", "mixtral", "gpt_oss"))
     cache = Cache(cached)
     cache.logits(ids[:1, :8].numpy())
     several = torch.from_numpy(cache.logits_along(ids[0, 8:13].tolist()))
@@ -87,6 +89,20 @@ def test_a_model_of_ones_own_generates():
 
 
 @pytest.mark.parametrize(
+    "settings",
+    [{"activation_bits": 16}, {"rules": [qfuse.Rule(op="linear", activation_bits=16)]}],
+    ids=["all", "linear"],
+)
+def test_a_model_with_16_bit_activations_generates(settings):
+    model = decoder("llama", num_hidden_layers=1, use_cache=False)
+    q = qfuse.quantize(model, [token_ids(4, 16, 5)], recipe=qfuse.Recipe(**settings))
+    ids, cache = token_ids(2, 9), Cache(Model(q.graph).decoder())
+    whole = q(ids).logits
+    for end in (4, 5, 9):
+        np.testing.assert_array_equal(cache.logits(ids[:, :end].numpy()), whole[:, end - 1])
+
+
+@pytest.mark.parametrize(
     ("model", "reason"),
     [
         (lambda: Plain(causal=False), "not causal"),
@@ -114,6 +130,16 @@ def test_the_cache_is_computed_again_when_a_long_sequence_gets_other_positions(m
     for end in (19, 20, 21, 22, 30, 18):
         whole = q(torch.from_numpy(ids[:, :end])).logits
         np.testing.assert_array_equal(cache.logits(ids[:, :end]), whole[:, -1])
+
+
+def test_a_branch_on_the_length_is_settled_only_if_the_context_decides_it():
+    graph = quantized(Plain(lambda x: x.tanh() if x.shape[1] > 24 else x)).graph
+    model, ids = Model(graph), token_ids(1, 24).numpy()
+    graph.metadata["qfuse.config"] = {"max_position_embeddings": 25}
+    with pytest.raises(qfuse.QfuseError, match="branch"):
+        model.decoder()
+    graph.metadata["qfuse.config"] = {"max_position_embeddings": 24}
+    np.testing.assert_array_equal(Cache(model.decoder()).logits(ids), model(ids)[:, -1])
 
 
 def test_a_model_whose_python_runs_does_not_generate_in_float():

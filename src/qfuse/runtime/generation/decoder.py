@@ -54,14 +54,14 @@ class Decoder:
         self._whole, self._ids, self.sources = whole, token_input(whole), source_inputs(whole)
         if self.setting("is_encoder_decoder") and not self.sources:
             raise cannot_generate("it was quantized on batches without decoder_input_ids")
-        self.step = step = derive_step(whole)
+        context = next(filter(None, map(self.setting, _CONTEXTS)), None)
+        self.context = context if isinstance(context, int) and context > 0 else None
+        self.step = step = derive_step(whole, self.context)
         options: Any = {"threads": threads, "release_weights": True, "beside_torch": beside_torch}
         own = step.graph.inputs[len(whole.inputs) :]
         self._executor = Executor(step.graph, in_place=own, **options)
         self._encoder = Executor(step.encoder, **options) if step.encoder else None
         self._switches = Executor(step.switches, **options) if step.switches else None
-        context = next(filter(None, map(self.setting, _CONTEXTS)), None)
-        self.context = context if isinstance(context, int) and context > 0 else None
         ends = self.setting("eos_token_id")
         self._ends = ends if isinstance(ends, list) else [ends]
         self.is_exact = self._check() and step.steady

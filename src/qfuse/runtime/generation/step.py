@@ -20,6 +20,7 @@ from qfuse.ops import build, rebuild, verify
 from qfuse.ops.cache import token_floats
 from qfuse.ops.graph_builder import GraphBuilder
 from qfuse.ops.registry import ShapeError
+from qfuse.runtime.generation.branches import settle_branches
 from qfuse.runtime.generation.fusions import fuse_step
 from qfuse.runtime.generation.steadiness import is_steady
 
@@ -67,12 +68,15 @@ def source_inputs(graph: Graph) -> list[Value]:
     return [v for v in graph.inputs if has_encoder and not v.name.startswith("decoder_")]
 
 
-def derive_step(whole: Graph) -> Step:
+def derive_step(whole: Graph, context: int | None) -> Step:
+    """The step serves sequences of up to `context` tokens."""
     if whole.state:
         raise cannot_generate("it keeps state of its own between calls")
     copies: dict[Value, Value] = {}
     graph = whole.copy(copies)
     graph.body.results = [_logits(graph)]
+    if context:
+        settle_branches(graph.body, token_input(graph), context)
     graph.body.prune()
     steady = is_steady(graph, token_input(graph))
     _cache_cross_attention(graph)
@@ -212,6 +216,11 @@ class _Rewriter(GraphBuilder):
         self._writers: dict[tuple[Value, Value, bool], Node] = {}
         self._tail: set[Node] = set()
         self._cut_nodes: dict[tuple[Node, Dim], Node] = {}
+
+    def op(self, name: str, *inputs: Value | None, **attrs: Any) -> Value:
+        """Unlike a front end's nodes, these may read codes of 16 bits."""
+        self.nodes.append(build(name, *inputs, **attrs))
+        return self.nodes[-1].output
 
     def rewrite(self, body: Block) -> Value:
         """Fills `nodes`, and gives the last tokens' logits."""
