@@ -147,3 +147,14 @@ def test_a_model_whose_python_runs_does_not_generate_in_float():
     model.register_forward_pre_hook(lambda _, args: args if args[0].sum().item() else None)
     with pytest.raises(qfuse.QfuseError, match=r"cannot generate.*Python"):
         quantized(model).generate(token_ids(1, 3))
+
+
+@pytest.mark.slow
+def test_sizes_that_the_data_decides_hold_across_attention():
+    """JetMoE counts each expert's tokens before attention, and splits by those counts after it."""
+    model = decoder("jetmoe", kv_channels=8, use_cache=False, **EXPERTS)
+    q, ids = quantized(model), token_ids(16, 6)
+    with torch.no_grad():
+        expected = model(ids).logits
+    errors = (q(ids).logits - expected).norm(dim=-1) / expected.norm(dim=-1)
+    assert errors.median() < 0.06

@@ -118,10 +118,9 @@ class Executor(Interpreter):
             symbols = self._check.symbols(arrays)
             check_size(sum([array.nbytes for array in arrays]))
             try:
-                arrays = [densified(array) for array in arrays]
                 if self._whole is None:
-                    self._check.scan(arrays)
-                    return self._unshared(self.run_block(self.graph.body, arrays, symbols))
+                    return self.run_with(arrays, symbols)
+                arrays = [densified(array) for array in arrays]
                 key = _layouts(arrays)
                 plan = self._whole_plans.get(key) or self._whole.bind(
                     [arrays[i] for i in self._reads], symbols
@@ -133,6 +132,12 @@ class Executor(Interpreter):
             remember(self._whole_plans, key, plan, KEPT_PLANS)
         self._check.scan(arrays)
         return self._run_whole(plan, [arrays[i] for i in self._reads])
+
+    def run_with(self, arrays: Sequence[Array], symbols: Symbols) -> list[Array]:
+        """`run` with the values of the `symbols` given. It adds those that the graph binds."""
+        arrays = [densified(array) for array in arrays]
+        self._check.scan(arrays)
+        return self._unshared(self.run_block(self.graph.body, arrays, symbols))
 
     def _run_whole(self, plan: Plan, inputs: list[Array]) -> list[Array]:
         outputs = plan.run(inputs, self._workspaces, _timings.get())

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from qfuse.ir import Array, Block, Graph, Node, Value
+from qfuse.ops.interpreter import Symbols
 from qfuse.runtime.executor import Executor
 from qfuse.spill import Spill, forget_spilled
 
@@ -26,6 +27,8 @@ class Lockstep:
         self._keep = Spill().keep if spills else np.asarray
         self._done = 0
         self.known = [dict(zip(self._params, arrays, strict=True)) for arrays in inputs]
+        # Some sizes come from the data, and later nodes may name them.
+        self._symbols: list[Symbols] = [{} for _ in inputs]
 
     def run_up_to(self, node: Node, *, inclusive: bool = False) -> None:
         every = self._body.nodes
@@ -40,8 +43,8 @@ class Lockstep:
         params = list(dict.fromkeys([*self._params, *read]))
         results = [value for other in nodes for value in other.outputs if value in later]
         executor = Executor(_subgraph(params, nodes, results), threads=self._threads)
-        for known in self.known:
-            arrays = map(self._keep, executor.run([known[v] for v in params]))
+        for known, symbols in zip(self.known, self._symbols, strict=True):
+            arrays = map(self._keep, executor.run_with([known[v] for v in params], symbols))
             known.update(zip(results, arrays, strict=True))
             forget_spilled()
             for value in known.keys() - later - set(self._params):
