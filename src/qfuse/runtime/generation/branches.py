@@ -21,7 +21,6 @@ def settle_branches(body: Block, ids: Value, context: int) -> None:
                     output.replace_with(result)
                 body.insert_before(node, *block.nodes)
                 block.nodes = []
-                block.end.detach()
                 body.remove(node)
 
 
