@@ -20,7 +20,7 @@ from qfuse.quantization.accuracy.lockstep import Lockstep
 from qfuse.quantization.calibration.plan import CalibrationPlan
 from qfuse.quantization.calibration.sample import Piece
 from qfuse.runtime.executor import Executor
-from qfuse.runtime.generation.step import token_input
+from qfuse.runtime.generation.signature import token_input
 
 # The next layer rounds attention's result to 8 bits, whose error is some thirty times as large.
 LEAST_DB = 55

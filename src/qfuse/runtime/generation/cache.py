@@ -8,7 +8,7 @@ from qfuse.errors import QfuseError
 from qfuse.ir import Array, Value
 from qfuse.ops.cache import BLOCK
 from qfuse.runtime.generation.decoder import Decoder, Next, Sources
-from qfuse.runtime.generation.step import CAPACITY
+from qfuse.runtime.generation.signature import CAPACITY
 from qfuse.runtime.planning.arena import round_up
 
 # Memory that no token has reached yet costs nothing, but moving a cache does.

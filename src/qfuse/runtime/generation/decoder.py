@@ -13,13 +13,8 @@ from qfuse.ir import Array, Graph, Size, Value
 from qfuse.ir.sizes import resolve, symbols_in
 from qfuse.ops.cache import BLOCK
 from qfuse.runtime.executor import Executor
-from qfuse.runtime.generation.step import (
-    CAPACITY,
-    cannot_generate,
-    derive_step,
-    source_inputs,
-    token_input,
-)
+from qfuse.runtime.generation.signature import CAPACITY, cannot_generate, source_inputs, token_input
+from qfuse.runtime.generation.step import derive_step
 from qfuse.runtime.inputs import densified
 from qfuse.runtime.planning.planner import aligned_bytes, check_size
 
