@@ -101,6 +101,28 @@ def test_only_zeros_around_the_maps_join_a_convolution(changes, folded):
     assert graph.body.nodes[-1].name == "layer1"
 
 
+@pytest.mark.parametrize(
+    ("cut", "padding"),
+    [
+        ({}, (4, 0)),
+        ({"start": 2}, (2, 2)),
+        ({"length": N - 1}, None),
+        ({"length": N // 2, "step": 2}, None),
+        ({"axis": 1, "length": 2}, None),
+    ],
+)
+@pytest.mark.parametrize("activates_first", [False, True])
+def test_outputs_that_are_cut_off_leave_a_convolutions_padding(cut, padding, activates_first):
+    d = Draft()
+    window = {"stride": (1,), "padding": ((4, 4),), "dilation": (2,)}
+    x = d("conv", d.input(2, 3, N), d.weight(4, 3, 3), **window)
+    cut = {"axis": 2, "start": 0, "length": N, "step": 1} | cut
+    y = d("slice", d.relu(x), **cut) if activates_first else d.relu(d("slice", x, **cut))
+    conv, *rest = fused(d.graph(y)).body.nodes
+    assert conv.attrs["padding"] == (padding or (4, 4),)
+    assert bool(rest) == (padding is None)
+
+
 def test_a_products_factor():
     d = Draft()
     assert names(fused(d.graph(d("div", HOSTS["matmul"](d), 3)))) == ["matmul"]

@@ -32,7 +32,7 @@ PHASES: list[list[Rule]] = [
     [layout.SINK, *canonical.RULES],
     [*folding.RULES, norms.ABSORB, hoisting.AFFINE],
     [folding.JOIN, *canonical.RULES],
-    [*epilogues.RULES, hoisting.ACTIVATION],
+    [*epilogues.RULES, hoisting.ACTIVATION, folding.CROP],
     # Where a residual branch forks, two equal slices must merge before they can go on.
     *[slicing.RULES] * 3,
     canonical.RULES,

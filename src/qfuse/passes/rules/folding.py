@@ -90,6 +90,30 @@ def _is_other_padding(match: Match) -> str | None:
     return unless(zeros and attrs["padding"][:2] == ((0, 0), (0, 0)), "it is not zeros around maps")
 
 
+def _padding_left(match: Match) -> list[tuple[Any, Any]]:
+    """The convolution's padding without that of the outputs which are cut off."""
+    conv, cut = match.node("conv"), match.root.attrs
+    padding, axis = list(conv.attrs["padding"]), cut["axis"]
+    before, after = padding[axis - 2]
+    dropped = conv.output.shape[axis] - cut["start"] - cut["length"]
+    padding[axis - 2] = before - cut["start"], after - dropped
+    return padding
+
+
+def _crop(match: Match) -> Value:
+    return rebuild(match.node("conv"), padding=tuple(_padding_left(match))).output
+
+
+def _cannot_crop(match: Match) -> str | None:
+    """A causal convolution is mostly written as one that pads both ends, and drops the last."""
+    conv, cut = match.node("conv"), match.root.attrs
+    if cut["axis"] < 2 or (cut["step"], conv.attrs["stride"][cut["axis"] - 2]) != (1, 1):
+        return "it does not cut neighbouring positions"
+    sides = _padding_left(match)[cut["axis"] - 2]
+    fits = all(isinstance(side, int) and side >= 0 for side in sides) and cut["length"] != 0
+    return unless(fits and not conv.operand("residual"), "it cuts more than padding")
+
+
 def _pad_pool(match: Match) -> Value:
     padding = tuple(before for before, _ in match.node("pad").attrs["padding"][2:])
     return rebuild(match.root, x=match["x"], padding=padding, count_padding=True).output
@@ -120,8 +144,10 @@ def _is_no_factor(match: Match) -> str | None:
 
 
 BATCH_NORM = Rule("batch norm", Op("batch_norm", LAYER), _fold, _cannot_fold)
+CROP = Rule("cropped padding", Op("slice", Op("conv", name="conv")), _crop, _cannot_crop)
 RULES = [
     BATCH_NORM,
+    CROP,
     Rule("scale or shift", Op("mul|div|add", LAYER), _fold, _cannot_fold),
     Rule(
         "zero padding",
