@@ -1,7 +1,6 @@
 """Models with an encoder, which are quantized on what `generate` takes."""
 
 import copy
-import warnings
 from unittest import mock
 
 import numpy as np
@@ -22,9 +21,7 @@ LENGTH = {"min_new_tokens": 8, "max_new_tokens": 8}
 
 
 def quantized(model, batch):
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "The model returns a")
-        return qfuse.quantize(model.eval(), [batch], recipe=qfuse.Recipe(activation_bits=8))
+    return qfuse.quantize(model.eval(), [batch], recipe=qfuse.Recipe(activation_bits=8))
 
 
 @pytest.fixture(scope="module")

@@ -6,7 +6,7 @@ import pickle
 import pytest
 import torch
 import transformers
-from support.decoders import CONTEXT, llama, token_ids, word_tokenizer
+from support.decoders import CONTEXT, decoder, llama, token_ids, word_tokenizer
 
 import qfuse
 
@@ -45,6 +45,17 @@ def test_each_mode_gives_the_tokens_of_whole_passes(mode):
         )
     assert results[0].shape[1] == 68
     assert torch.equal(*results)
+
+
+def test_capture_fills_no_cache_unless_the_result_would_change(recwarn):
+    model, ids = decoder("gpt2", num_hidden_layers=1), token_ids(2, 8)
+    q = qfuse.quantize(model, [ids])
+    assert model.config.use_cache
+    assert q(ids, use_cache=True).past_key_values is None
+    assert not [warning for warning in recwarn if "Cache" in str(warning.message)]
+    batch = {"input_ids": ids, "return_dict": False}
+    with pytest.warns(UserWarning, match="returns a DynamicCache"):
+        assert qfuse.quantize(model, [batch])(**batch)[1] is None
 
 
 def test_padded_rows_follow_the_float_model_and_equal_those_alone():

@@ -1,7 +1,6 @@
 """Tiny language models with random weights."""
 
 import functools
-import warnings
 
 import torch
 import transformers
@@ -33,9 +32,7 @@ def quantized(model, masks=False):
     batches = [token_ids(4, 16, seed) for seed in (10, 11)]
     if masks:
         batches = [{"input_ids": ids, "attention_mask": torch.ones_like(ids)} for ids in batches]
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "The model returns a")
-        return qfuse.quantize(model, batches, recipe=qfuse.Recipe(activation_bits=8))
+    return qfuse.quantize(model, batches, recipe=qfuse.Recipe(activation_bits=8))
 
 
 @functools.cache

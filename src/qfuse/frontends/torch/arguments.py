@@ -116,6 +116,28 @@ def without_unread_keys(
     return unread
 
 
+def turn_cache_off(module: nn.Module, call: inspect.BoundArguments) -> None:
+    """Keeps a private Hugging Face model from filling a cache, which its graph could not return.
+
+    Filling one may branch on the length. Without it, given positions could mean packed sequences,
+    and a tuple of results would get shorter.
+    """
+    given = call.arguments | call.kwargs
+    config: Any = getattr(module, "config", None)
+    if not (hasattr(module, "generate") and getattr(config, "return_dict", False)):
+        return
+    if given.get("position_ids") is not None or given.get("return_dict") is False:
+        return
+    configs = {id(c): c for part in module.modules() if (c := getattr(part, "config", None))}
+    caching = [c for c in configs.values() if getattr(c, "use_cache", None) is True]
+    if caching and (expected := _outputs(module, _cloned(call.args), _cloned(call.kwargs))):
+        for config in caching:
+            config.use_cache = False
+        actual = _outputs(module, _cloned(call.args), _cloned(call.kwargs))
+        for config in caching:
+            config.use_cache = not same(expected, actual)
+
+
 def zero_defaults(module: nn.Module, call: inspect.BoundArguments, graph: Graph) -> Iterator[str]:
     """The float arguments for which `None` means zeros, as it does for most recurrent state."""
     for parameter in graph.signature.parameters[1:]:

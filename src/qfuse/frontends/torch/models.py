@@ -10,7 +10,7 @@ from torch.export import ExportedProgram
 
 from qfuse.errors import QfuseError, warn
 from qfuse.frontends.torch import trees
-from qfuse.frontends.torch.arguments import without_unread_keys, zero_defaults
+from qfuse.frontends.torch.arguments import turn_cache_off, without_unread_keys, zero_defaults
 from qfuse.frontends.torch.borrowing import borrowing_copy, few_tokens
 from qfuse.frontends.torch.copying import PARALLEL, evaluation_copy
 from qfuse.frontends.torch.errors import NotExportable, summary
@@ -56,6 +56,7 @@ def _capture(
     module: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any] | None, borrows: bool = False
 ) -> Graph:
     call = trees.bind(signature_of(module), args, kwargs or {})
+    turn_cache_off(module, call)
     unread = without_unread_keys(module, call)
     args, kwargs = (call.args, call.kwargs) if unread else (args, kwargs or {})
     flat = FlatModel(module, args, kwargs, call.signature, borrows)
