@@ -25,6 +25,7 @@ FAMILIES = {
     "opt": {"ffn_dim": 48, "word_embed_proj_dim": 32},
     "mpt": {},
     "xglm": {"ffn_dim": 48, "init_std": 0.2},
+    "lfm2": {"layer_types": ["full_attention", "conv"], "block_auto_adjust_ff_dim": False},
     "mixtral": EXPERTS,
     "gpt_oss": WINDOW | EXPERTS,
 }
@@ -88,6 +89,30 @@ def test_a_model_of_ones_own_generates():
         np.testing.assert_array_equal(cache.logits(ids[:, :end]), whole[:, end - 1])
 
 
+class Filter(nn.Conv1d):
+    """Each token sees earlier ones, and with `ahead` a later one too."""
+
+    def __init__(self, taps, dilation=1, groups=16, ahead=0):
+        super().__init__(16, 16, taps, 1, (taps - 1) * dilation, dilation, groups)
+        self.ahead = ahead
+
+    def forward(self, x):
+        y = super().forward(x.transpose(1, 2)).tanh()
+        return x + y[..., self.ahead : self.ahead + x.shape[1]].transpose(1, 2)
+
+
+@pytest.mark.parametrize("settings", [(4, 1, 16), (3, 9, 1), (1, 1, 1)], ids=str)
+def test_causal_convolutions_read_earlier_tokens_from_the_cache(settings, monkeypatch):
+    monkeypatch.setattr("qfuse.runtime.generation.cache._CHUNK", 8)
+    model = Model(quantized(Plain(Filter(*settings))).graph)
+    ids, cache = token_ids(2, 40).numpy(), Cache(model.decoder())
+    whole = model(ids)
+    assert model.decoder().is_exact
+    for end in (1, 2, 3, 6, 7, 30, 31, 20, 40):
+        np.testing.assert_array_equal(cache.logits(ids[:, :end]), whole[:, end - 1])
+    np.testing.assert_array_equal(cache.logits(ids[::-1, :35]), whole[::-1, 34])
+
+
 @pytest.mark.parametrize(
     "settings",
     [{"activation_bits": 16}, {"rules": [qfuse.Rule(op="linear", activation_bits=16)]}],
@@ -106,6 +131,8 @@ def test_a_model_with_16_bit_activations_generates(settings):
     ("model", "reason"),
     [
         (lambda: Plain(causal=False), "not causal"),
+        # A short trial would not show that it looks so far ahead.
+        (lambda: Plain(Filter(2, 30, ahead=30)), "convolution mix.* is not causal"),
         (lambda: Plain(lambda x: x.cumsum(1)), "meet outside attention"),
         (lambda: Plain(lambda x: x + nn.functional.pad(x, (0, 0, 20, 0))[:, :-20]), "outside"),
     ],

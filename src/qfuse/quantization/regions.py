@@ -22,6 +22,7 @@ STREAM = "part of a transformer's residual stream, whose outliers no fixed range
 MASK = "it carries a mask, which must not set a range"
 UNNEEDED = "no int8 layer reads its result, so quantizing would only add error"
 ON_INPUT = "it carries the model's input, which only a layer with weights gains from rounding"
+SHORT = "it mixes a few neighbouring tokens, whose outliers no fixed range holds, at little cost"
 STATE = "it is state, whose rounding would build up from call to call"
 _LOGARITHMS = {"log", "log2", "log10", "log1p"}
 _PERIODIC = {"sin", "cos"}
@@ -55,6 +56,8 @@ class Regions:
                     stream |= flow.around([node.output])
         self.floats: dict[Value, str] = dict.fromkeys(stream, STREAM)
         self.layers = {layer: _feeds(name) for layer, name in _sensitive_layers(nodes, flow)}
+        if not any(value.is_float for value in graph.inputs):
+            self.layers |= {n: SHORT for n in nodes if _is_short_filter(n) and n["x"] in stream}
         for node in nodes:
             if node in self.layers:
                 seeds, why = [node["x"]], self.layers[node]
@@ -192,6 +195,11 @@ def _reaches_attention(value: Value) -> bool:
         user.op == "attention" or (user.operator.shares_scale and _reaches_attention(user.output))
         for user in value.users
     )
+
+
+def _is_short_filter(node: Node) -> bool:
+    """Whether it is a depthwise convolution over one axis."""
+    return node.op == "conv" and node["weight"].shape[1:-1] == (1,)
 
 
 def _feeds(function: str) -> str:

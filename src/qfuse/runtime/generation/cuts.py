@@ -23,7 +23,7 @@ class Cutter(GraphBuilder):
         return self.nodes[-1].output
 
     def last_logits(self, logits: Value, rows: Dim) -> Value:
-        """The layers after the last attention then compute only those rows too."""
+        """The layers after the last that mixes tokens then compute only those rows too."""
         self._tail = set(itertools.takewhile(_keeps_tokens_apart, reversed(self.nodes)))
         return self.last(logits, 1, rows)
 
@@ -78,9 +78,8 @@ class Cutter(GraphBuilder):
 
 
 def _keeps_tokens_apart(node: Node) -> bool:
-    return (
-        node.op not in ("attention", "cached_attention") and node.operator.kind is not Kind.PRODUCT
-    )
+    mixes = node.op in ("attention", "cached_attention", "conv")
+    return not mixes and node.operator.kind is not Kind.PRODUCT
 
 
 def _picks_rows(node: Node) -> bool:

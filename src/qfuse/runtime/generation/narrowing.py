@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from qfuse.ir import Block, Dim, Kind, Node, Shape, Size, Value
-from qfuse.ir.sizes import substitute, symbols_in
+from qfuse.ir.sizes import call, substitute, symbols_in
 from qfuse.ops import build, rebuild
 from qfuse.ops.cache import token_floats
 from qfuse.runtime.generation.cuts import Cutter
@@ -59,6 +59,9 @@ class Narrower(Cutter):
             raise cannot_generate("its layers branch or loop")
         if node.op == "attention":
             self._attend(node)
+            return
+        if node.op == "conv" and (axes := self._token_axes(node.output.shape[2:])):
+            self._convolve(node, axes[0])
             return
         # Scores have an axis of queries and then one of keys, which stays whole.
         makes_scores = any(len(self._token_axes(v.shape)) > 1 for v in node.outputs)
@@ -117,11 +120,40 @@ class Narrower(Cutter):
             return self.again(value, [self._with_past(node["x"])], attrs)
         if not (is_by_token and value.is_float):
             raise cannot_generate(f"no cache fits the keys or values of {node.name}")
-        axis = value.shape.index(NEW)
+        return self._appended(value, value.shape.index(NEW))
+
+    def _appended(self, value: Value, axis: int) -> Value:
+        """All tokens' rows, from a cache to which it adds the new ones."""
         shape = (*value.shape[:axis], CAPACITY, *value.shape[axis + 1 :])
         self.caches.append(Value("float32", shape, name=f"cache{len(self.caches)}"))
         written = self.op("scatter", self.caches[-1], value, self.places, axis=axis)
         return self.slice(written, axis, 0, self.length)
+
+    def _convolve(self, node: Node, along: int) -> None:
+        """The tokens before the new ones take the place of a causal convolution's padding."""
+        x, axis, padding = self._new_rows(node["x"]), 2 + along, list(node.attrs["padding"])
+        reach = (node["weight"].shape[axis] - 1) * node.attrs["dilation"][along]
+        if (padding[along], node.attrs["stride"][along], x.shape[axis]) != ((reach, 0), 1, NEW):
+            raise cannot_generate(f"the convolution {node.name} is not causal, or has a stride")
+        if reach:
+            earlier = call("min", self.length - NEW, reach)
+            x, padding[along] = self._window(x, axis, earlier + NEW), (reach - earlier, 0)
+        residual = node.operand("residual")
+        changes = {"x": x, "residual": residual and self._new_rows(residual)}
+        self._replace(node, rebuild(node, **changes, padding=tuple(padding), sources=node.sources))
+
+    def _window(self, x: Value, axis: int, rows: Dim) -> Value:
+        """So many of the last tokens. A cache holds floats, which give codes back exactly."""
+        floats = self.op("dequantize", x) if x.quant else x
+        seen = self._appended(self.swap(floats, 1, axis), 1)
+        window = self.swap(self.slice(seen, 1, self.length - rows, rows), 1, axis)
+        return self.op("quantize", window, quant=x.quant) if x.quant else window
+
+    def _replace(self, node: Node, narrowed: Node) -> None:
+        self.nodes.append(narrowed)
+        node.output.replace_with(narrowed.output)
+        node.detach()
+        self.hidden.add(narrowed.output)
 
     def _attend(self, node: Node) -> None:
         (query, key, value), mask = node.operands[:3], node.operand("mask")
@@ -135,10 +167,7 @@ class Narrower(Cutter):
             mask = self._causal(mask) if node.attrs["causal"] else mask
             past = {"key": self._with_past(key), "value": self._with_past(value)}
             result = rebuild(node, **past, mask=mask, causal=False, sources=node.sources)
-        self.nodes.append(result)
-        node.output.replace_with(result.output)
-        node.detach()
-        self.hidden.add(result.output)
+        self._replace(node, result)
 
     def _write(self, key: Value, value: Value, attention: Node) -> Node:
         """The node that adds them to the cache. Heads that the model repeats are kept once."""

@@ -39,6 +39,9 @@ def _keeps_elements(node: Node, length: set[str]) -> bool:
         return grows(shapes[1:]) or not grows(shapes[0][attrs["axis"] :][: len(shapes) - 1])
     if node.op == "pad":
         return not any(grows(n) and n != m for n, m in zip(*shapes, node.output.shape, strict=True))
+    if node.op == "conv":
+        sides = zip(shapes[0][2:], attrs["padding"], strict=True)
+        return not any(grows(size) and after for size, (_, after) in sides)
     if node.op in _ALONG_ROWS:
         return not grows(shapes[0][-1])
     if axes := attrs.get("axes", (attrs["axis"],) if "axis" in attrs else ()):
