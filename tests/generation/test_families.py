@@ -81,8 +81,19 @@ class Plain(nn.Module):
         return self.head(x)
 
 
-def test_a_model_of_ones_own_generates():
-    model = Model(quantized(Plain()).graph)
+def over_halves(x):
+    """Each token attends to its own two halves."""
+    halves = x.unflatten(2, (2, 8))
+    return nn.functional.scaled_dot_product_attention(halves, halves, halves).flatten(2)
+
+
+@pytest.mark.parametrize(
+    "mix",
+    [lambda x: x, over_halves, lambda x: x.gather(2, x.argsort(2))],
+    ids=["plain", "attention within a token", "gather"],
+)
+def test_a_model_of_ones_own_generates(mix):
+    model = Model(quantized(Plain(mix)).graph)
     ids, cache = token_ids(2, 9).numpy(), Cache(model.decoder())
     whole = model(ids)
     for end in (1, 4, 5, 9):
@@ -133,6 +144,7 @@ def test_a_model_with_16_bit_activations_generates(settings):
         (lambda: Plain(causal=False), "not causal"),
         # A short trial would not show that it looks so far ahead.
         (lambda: Plain(Filter(2, 30, ahead=30)), "convolution mix.* is not causal"),
+        (lambda: Plain(lambda x: x[:, torch.arange(x.shape[1]) // 2]), "mixes tokens"),
         (lambda: Plain(lambda x: x.cumsum(1)), "meet outside attention"),
         (lambda: Plain(lambda x: x + nn.functional.pad(x, (0, 0, 20, 0))[:, :-20]), "outside"),
     ],

@@ -57,7 +57,8 @@ class Narrower(Cutter):
         """Makes the node compute only for the new tokens."""
         if node.blocks:
             raise cannot_generate("its layers branch or loop")
-        if node.op == "attention":
+        # Attention may also serve each token by itself, as over the results of earlier layers.
+        if node.op == "attention" and not self._token_axes(node.output.shape[:2]):
             self._attend(node)
             return
         if node.op == "conv" and (axes := self._token_axes(node.output.shape[2:])):
@@ -70,6 +71,7 @@ class Narrower(Cutter):
             node.set_input(1, self._with_past(node.operands[1]))
             node.set_input(0, self._new_rows(node.operands[0], makes_scores))
         else:
+            self._renumber(node)
             node.inputs = [v and self._new_rows(v, makes_scores) for v in node.inputs]
         if not (reads_scores and node.attrs.get("axis") == node.operands[0].rank - 1):
             node.attrs = {key: self._resized(a, makes_scores) for key, a in node.attrs.items()}
@@ -79,6 +81,21 @@ class Narrower(Cutter):
                 raise cannot_generate(f"{node.name} mixes neighbouring tokens outside attention")
         self.nodes.append(node)
         self.hidden.update(node.outputs)
+
+    def _renumber(self, node: Node) -> None:
+        """A gather numbers the tokens to keep each to its own row, and so must count new ones."""
+        if node.op != "index" or node["x"] not in self.hidden:
+            return
+        sizes = node["x"].shape[node.attrs["axis"] :]
+        for place, (size, index) in enumerate(zip(sizes, node.operands[1:], strict=False), 1):
+            if size == NEW:
+                source = index.producer
+                while source and source.op == "reshape":
+                    source = source["x"].producer
+                if not (source and source.op == "arange" and source.output.shape == (self.length,)):
+                    raise cannot_generate(f"{node.name} mixes tokens outside attention")
+                counted = self.reshape(self.op("arange", length=NEW), self._resized(index.shape))
+                node.set_input(place, counted)
 
     def _resized(self, sizes: Any, keeps_keys: bool = False) -> Any:
         if keeps_keys and isinstance(sizes, tuple) and sizes:
