@@ -9,6 +9,7 @@ import numpy as np
 import onnxruntime
 import pytest
 import torch
+import transformers
 from safetensors.numpy import load_file
 from support.snr import snr_db
 from torch import nn
@@ -375,7 +376,7 @@ def test_a_large_model_that_writes_to_its_weights_is_left_as_it_was(large):
 
 def test_a_poor_result_gets_the_search_though_a_large_model_is_not_run(large, monkeypatch):
     monkeypatch.setattr("qfuse.quantization.language.calibrator.POOR_DB", 100)
-    monkeypatch.setattr("qfuse.quantization.language.calibrator.logit_errors", lambda *_: (1, 1))
+    monkeypatch.setattr("qfuse.quantization.language.calibrator.result_errors", lambda *_: (1, 1))
     model = Model(depth=1)
     q = quantized(model)
     assert q.report().to_dict()["trials"]
@@ -398,6 +399,54 @@ def test_a_large_models_transposed_weights_go_into_a_file(large):
     (weight,) = (node["weight"].data for node in graph.walk() if node.op == "linear")
     assert isinstance(weight.base, mmap.mmap)
     assert np.array_equal(weight, model.head.weight.detach().T)
+
+
+def seq2seq(kind):
+    """A model of tokens or of sound, with its inputs by seed."""
+    torch.manual_seed(0)
+    shared = {"vocab_size": VOCABULARY, "d_model": 64, "pad_token_id": 0, "eos_token_id": 2}
+    shared |= {"decoder_start_token_id": 1, "bos_token_id": 1}
+    if kind == "t5":
+        config = transformers.T5Config(d_kv=32, d_ff=64, num_layers=1, num_heads=2, **shared)
+        model = transformers.T5ForConditionalGeneration(config)
+        return model.eval().requires_grad_(False), lambda seed: {"input_ids": ids(seed, 4)}
+    sides = {"layers": 1, "attention_heads": 2, "ffn_dim": 64}
+    shared |= {f"{side}_{key}": n for side in ("encoder", "decoder") for key, n in sides.items()}
+    config = transformers.WhisperConfig(
+        num_mel_bins=8, max_source_positions=64, begin_suppress_tokens=None, **shared
+    )
+    model = transformers.WhisperForConditionalGeneration(config).eval().requires_grad_(False)
+    return model, lambda seed: {"input_features": (ids(seed, 64) / WORDS).view(4, 8, 128)}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["t5", "whisper"])
+def test_a_large_encoder_decoder_takes_the_sweep_and_is_not_copied(kind, large, monkeypatch):
+    (model, source), to = seq2seq(kind), torch.Tensor.to
+
+    def without_copies(tensor, *args, **kwargs):
+        assert not (kwargs.get("copy") and tensor.numel() > 2**16), "a weight is copied"
+        return to(tensor, *args, **kwargs)
+
+    monkeypatch.setattr(torch.Tensor, "to", without_copies)
+    monkeypatch.setattr("qfuse.quantization.regions._STEM_SHARE", 0.2)
+    monkeypatch.setattr("qfuse.frontends.torch.borrowing._HEAVY", 2**10)
+    q = qfuse.quantize(model, [source(1), source(2)])
+    report = q.report().to_dict()
+    assert not report["trials"]
+    bits = [node.attrs["bits"] for node in q.graph.walk() if node.op == "attention"]
+    assert [*map(bool, bits)] == [True, False, False]
+    assert ("quantized layer by layer" in str(report)) == (kind == "whisper")
+    unseen = source(3) | {"decoder_input_ids": ids(4, 4)[:, :9]}
+    expected, actual = model(**unseen), q(**unseen)
+    assert snr_db(expected.logits, actual.logits) > 30
+    encoded = snr_db(expected.encoder_last_hidden_state, actual.encoder_last_hidden_state)
+    assert q.graph.metadata["qfuse.errors"][1]["snr_db"] == pytest.approx(encoded, abs=2)
+    steps = q.generate(
+        **source(3), max_new_tokens=5, output_logits=True, return_dict_in_generate=True
+    )
+    whole = q(**source(3), decoder_input_ids=steps["sequences"][:, :-1]).logits
+    assert torch.equal(steps["logits"][-1], whole[:, -1])
 
 
 def test_a_bad_id_names_its_batch_though_a_large_model_is_not_run(large):

@@ -13,6 +13,7 @@ from qfuse import compiler
 from qfuse.api.arguments import check_inputs
 from qfuse.errors import QfuseError, held_warnings
 from qfuse.frontends.torch.arguments import is_input, runs, tensors_in
+from qfuse.frontends.torch.borrowing import borrowing_copy, is_large
 from qfuse.frontends.torch.errors import NotExportable
 from qfuse.frontends.torch.isolation import one_tracer
 from qfuse.frontends.torch.models import as_module, runnable_copy, signature_of
@@ -86,7 +87,7 @@ class Feeder:
         if not named.keys().isdisjoint(("decoder_input_ids", "decoder_inputs_embeds", "labels")):
             return call
         with one_tracer(), held_warnings(), torch.no_grad():
-            module = self._generator = self._generator or runnable_copy(self.model)
+            module = self._generator = self._generator or self._generating_copy(named)
             # Some make the decoder's inputs of the encoder's, and the others refuse to.
             with contextlib.suppress(ValueError):
                 module(**named)
@@ -95,6 +96,15 @@ class Feeder:
             ids = generate(**named, **_DECODING)["sequences"]
         self.notes["Calibration gave the decoder the tokens that the float model generates."] = None
         return Call(call.args, call.kwargs | {"decoder_input_ids": ids})
+
+    def _generating_copy(self, named: dict[str, Any]) -> torch.nn.Module:
+        first = tree_map_only(torch.Tensor, lambda t: t[:1] if t.dim() else t, named)
+
+        def generate(module: Any) -> None:
+            module.generate(**first, **_DECODING | {"max_length": 8})
+
+        borrowed = borrowing_copy(self.model, generate) if is_large(self.model) else None
+        return runnable_copy(self.model) if borrowed is None else borrowed
 
     def look_ahead(self, calls: Iterator[Call]) -> list[Call]:
         """The next call and, while they leave out an optional tensor, a few after it.

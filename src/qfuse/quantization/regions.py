@@ -17,12 +17,14 @@ from qfuse.passes.kinds import (
     variables,
 )
 from qfuse.recipe import Recipe
+from qfuse.spill import is_large
 
 STREAM = "part of a transformer's residual stream, whose outliers no fixed range holds"
 MASK = "it carries a mask, which must not set a range"
 UNNEEDED = "no int8 layer reads its result, so quantizing would only add error"
 ON_INPUT = "it carries the model's input, which only a layer with weights gains from rounding"
 SHORT = "it mixes a few neighbouring tokens, whose outliers no fixed range holds, at little cost"
+STEM = "a large language model is quantized layer by layer, without the range that it would need"
 STATE = "it is state, whose rounding would build up from call to call"
 _LOGARITHMS = {"log", "log2", "log10", "log1p"}
 _PERIODIC = {"sin", "cos"}
@@ -30,6 +32,7 @@ _PERIODIC = {"sin", "cos"}
 _STEEP = {"log", "sqrt", "rsqrt", *_PERIODIC}
 # A layer with no more inputs than this reads positions or times, and costs little in float.
 _COORDINATES = 4
+_STEM_SHARE = 0.02
 
 
 class Regions:
@@ -56,6 +59,7 @@ class Regions:
                     stream |= flow.around([node.output])
         self.floats: dict[Value, str] = dict.fromkeys(stream, STREAM)
         self.layers = {layer: _feeds(name) for layer, name in _sensitive_layers(nodes, flow)}
+        self.layers |= dict.fromkeys(_stem(graph), STEM)
         if not any(value.is_float for value in graph.inputs):
             self.layers |= {n: SHORT for n in nodes if _is_short_filter(n) and n["x"] in stream}
         for node in nodes:
@@ -195,6 +199,17 @@ def _reaches_attention(value: Value) -> bool:
         user.op == "attention" or (user.operator.shares_scale and _reaches_attention(user.output))
         for user in value.users
     )
+
+
+def _stem(graph: Graph) -> list[Node]:
+    """The few convolutions through which a large language model hears or sees."""
+    weighted = [n for n in graph.body.nodes if n.operator.has_weight and n.operand("weight")]
+    sizes = {n: data.size for n in weighted if (data := n["weight"].data) is not None}
+    convs = [node for node in sizes if node.op == "conv"]
+    tables = {node["weight"].shape[:1] for node in sizes if node.op == "embedding"}
+    gives_logits = any(y.shape[2:] in tables for y in graph.outputs)
+    are_few = sum(sizes[node] for node in convs) <= _STEM_SHARE * sum(sizes.values())
+    return convs if convs and gives_logits and are_few and is_large(graph) else []
 
 
 def _is_short_filter(node: Node) -> bool:

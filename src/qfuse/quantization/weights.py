@@ -14,6 +14,7 @@ LARGEST_CODE = WEIGHT_TYPE.max
 SMALLEST_SCALE = 1e-30
 SCALE_CANDIDATES = 12
 _GROUPABLE = ("linear", "embedding", "embedding_bag")
+_ROWS_AT_ONCE = 2048
 
 
 def weight_group(node: Node, settings: Settings) -> int | None:
@@ -54,8 +55,11 @@ def quantize_weight(node: Node, name: str = "weight", group: int | None = None) 
     if group:
         rounder = GroupRounder(rows, choose_scales(rows, paired=False), group)
         return constant(rounder.round_nearest(), rounder.quant, node[name].name)
-    scales = choose_scales(rows, paired)
-    return as_constant(node, round_nearest(rows / scales[:, None], paired), scales, name)
+    scales, codes = choose_scales(rows, paired), np.empty(rows.shape, WEIGHT_TYPE.dtype)
+    for start in range(0, len(rows), _ROWS_AT_ONCE):
+        part = slice(start, start + _ROWS_AT_ONCE)
+        codes[part] = round_nearest(rows[part] / scales[part, None], paired)
+    return as_constant(node, codes, scales, name)
 
 
 def float_rows(node: Node, name: str = "weight") -> Array:

@@ -1,6 +1,6 @@
 """Captures a large model of tokens without copying its weights, and on only a few tokens."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -10,34 +10,47 @@ from qfuse import spill
 from qfuse.frontends.torch.copying import evaluation_copy, is_weight
 from qfuse.frontends.torch.eager import without_dynamo
 from qfuse.frontends.torch.isolation import own_random_numbers
-from qfuse.frontends.torch.tensors import copied
-from qfuse.ir import Array, Node, Value
-from qfuse.ops.interpreter import Interpreter, Symbols
+from qfuse.ir import Array, Block, Graph, Kind, Node, Value
+from qfuse.ops import build
+from qfuse.ops.interpreter import Interpreter, Symbols, array_of, resolved
+from qfuse.runtime.executor import Executor
 from qfuse.torch_internals import TorchDispatchMode, schema, tree_leaves, tree_map_only
 
-# A prime, so that no other size of the model is taken for the length.
-ROWS, TOKENS = 2, 23
+# Primes, so that no other size of the model is taken for a length.
+ROWS, TOKENS, DECODED = 2, 23, 19
+_HEAVY = 2**19
 
 
-def few_tokens(model: nn.Module, arguments: Any) -> Any | None:
-    """A corner of the arguments, if they are one batch of tokens and the model is large."""
+def is_large(model: nn.Module) -> bool:
+    return sum(weight.nbytes for weight in _weights(model)) >= spill.LARGE_BYTES
+
+
+def few_tokens(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any | None:
+    """A corner of the arguments, if they are a batch of tokens, or a decoder's with its source."""
+    decoded = {name: item for name, item in kwargs.items() if name.startswith("decoder_")}
+    rest = args, {name: item for name, item in kwargs.items() if name not in decoded}
+    corner = _corner(rest, TOKENS)
+    if "decoder_input_ids" not in decoded:
+        return corner
+    args, kwargs = corner or tree_map_only(torch.Tensor, lambda t: t[:ROWS] if t.dim() else t, rest)
+    own = _corner(decoded, DECODED)
+    return own and (args, kwargs | own)
+
+
+def _corner(arguments: Any, tokens: int) -> Any | None:
     tensors = [leaf for leaf in tree_leaves(arguments) if torch.is_tensor(leaf)]
-    if (
-        sum(weight.nbytes for weight in _weights(model)) < spill.LARGE_BYTES
-        or len({tensor.shape for tensor in tensors}) != 1
-        or any(tensor.is_floating_point() or tensor.dim() != 2 for tensor in tensors)
+    if len({tensor.shape for tensor in tensors}) != 1 or any(
+        tensor.is_floating_point() or tensor.dim() != 2 for tensor in tensors
     ):
         return None
     # Padding is zeros in a mask, and may be at either end.
-    ends = slice(TOKENS), slice(-TOKENS, None)
+    ends = slice(tokens), slice(-tokens, None)
     end = max(ends, key=lambda end: sum(int(t[:ROWS, end].count_nonzero()) for t in tensors))
     return tree_map_only(torch.Tensor, lambda tensor: tensor[:ROWS, end].clone(), arguments)
 
 
-def borrowing_copy(
-    model: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]
-) -> nn.Module | None:
-    """A copy in evaluation mode with the model's own large weights, unless it would change one."""
+def borrowing_copy(model: nn.Module, use: Callable[[nn.Module], Any]) -> nn.Module | None:
+    """A copy in evaluation mode with the model's own large weights, unless `use` changes one."""
     if any(isinstance(module, torch.jit.ScriptModule) for module in model.modules()):
         return None
     weights = _weights(model)
@@ -50,7 +63,7 @@ def borrowing_copy(
         try:
             trial = copy()
             for _ in range(2):
-                trial(*copied(args), **copied(kwargs))
+                use(trial)
         except Exception:
             # Models fail with every kind of exception, which an ordinary capture then explains.
             return None
@@ -65,13 +78,30 @@ class FrugalInterpreter(Interpreter):
     ) -> None:
         done = set()
         for node in nodes:
-            super().run_nodes((node,), known, symbols)
+            if _is_heavy(node, known):
+                known[node.output] = _computed_natively(node, known, symbols)
+            else:
+                super().run_nodes((node,), known, symbols)
             done.add(node)
             for value in node.operands:
                 if done.issuperset(value.users):
                     known.pop(value, None)
             if node.operator.has_weight:
                 spill.forget_spilled()
+
+
+def _is_heavy(node: Node, known: Mapping[Value, Array]) -> bool:
+    """Whether NumPy would need large temporaries for it, as over the whole window of a sound."""
+    fits = node.op in ("attention", "layer_norm") or node.operator.kind is Kind.ELEMENTWISE
+    return fits and any(known[v].size >= _HEAVY for v in node.operands if v.data is None)
+
+
+def _computed_natively(node: Node, known: dict[Value, Array], symbols: Symbols) -> Array:
+    arrays = {value: array_of(value, known) for value in node.operands}
+    params = {value: Value(value.dtype, array.shape) for value, array in arrays.items()}
+    alone = build(node.op, *(v and params[v] for v in node.inputs), **resolved(node, symbols))
+    graph = Graph.of(Block([*params.values()], [alone], [alone.output]))
+    return Executor(graph).run([*arrays.values()])[0]
 
 
 def _weights(model: nn.Module) -> list[torch.Tensor]:

@@ -11,7 +11,7 @@ from torch.export import ExportedProgram
 from qfuse.errors import QfuseError, warn
 from qfuse.frontends.torch import trees
 from qfuse.frontends.torch.arguments import turn_cache_off, without_unread_keys, zero_defaults
-from qfuse.frontends.torch.borrowing import borrowing_copy, few_tokens
+from qfuse.frontends.torch.borrowing import borrowing_copy, few_tokens, is_large
 from qfuse.frontends.torch.copying import PARALLEL, evaluation_copy
 from qfuse.frontends.torch.errors import NotExportable, summary
 from qfuse.frontends.torch.export.dynamic_shapes import capture_free, reproduces
@@ -21,6 +21,7 @@ from qfuse.frontends.torch.isolation import isolated
 from qfuse.frontends.torch.replay import Replay
 from qfuse.frontends.torch.script import ScriptedModule
 from qfuse.frontends.torch.state import export_with_state, record_restarts, refuse_hidden_state
+from qfuse.frontends.torch.tensors import copied
 from qfuse.ir import Branch, Fixed, Graph
 from qfuse.runtime.arguments import UNREAD_KEYS, ZERO_DEFAULTS
 from qfuse.torch_internals import children_of
@@ -42,12 +43,12 @@ def capture_borrowing(
 
     The graph's constants are the model's own weights, so it serves only while they stay the same.
     """
-    few = few_tokens(model, (args, kwargs))
+    if not is_large(model) or (few := few_tokens(args, kwargs)) is None:
+        return None
     with isolated():
-        if few is None or (module := borrowing_copy(model, *few)) is None:
-            return None
+        module = borrowing_copy(model, lambda copy: copy(*copied(few[0]), **copied(few[1])))
         try:
-            return _capture(module, few[0], few[1], borrows=True)
+            return None if module is None else _capture(module, few[0], few[1], borrows=True)
         except (NotExportable, QfuseError):
             return None
 

@@ -5,17 +5,19 @@ change flips other roundings, which would drown what is measured.
 """
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
-from qfuse.ir import Array, Graph, Node, Value
+from qfuse.ir import Array, Block, Graph, Node, Value
 from qfuse.ir.sizes import evaluate
-from qfuse.ops import bind_inputs
+from qfuse.ops import bind_inputs, build
 from qfuse.quantization.accuracy.evaluator import Score, decibels
 from qfuse.quantization.accuracy.search import Search
 from qfuse.quantization.calibration.sample import Piece
+from qfuse.recipe import Recipe
 from qfuse.runtime.executor import Executor
 
 # With fewer queries or keys, quantizing them takes what the products save.
@@ -53,8 +55,10 @@ class AttentionSearch:
             return score
         decoding = decoding_attentions(self.graph, max(self.evaluator.pieces, key=sample_length))
         reasons = {i: CAUSAL for i in free if self.nodes[i] in decoding}
-        ruled = {i: bits for i in free if i not in reasons and (bits := self._ruled_bits(i))}
-        reasons |= {i: SHORT for i in free if i not in reasons | ruled and self._is_short(i)}
+        rest = {i: self.nodes[i] for i in free if i not in reasons}
+        ruled = {i: bits for i, node in rest.items() if (bits := ruled_bits(self.recipe, node))}
+        short = [i for i, node in rest.items() if is_short(self.graph, node, self.evaluator.pieces)]
+        reasons |= {i: SHORT for i in short if i not in ruled}
         open_ = [i for i in free if i not in reasons | ruled]
         if ruled:
             score = self.evaluator.score(_with_bits(qdq, ruled))
@@ -92,18 +96,32 @@ class AttentionSearch:
                 yield "16 then 8", wide | dict.fromkeys(places[len(places) // 2 :], 8)
         yield "16", wide
 
-    def _ruled_bits(self, place: int) -> int | None:
-        bits = self.recipe.settings(self.nodes[place]).activation_bits
-        return None if bits in ("auto", self.recipe.activation_bits) else int(bits)
 
-    def _is_short(self, place: int) -> bool:
-        """In every sample. A size that is known only as the model runs counts as short."""
-        tokens = [self.nodes[place][name].shape[2] for name in ("query", "key")]
-        for piece in self.evaluator.pieces:
-            sizes = defaultdict(int, bind_inputs(self.graph, piece.arrays))
-            if min(evaluate(count, sizes) for count in tokens) >= LEAST_TOKENS:
-                return False
-        return True
+def ruled_bits(recipe: Recipe, attention: Node) -> int | None:
+    bits = recipe.settings(attention).activation_bits
+    return None if bits in ("auto", recipe.activation_bits) else int(bits)
+
+
+def is_short(graph: Graph, attention: Node, pieces: Iterable[Piece]) -> bool:
+    """In every sample. A size that is known only as the model runs counts as short."""
+    tokens = [attention[name].shape[2] for name in ("query", "key")]
+    for piece in pieces:
+        sizes = defaultdict(int, bind_inputs(graph, piece.arrays))
+        if min(evaluate(count, sizes) for count in tokens) >= LEAST_TOKENS:
+            return False
+    return True
+
+
+def changed_db(
+    attention: Node, known: Mapping[Value, Array], threads: int | None, **changes: Any
+) -> float:
+    """The signal-to-noise ratio of its result with other attributes, on these operands."""
+    arrays = [np.asarray(known.get(value, value.data)) for value in attention.operands]
+    params = [Value(array.dtype.name, array.shape) for array in arrays]
+    forms = [build("attention", *params, **attention.attrs | own) for own in ({}, changes)]
+    both = Graph.of(Block(params, forms, [form.output for form in forms]))
+    exact, changed = Executor(both, threads=threads).run(arrays)
+    return float(decibels(np.square(changed - exact).sum() / (np.square(exact).sum() + 1e-30)))
 
 
 def sample_length(piece: Piece) -> float:

@@ -8,18 +8,17 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from qfuse.errors import QfuseError
-from qfuse.ir import Array, Block, Graph, Node, Value
-from qfuse.ops import build
+from qfuse.ir import Array, Graph, Node, Value
 from qfuse.quantization.accuracy.attention import (
     CAUSAL,
     attentions_of,
+    changed_db,
     decoding_attentions,
     sample_length,
 )
 from qfuse.quantization.accuracy.lockstep import Lockstep
 from qfuse.quantization.calibration.plan import CalibrationPlan
 from qfuse.quantization.calibration.sample import Piece
-from qfuse.runtime.executor import Executor
 from qfuse.runtime.generation.signature import token_input
 
 # The next layer rounds attention's result to 8 bits, whose error is some thirty times as large.
@@ -66,12 +65,6 @@ def _may_generate(graph: Graph) -> bool:
 
 
 def _is_harmless(attention: Node, known: Mapping[Value, Array], threads: int | None) -> bool:
-    arrays = [np.asarray(known.get(value, value.data)) for value in attention.operands]
-    if not all(np.abs(array).max(initial=0) <= LARGEST for array in arrays[1:3]):
-        return False
-    params = [Value(array.dtype.name, array.shape) for array in arrays]
-    forms = [build("attention", *params, **attention.attrs) for _ in range(2)]
-    forms[1].attrs["compact"] = True
-    both = Graph.of(Block(params, forms, [form.output for form in forms]))
-    exact, rounded = Executor(both, threads=threads).run(arrays)
-    return bool(np.square(rounded - exact).sum() <= np.square(exact).sum() / 10 ** (LEAST_DB / 10))
+    stored = (np.asarray(known.get(value, value.data)) for value in attention.operands[1:3])
+    fits = all(np.abs(array).max(initial=0) <= LARGEST for array in stored)
+    return fits and changed_db(attention, known, threads, compact=True) >= LEAST_DB

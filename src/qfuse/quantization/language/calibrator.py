@@ -18,7 +18,8 @@ from qfuse.quantization.accuracy.precision import POOR_DB
 from qfuse.quantization.calibration.plan import CalibrationPlan
 from qfuse.quantization.calibration.sample import Piece
 from qfuse.quantization.calibrator import Calibrator, Conversion
-from qfuse.quantization.language.judging import logit_errors
+from qfuse.quantization.language.attention import choose_attention_bits
+from qfuse.quantization.language.judging import result_errors
 from qfuse.quantization.language.sparing import is_open, spared_layers, sparing_notes
 from qfuse.quantization.language.sweep import Sweep
 from qfuse.quantization.language.tokens import enough, scrambled
@@ -33,18 +34,20 @@ SCRAMBLED = 3
 
 
 def is_language_model(plan: CalibrationPlan) -> bool:
-    """Whether it gives only a logit for each row of its table, and needs no range or search."""
+    """Whether it gives a logit for each row of its table, and needs no range or search.
+
+    It may also give what an encoder hands to its layers.
+    """
     graph, placement = plan.graph, plan.placement
     tables = [node for node in placement.modes if node.op == "embedding"]
     weighted = [node for node in graph.body.nodes if node.operator.has_weight]
-    if not (
-        tables and plan.layers and len(graph.outputs) == 1 and weighted[-1:] == plan.layers[-1:]
-    ):
+    if not (tables and plan.layers and graph.outputs and weighted[-1:] == plan.layers[-1:]):
         return False
     head = plan.layers[-1]
     return (
         any(table["weight"].shape[0] == head["weight"].shape[0] for table in tables)
         and graph.outputs[0].shape == head.output.shape
+        and {layer["x"] for layer in plan.layers[:-1]}.issuperset(graph.outputs[1:])
         and len(placement.modes) == len(tables) + len(plan.layers)
         and all(placement.modes[layer] == "per_token" for layer in plan.layers)
         and all(layer["x"].data is None for layer in plan.layers)
@@ -84,20 +87,22 @@ class LanguageCalibrator(Calibrator):
             pieces += scrambled(self.plan.graph, vocabulary, pieces[:count])
         sweep = Sweep(plan, groups, pieces, judged, self._threads)
         candidate = sweep.run(progress)
-        inputs = [known[head["x"]] for known in sweep.exact.known[: len(judged)]]
+        floats = sweep.exact.known[: len(judged)]
         del sweep
         progress("Measuring the error")
         qdq = candidate.qdq()
-        error, softmax = logit_errors(heads, inputs, lower(qdq), judged, self._threads)
+        choose_attention_bits(plan, qdq, judged, threads := self._threads)
+        softmax, *errors = result_errors(
+            heads, floats, plan.graph.outputs, lower(qdq), judged, threads
+        )
         notes: dict[str, Any] = asdict(Methods(per_token=True, equalize=False)) | {"trials": []}
         qdq.metadata["qfuse.methods"] = notes
         for note in sparing_notes(spared):
             journal.note(qdq, note)
-        snr_db, threads = float(decibels(error)), self._threads
         evaluator = functools.cache(lambda: Evaluator(plan.graph, judged, threads))
-        swept = Conversion(qdq, [snr_db], notes, candidate, evaluator)
+        swept = Conversion(qdq, decibels(np.array(errors)).tolist(), notes, candidate, evaluator)
         may_upgrade = bits == 8 and plan.recipe.activation_bits == "auto"
-        if may_upgrade and decibels(min(error, softmax)) < POOR_DB:
+        if may_upgrade and decibels(min(errors[0], softmax)) < POOR_DB:
             return max(swept, super().convert(progress), key=lambda result: result.snrs_db[0])
         return swept
 

@@ -58,9 +58,13 @@ class Sweep:
         for layer in plan.layers:
             readers[layer["x"]].append(layer)
         candidate.tied = plan.tied
+        # An encoder and its decoder may look tokens up in one table.
+        rounded: dict[tuple[int, int | None], Value] = {}
         for table in plan.placement.modes.keys() - {*plan.layers, *candidate.tied}:
-            codes = quantize_weight(table, group=weight_group(table, plan.settings[table]))
-            candidate.weights[table] = self._spilled(codes)
+            group = weight_group(table, plan.settings[table])
+            if (key := (id(table["weight"].data), group)) not in rounded:
+                rounded[key] = self._spilled(quantize_weight(table, group=group))
+            candidate.weights[table] = rounded[key]
         for index, layers in enumerate(readers.values()):
             if not index % 8:
                 progress(f"Quantizing layers ({100 * index // len(readers)}%)")

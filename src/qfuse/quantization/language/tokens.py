@@ -1,16 +1,20 @@
 """Picks the calibration tokens that are no padding, and draws further ones at random."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 import numpy as np
 
 from qfuse.errors import QfuseError
 from qfuse.ir import Array, Graph, Value
+from qfuse.ir.sizes import count, evaluate
 from qfuse.ops import bind_inputs
 from qfuse.quantization.calibration.sample import Piece
 
 # About so many of the first ids are drawn equally often.
 EQUALLY_LIKELY = 50
+# An encoder runs on at most so many times the tokens that its decoder should have.
+ENCODED = 4
 
 
 def real_tokens(graph: Graph, arrays: Sequence[Array], x: Value) -> Array | None:
@@ -33,7 +37,9 @@ def enough(graph: Graph, x: Value, pieces: Iterable[Piece], tokens: int) -> list
             break
         real = real_tokens(graph, piece.arrays, x)
         taken.append(piece if real is None else _trimmed(graph, piece, real))
-        tokens -= max(array.size for array in piece.arrays) if real is None else int(real.sum())
+        sizes = defaultdict(int, bind_inputs(graph, piece.arrays))
+        own, *encoded = (evaluate(count(y.shape[:-1]), sizes) for y in graph.outputs)
+        tokens -= max(own if real is None else int(real.sum()), sum(encoded) // ENCODED)
     return taken
 
 
