@@ -100,6 +100,13 @@ def test_a_model_of_ones_own_generates(mix):
         np.testing.assert_array_equal(cache.logits(ids[:, :end]), whole[:, end - 1])
 
 
+def test_logits_may_be_padded_beyond_the_table():
+    padded = Plain()
+    padded.head = nn.Linear(16, 160)
+    model, ids = Model(quantized(padded.eval()).graph), token_ids(1, 5).numpy()
+    np.testing.assert_array_equal(Cache(model.decoder()).logits(ids), model(ids)[:, -1])
+
+
 class Filter(nn.Conv1d):
     """Each token sees earlier ones, and with `ahead` a later one too."""
 

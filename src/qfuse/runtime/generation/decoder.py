@@ -156,7 +156,8 @@ class Decoder:
         batch = self._ids.shape[0] if isinstance(self._ids.shape[0], int) else 1
         length = max(min(12, self.context or 12), 4)
         vocabulary = self.step.graph.outputs[0].shape[-1]
-        highest = vocabulary if isinstance(vocabulary, int) else 2
+        # The last logits may be padding, for which the table has no row.
+        highest = min(vocabulary, 32) if isinstance(vocabulary, int) else 2
         ids = np.random.default_rng(0).integers(0, highest, (batch, length))
         sizes = dict.fromkeys(symbols_in(tuple(v.shape[1:] for v in self.sources)), length)
         sources = {v.name: np.ones((batch, *resolve(v.shape[1:], sizes))) for v in self.sources}

@@ -25,7 +25,10 @@ class Narrower(Cutter):
         super().__init__()
         self.ids, (self.batch, self.length) = ids, ids.shape
         if not (isinstance(self.length, Size) and self.length.symbol):
-            raise cannot_generate(f"its capture fixed the length at {self.length} tokens")
+            raise cannot_generate(
+                f"its capture fixed the length at {self.length} tokens, as a recurrent layer's "
+                "loop over them does"
+            )
         self.name = self.length.symbol
         self.places = Value("int64", (NEW,), name="positions")
         self.caches: list[Value] = []
