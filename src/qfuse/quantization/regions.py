@@ -17,14 +17,13 @@ from qfuse.passes.kinds import (
     variables,
 )
 from qfuse.recipe import Recipe
-from qfuse.spill import is_large
 
 STREAM = "part of a transformer's residual stream, whose outliers no fixed range holds"
 MASK = "it carries a mask, which must not set a range"
 UNNEEDED = "no int8 layer reads its result, so quantizing would only add error"
 ON_INPUT = "it carries the model's input, which only a layer with weights gains from rounding"
 SHORT = "it mixes a few neighbouring tokens, whose outliers no fixed range holds, at little cost"
-STEM = "a large language model is quantized layer by layer, without the range that it would need"
+STEM = "a language model is quantized layer by layer, without the range that it would need"
 STATE = "it is state, whose rounding would build up from call to call"
 _LOGARITHMS = {"log", "log2", "log10", "log1p"}
 _PERIODIC = {"sin", "cos"}
@@ -202,14 +201,14 @@ def _reaches_attention(value: Value) -> bool:
 
 
 def _stem(graph: Graph) -> list[Node]:
-    """The few convolutions through which a large language model hears or sees."""
+    """The few convolutions through which a language model hears or sees."""
     weighted = [n for n in graph.body.nodes if n.operator.has_weight and n.operand("weight")]
     sizes = {n: data.size for n in weighted if (data := n["weight"].data) is not None}
     convs = [node for node in sizes if node.op == "conv"]
     tables = {node["weight"].shape[:1] for node in sizes if node.op == "embedding"}
     gives_logits = any(y.shape[2:] in tables for y in graph.outputs)
     are_few = sum(sizes[node] for node in convs) <= _STEM_SHARE * sum(sizes.values())
-    return convs if convs and gives_logits and are_few and is_large(graph) else []
+    return convs if gives_logits and are_few else []
 
 
 def _is_short_filter(node: Node) -> bool:
