@@ -100,6 +100,16 @@ def test_a_model_of_ones_own_generates(mix):
         np.testing.assert_array_equal(cache.logits(ids[:, :end]), whole[:, end - 1])
 
 
+@pytest.mark.slow
+def test_padding_on_the_left_gives_a_single_token_no_branch_of_its_own():
+    """LFM2 leaves its mask out for one token."""
+    model, ids = decoder("lfm2", **FAMILIES["lfm2"]), token_ids(4, 16)
+    mask = (torch.arange(16) >= torch.arange(4, 0, -1)[:, None]).long()
+    q = qfuse.quantize(model, [{"input_ids": ids, "attention_mask": mask}])
+    first = q(input_ids=ids[:, :1], attention_mask=mask[:, -1:]).logits[:, 0].argmax(1)
+    assert torch.equal(q.generate(ids[:, :1], max_new_tokens=1)[:, 1], first)
+
+
 def test_logits_may_be_padded_beyond_the_table():
     padded = Plain()
     padded.head = nn.Linear(16, 160)
@@ -150,7 +160,7 @@ def test_a_model_with_16_bit_activations_generates(settings):
     [
         (lambda: Plain(causal=False), "not causal"),
         # A short trial would not show that it looks so far ahead.
-        (lambda: Plain(Filter(2, 30, ahead=30)), "convolution mix.* is not causal"),
+        (lambda: Plain(Filter(2, 30, ahead=30)), "convolution mix.* other padding"),
         (lambda: Plain(lambda x: x[:, torch.arange(x.shape[1]) // 2]), "mixes tokens"),
         (lambda: Plain(lambda x: x.cumsum(1)), "meet outside attention"),
         (lambda: Plain(lambda x: x + nn.functional.pad(x, (0, 0, 20, 0))[:, :-20]), "outside"),

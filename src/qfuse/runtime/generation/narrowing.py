@@ -154,7 +154,10 @@ class Narrower(Cutter):
         x, axis, padding = self._new_rows(node["x"]), 2 + along, list(node.attrs["padding"])
         reach = (node["weight"].shape[axis] - 1) * node.attrs["dilation"][along]
         if (padding[along], node.attrs["stride"][along], x.shape[axis]) != ((reach, 0), 1, NEW):
-            raise cannot_generate(f"the convolution {node.name} is not causal, or has a stride")
+            raise cannot_generate(
+                f"the convolution {node.name} has a stride, or other padding than {reach} zeros "
+                "before the first token"
+            )
         if reach:
             earlier = call("min", self.length - NEW, reach)
             x, padding[along] = self._window(x, axis, earlier + NEW), (reach - earlier, 0)

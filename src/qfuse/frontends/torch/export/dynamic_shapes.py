@@ -29,7 +29,7 @@ from qfuse.frontends.torch.export.size_branches import (
     with_other_branches,
 )
 from qfuse.frontends.torch.tensors import to_array
-from qfuse.ir import Graph, Guard, symbol
+from qfuse.ir import Graph, Guard, Value, symbol
 from qfuse.ir.sizes import call, count, holds, resolve, symbols_in
 from qfuse.ops import bind_inputs
 from qfuse.runtime.stream import initial_state
@@ -132,7 +132,8 @@ def _check_size_one(graph: Graph, flat: FlatModel, tensors: Tensors) -> None:
         ):
             continue
         shapes = [resolve(param.shape, probe) for param in graph.inputs]
-        for small in _with_small_integers(list(map(resized, tensors, shapes))):
+        cut = list(map(_unpadded, graph.inputs, map(resized, tensors, shapes)))
+        for small in _with_small_integers(cut):
             if expected := float_result(flat, small, calls_of(graph)):
                 break
         else:
@@ -144,6 +145,12 @@ def _check_size_one(graph: Graph, flat: FlatModel, tensors: Tensors) -> None:
         elif not broken:
             product = count(map(symbol, ones))
             graph.guards += (Guard(call("ne", product, 1), f"{product} != 1"),)
+
+
+def _unpadded(param: Value, tensor: torch.Tensor) -> torch.Tensor:
+    """A sequence's only token is no padding, and models count on that."""
+    is_mask = param.name == "attention_mask" and tensor.shape[1:] == (1,) and not param.is_float
+    return torch.ones_like(tensor) if is_mask else tensor
 
 
 def _with_small_integers(tensors: Tensors) -> Iterator[Tensors]:
