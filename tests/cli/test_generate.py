@@ -46,12 +46,25 @@ def test_a_chat_template_that_would_lose_the_prompt_is_not_kept(tmp_path):
         assert _chat_format(str(tmp_path)) == {}
 
 
+SEQ2SEQ = {
+    "t5": {"num_layers": 1, "d_kv": 8, "d_ff": 16, "num_heads": 2},
+    # It runs without decoder_input_ids too.
+    "bart": {"forced_eos_token_id": None}
+    | {
+        f"{side}_{name}": size
+        for side in ("encoder", "decoder")
+        for name, size in {"layers": 1, "attention_heads": 2, "ffn_dim": 16}.items()
+    },
+}
+
+
 @pytest.mark.slow
-def test_an_encoder_decoder_generates_from_the_command_line(cli, tmp_path):
+@pytest.mark.parametrize("family", SEQ2SEQ)
+def test_an_encoder_decoder_generates_from_the_command_line(family, cli, tmp_path):
     torch.manual_seed(0)
-    sizes = {"vocab_size": 96, "d_model": 16, "d_kv": 8, "d_ff": 16, "num_heads": 2}
-    config = transformers.T5Config(num_layers=1, decoder_start_token_id=3, **sizes)
-    transformers.T5ForConditionalGeneration(config).save_pretrained("source")
+    shared = {"vocab_size": 96, "d_model": 16, "decoder_start_token_id": 3}
+    config = transformers.AutoConfig.for_model(family, **shared, **SEQ2SEQ[family])
+    transformers.AutoModelForSeq2SeqLM.from_config(config).save_pretrained("source")
     word_tokenizer().save_pretrained("source")
     (tmp_path / "texts.txt").write_text("5 6 7 8\n9 10 11\n")
     cli("quantize", "hf:source", "-c", "texts.txt", "-o", "model.qf")

@@ -60,6 +60,15 @@ def test_t5_gives_the_scores_of_whole_passes(t5, beams):
     assert (ours.logits[0] - first).norm() < 0.1 * first.norm()
 
 
+def test_a_tuple_gives_t5_its_mask(t5):
+    source, mask = (
+        token_ids(4, 12, seed=5),
+        (torch.arange(12) < torch.arange(9, 13)[:, None]).long(),
+    )
+    q = quantized(t5[0], (source, mask))
+    assert [v.name for v in q.graph.inputs] == ["input_ids", "attention_mask", "decoder_input_ids"]
+
+
 def test_words_of_the_source_are_guessed(t5):
     model, source = Model(t5[1].graph), token_ids(1, 9, seed=2).numpy()
     ids, speculator = np.c_[[1], source], Speculator(model.decoder())

@@ -70,6 +70,8 @@ class Feeder:
         self._is_input: dict[int, bool] = {}
         self._takes_record: bool | None = None
         self._variadic_count = 0
+        has_encoder = getattr(getattr(model, "config", None), "is_encoder_decoder", False)
+        self._decodes = has_encoder and hasattr(model, "generate")
         self._generator: torch.nn.Module | None = None
 
     def calls(self, data: Any) -> Iterator[Call]:
@@ -80,8 +82,7 @@ class Feeder:
 
     def _with_decoder_inputs(self, call: Call) -> Call:
         """For an encoder-decoder that needs them, the tokens that the float model generates."""
-        config = getattr(self.model, "config", None)
-        if not (getattr(config, "is_encoder_decoder", False) and hasattr(self.model, "generate")):
+        if not self._decodes:
             return call
         named = dict(zip((p.name for p in self.parameters), call.args, strict=False)) | call.kwargs
         if not named.keys().isdisjoint(("decoder_input_ids", "decoder_inputs_embeds", "labels")):
@@ -194,7 +195,8 @@ class Feeder:
         if item is not None and index not in self._is_input:
             is_last = all(p.default is not None for p in self.parameters[index + 1 :])
             fills = not _looks_like_labels(item, parameter.name.lower(), is_last)
-            if fills:
+            # An encoder-decoder cannot be tried before its decoder has tokens.
+            if fills and not (self._decodes and parameter.name.endswith(("_mask", "_ids"))):
                 with one_tracer(), held_warnings():
                     given = self._on_cpu(list(items[: index + 1]))
                     fills = is_input(runnable_copy(self.model), given)

@@ -86,6 +86,8 @@ def load_transformer(name: str) -> tuple[Any, Metadata]:
     for module in model.modules():  # T5's decoder has a configuration of its own.
         if hasattr(getattr(module, "config", None), "use_cache"):
             module.config.use_cache = False
+    if config.is_encoder_decoder and not is_encoder:
+        model.register_forward_pre_hook(_require_decoder_tokens, with_kwargs=True)
     metadata: Metadata = {}
     if architecture.endswith("Classification"):
         metadata["classes"] = [config.id2label[index] for index in range(config.num_labels)]
@@ -116,6 +118,12 @@ def load_transformer(name: str) -> tuple[Any, Metadata]:
         if model.can_generate():
             metadata["transcript"] = load_tokenizer(name, ["input_ids"])["tokenizer"]
     return model, metadata
+
+
+def _require_decoder_tokens(model: Any, args: Any, kwargs: dict[str, Any]) -> None:
+    """Calibration then generates them. BART would decode its source, and so could not generate."""
+    if len(args) < 3 and kwargs.get("decoder_input_ids") is None:
+        raise ValueError("The decoder needs tokens of its own.")
 
 
 def _sound_format(name: str) -> Metadata:

@@ -48,7 +48,9 @@ class Decoder:
     ) -> None:
         self._whole, self._ids, self.sources = whole, token_input(whole), source_inputs(whole)
         if self.setting("is_encoder_decoder") and not self.sources:
-            raise cannot_generate("it was quantized on batches without decoder_input_ids")
+            raise cannot_generate(
+                "its decoder reads its source. Quantize it on batches with decoder_input_ids"
+            )
         context = next(filter(None, map(self.setting, _CONTEXTS)), None)
         self.context = context if isinstance(context, int) and context > 0 else None
         self.step = step = derive_step(whole, self.context)
