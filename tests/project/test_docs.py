@@ -5,6 +5,7 @@ import runpy
 from pathlib import Path
 
 import pytest
+import torch
 
 ROOT = Path(__file__).parents[2]
 PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md"), *ROOT.glob("examples/**/*.md")]
@@ -30,6 +31,7 @@ def name(page):
 @pytest.mark.parametrize("page", sorted(filter(script, PAGES)), ids=name)
 def test_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    torch.manual_seed(0)
     path = tmp_path / f"{page.stem}_md.py"
     path.write_text(script(page), encoding="utf-8")
     try:
