@@ -5,7 +5,7 @@ change flips other roundings, which would drown what is measured.
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -50,25 +50,14 @@ class AttentionSearch:
 
         Unless the samples are `judged`, only the recipe's rules move an attention to integers.
         """
-        free = [i for i, n in enumerate(self.nodes) if not self.recipe.settings(n).keep_float]
-        if not free:
-            return score
-        decoding = decoding_attentions(self.graph, max(self.evaluator.pieces, key=sample_length))
-        reasons = {i: CAUSAL for i in free if self.nodes[i] in decoding}
-        rest = {i: self.nodes[i] for i in free if i not in reasons}
-        ruled = {i: bits for i, node in rest.items() if (bits := ruled_bits(self.recipe, node))}
-        short = [i for i, node in rest.items() if is_short(self.graph, node, self.evaluator.pieces)]
-        reasons |= {i: SHORT for i in short if i not in ruled}
-        open_ = [i for i in free if i not in reasons | ruled]
+        ruled, reasons, open_ = triage(self.graph, self.recipe, self.evaluator.pieces)
         if ruled:
             score = self.evaluator.score(_with_bits(qdq, ruled))
         chosen: Bits = {}
         if open_ and judged:
             chosen, score = self._choose(_with_bits(qdq, ruled), score, open_)
             reasons |= {i: LOSSY for i in open_ if i not in chosen}
-        for index, node in enumerate(attentions_of(qdq)):
-            node.attrs["bits"] = ruled.get(index) or chosen.get(index) or node.attrs["bits"]
-            node.reason = reasons.get(index, node.reason)
+        mark_attentions(qdq, {**chosen, **ruled}, reasons)
         return score
 
     def _choose(self, qdq: Graph, score: Score, places: list[int]) -> tuple[Bits, Score]:
@@ -97,12 +86,37 @@ class AttentionSearch:
         yield "16", wide
 
 
-def ruled_bits(recipe: Recipe, attention: Node) -> int | None:
+def triage(
+    graph: Graph, recipe: Recipe, pieces: Sequence[Piece]
+) -> tuple[dict[int, int], dict[int, str], list[int]]:
+    """By their places, the attentions with a rule's bits, with a reason for float, and to judge."""
+    free = {i: n for i, n in enumerate(attentions_of(graph)) if not recipe.settings(n).keep_float}
+    decoding = decoding_attentions(graph, max(pieces, key=sample_length)) if free else set()
+    ruled, reasons, open_ = {}, {}, []
+    for place, node in free.items():
+        if node in decoding:
+            reasons[place] = CAUSAL
+        elif bits := _ruled_bits(recipe, node):
+            ruled[place] = bits
+        elif _is_short(graph, node, pieces):
+            reasons[place] = SHORT
+        else:
+            open_.append(place)
+    return ruled, reasons, open_
+
+
+def mark_attentions(qdq: Graph, bits: Bits, reasons: Mapping[int, str]) -> None:
+    for place, node in enumerate(attentions_of(qdq)):
+        node.attrs["bits"] = bits.get(place, node.attrs["bits"])
+        node.reason = reasons.get(place, node.reason)
+
+
+def _ruled_bits(recipe: Recipe, attention: Node) -> int | None:
     bits = recipe.settings(attention).activation_bits
     return None if bits in ("auto", recipe.activation_bits) else int(bits)
 
 
-def is_short(graph: Graph, attention: Node, pieces: Iterable[Piece]) -> bool:
+def _is_short(graph: Graph, attention: Node, pieces: Sequence[Piece]) -> bool:
     """In every sample. A size that is known only as the model runs counts as short."""
     tokens = [attention[name].shape[2] for name in ("query", "key")]
     for piece in pieces:

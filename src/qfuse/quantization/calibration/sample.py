@@ -32,9 +32,7 @@ class Sample:
     ) -> None:
         self._graph = graph
         self._run, self._size, self._random = run, size, random.Random(seed)
-        self._leading = leading = [
-            param.shape[0] if param.rank else None for param in graph.body.params
-        ]
+        leading = [param.shape[0] if param.rank else None for param in graph.body.params]
         batch = next((size for size in leading if isinstance(size, Size)), None)
         self._batched = [batch is not None and size == batch for size in leading]
         self._separable: bool | None = None
@@ -51,8 +49,10 @@ class Sample:
         if size > 1 and self._separable is None:
             if outputs is None:
                 # A decoder's batch may have a size of its own, since its encoder's could be 1.
-                pairs = zip(self._leading, arrays, strict=True)
-                self._batched = [isinstance(n, Size) and len(a) == size for n, a in pairs]
+                self._batched = [
+                    param.rank > 0 and isinstance(param.shape[0], Size) and len(array) == size
+                    for param, array in zip(self._graph.body.params, arrays, strict=True)
+                ]
             first = self._cut(arrays, 0, step)
             self._separable = outputs is None or self._gives_alone(first, outputs, step)
         if step < size and not (self._separable and self._fits(self._cut(arrays, 0, step))):

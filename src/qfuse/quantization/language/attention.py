@@ -4,15 +4,11 @@ from collections.abc import Sequence
 
 from qfuse.ir import Graph
 from qfuse.quantization.accuracy.attention import (
-    CAUSAL,
     LOSSY,
-    SHORT,
     attentions_of,
     changed_db,
-    decoding_attentions,
-    is_short,
-    ruled_bits,
-    sample_length,
+    mark_attentions,
+    triage,
 )
 from qfuse.quantization.accuracy.lockstep import Lockstep
 from qfuse.quantization.calibration.plan import CalibrationPlan
@@ -26,23 +22,13 @@ def choose_attention_bits(
     plan: CalibrationPlan, qdq: Graph, pieces: Sequence[Piece], threads: int | None
 ) -> None:
     """Marks the attentions of `qdq`, which has those of the plan's float graph in their order."""
-    graph, recipe = plan.graph, plan.recipe
-    decoding = decoding_attentions(graph, max(pieces, key=sample_length))
-    run = Lockstep(graph, [piece.arrays for piece in pieces], threads, spills=True)
-    for node, twin in zip(attentions_of(graph), attentions_of(qdq), strict=True):
-        if recipe.settings(node).keep_float:
-            continue
-        if node in decoding:
-            twin.reason = CAUSAL
-        elif bits := ruled_bits(recipe, node):
-            twin.attrs["bits"] = bits
-        elif is_short(graph, node, pieces):
-            twin.reason = SHORT
-        else:
-            run.run_up_to(node)
-            for bits in (16, 8):
-                least = min(changed_db(node, known, threads, bits=bits) for known in run.known)
-                if least < LEAST_DB:
-                    break
-                twin.attrs["bits"] = bits
-            twin.reason = twin.reason if twin.attrs["bits"] else LOSSY
+    chosen, reasons, open_ = triage(plan.graph, plan.recipe, pieces)
+    nodes = attentions_of(plan.graph)
+    run = Lockstep(plan.graph, [piece.arrays for piece in pieces], threads, spills=True)
+    for place in open_:
+        run.run_up_to(nodes[place])
+        for bits in (16, 8):
+            if min(changed_db(nodes[place], k, threads, bits=bits) for k in run.known) < LEAST_DB:
+                break
+            chosen[place] = bits
+    mark_attentions(qdq, chosen, reasons | {i: LOSSY for i in open_ if i not in chosen})
